@@ -1,6 +1,8 @@
+mod cli;
 mod config;
+mod daemon;
 mod model;
 
 pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+    cli::main()
 }

@@ -1,0 +1,111 @@
+//! The command line: kube-proxy's own, and the subcommands.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing::{error, info, warn};
+
+use crate::daemon;
+
+mod args;
+mod args_syntax;
+#[cfg(test)]
+mod args_tests;
+mod logging;
+
+use args::{ProxyArgs, Version};
+
+const NAME: &str = env!("CARGO_PKG_NAME");
+
+/// A userspace TCP/UDP Service proxy for Kubernetes, in place of kube-proxy.
+#[derive(Debug, Parser)]
+#[command(
+    name = NAME,
+    args_override_self = true,
+    args_conflicts_with_subcommands = true,
+    max_term_width = 120,
+    after_help = "Without a command it runs the proxy. kube-proxy's other flags are accepted and have no effect."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    proxy: ProxyArgs,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let cli = parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
+    match cli.command {
+        None => proxy(cli.proxy),
+        Some(Command::Completions { shell }) => {
+            // Into memory first, because the generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
+            print(&script)
+        }
+    }
+}
+
+fn parse(args: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {
+    Cli::try_parse_from(args_syntax::normalize(&Cli::command(), args)?)
+}
+
+fn proxy(args: ProxyArgs) -> ExitCode {
+    let version = env!("CARGO_PKG_VERSION");
+    match args.version {
+        Some(Version::Plain) => return print(format!("{NAME} {version}\n").as_bytes()),
+        Some(Version::Raw) => {
+            let raw = serde_json::json!({ "name": NAME, "version": version, "arch": std::env::consts::ARCH });
+            return print(format!("{raw}\n").as_bytes());
+        }
+        Some(Version::Off) | None => {}
+    }
+    let loaded = match args.load() {
+        Ok(loaded) => loaded,
+        Err(error) => return fail(error),
+    };
+    logging::init(loaded.settings.logging);
+    for warning in &loaded.warnings {
+        warn!("{warning}");
+    }
+    if let Some(path) = args.write_config_to() {
+        logged(loaded.settings.write_config(path))
+    } else if args.cleanup {
+        logged(daemon::cleanup())
+    } else if args.init_only {
+        daemon::init_only(&loaded.settings);
+        ExitCode::SUCCESS
+    } else {
+        if let Some(mode) = loaded.kernel_mode {
+            info!("these settings mean mode {mode} to kube-proxy; {NAME} serves every mode in userspace");
+        }
+        logged(daemon::run(loaded.settings))
+    }
+}
+
+/// Reports through the log, so that a JSON log stays JSON to its last line.
+fn logged(result: Result<(), impl Display>) -> ExitCode {
+    result.inspect_err(|error| error!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: impl Display) -> ExitCode {
+    // Not `eprintln!`, which panics when stderr is closed.
+    let _ = writeln!(io::stderr(), "error: {error}");
+    ExitCode::FAILURE
+}
+
+fn print(text: &[u8]) -> ExitCode {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => fail(format!("cannot write the output: {error}")),
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,187 @@
+//! The proxy's flags: our own, and one for each of kube-proxy's settings.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint, value_parser};
+use serde_json::Value;
+
+use crate::config::{self, DEFAULT_STATE_DIR, FIELDS, Field, Intercept, Kind, Loaded, Source, parse_bool};
+use crate::model::{Way, parse_duration};
+
+const KUBE_PROXY: &str = "kube-proxy's flags";
+const IN_FILE: &str = "kube-proxy's flags that --config replaces";
+
+#[derive(Debug, Args)]
+pub struct ProxyArgs {
+    /// Take Services and EndpointSlices from this file or folder instead of a cluster
+    #[arg(long, value_name = "PATH")]
+    manifests: Option<PathBuf>,
+    /// Threads that relay traffic, 1 to 64 [default: one for each CPU, at most 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
+    workers: Option<u8>,
+    /// How the kernel hands traffic over; auto tries the others in this order
+    #[arg(long, value_name = "WAY", default_value = "auto", value_parser = intercept_parser())]
+    intercept: Intercept,
+    /// Let backends see a pod client's own address wherever the reply passes this node
+    #[arg(long, switch = ())]
+    preserve_client_ip: bool,
+    /// Relay bulk transfers without copying them [default: true]
+    #[arg(long, switch = (), default_value = "true")]
+    splice: bool,
+    /// Holds the sockets for upgrades and debugging
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
+    state_dir: PathBuf,
+    /// How long open connections may go on after SIGTERM [default: 20s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    shutdown_timeout: Option<Duration>,
+    /// A file to make once this process serves, for an exec readiness probe
+    #[arg(long, value_name = "PATH")]
+    ready_file: Option<PathBuf>,
+    /// Print the version; `raw` prints it as JSON
+    #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(value_parser = parse_version)]
+    pub version: Option<Version>,
+
+    /// A KubeProxyConfiguration, in YAML or JSON
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY)]
+    config: Option<OsString>,
+    /// The API server's address, in place of the kubeconfig's
+    #[arg(long, value_name = "URL", help_heading = KUBE_PROXY)]
+    master: Option<String>,
+    /// Write the effective KubeProxyConfiguration to this file and exit
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY)]
+    write_config_to: Option<OsString>,
+    /// Remove our rules and routes from the node and exit
+    #[arg(long, switch = (), help_heading = KUBE_PROXY)]
+    pub cleanup: bool,
+    /// Apply the conntrack settings and exit
+    #[arg(long, switch = (), help_heading = KUBE_PROXY)]
+    pub init_only: bool,
+    #[command(flatten)]
+    fields: FieldFlags,
+}
+
+impl ProxyArgs {
+    pub fn load(&self) -> Result<Loaded, config::Error> {
+        let mut loaded = config::load(given(&self.config), self.fields.0.clone())?;
+        let settings = &mut loaded.settings;
+        if let Some(path) = &self.manifests {
+            settings.source = Source::Manifests(path.clone());
+        } else if let Source::Api { master, .. } = &mut settings.source {
+            *master = self.master.clone().filter(|url| !url.is_empty());
+        }
+        settings.workers = self.workers.map_or(settings.workers, usize::from);
+        settings.intercept = self.intercept;
+        settings.preserve_client_ip = self.preserve_client_ip;
+        settings.splice = self.splice;
+        settings.state_dir = self.state_dir.clone();
+        settings.shutdown_timeout = self.shutdown_timeout.unwrap_or(settings.shutdown_timeout);
+        settings.ready_file = self.ready_file.clone();
+        Ok(loaded)
+    }
+
+    pub fn write_config_to(&self) -> Option<&Path> {
+        given(&self.write_config_to)
+    }
+}
+
+/// To kube-proxy, an empty path is no path.
+fn given(path: &Option<OsString>) -> Option<&Path> {
+    path.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    Off,
+    Plain,
+    Raw,
+}
+
+fn parse_version(text: &str) -> Result<Version, &'static str> {
+    match parse_bool(text) {
+        Ok(true) => Ok(Version::Plain),
+        Ok(false) => Ok(Version::Off),
+        Err(_) if text == "raw" => Ok(Version::Raw),
+        // kube-proxy takes `--version=v1.34.3-custom` as the version to report, and runs.
+        Err(_) if text.starts_with("v1.") => Ok(Version::Off),
+        Err(_) => Err("expected raw, true or false"),
+    }
+}
+
+fn intercept_parser() -> impl TypedValueParser<Value = Intercept> {
+    PossibleValuesParser::new(["auto"].into_iter().chain(Way::ALL.map(Way::name)))
+        .map(|name| Way::ALL.into_iter().find(|way| way.name() == name).map_or(Intercept::Auto, Intercept::Only))
+}
+
+/// pflag's bool: `--name` or `--name=VALUE`, and never `--name VALUE`.
+trait Switch {
+    /// The argument is there because clap's derive calls every method with one.
+    fn switch(self, _: ()) -> Self;
+}
+
+impl Switch for Arg {
+    fn switch(self, (): ()) -> Self {
+        self.action(ArgAction::Set)
+            .required(false)
+            .num_args(0..=1)
+            .require_equals(true)
+            .value_name("BOOL")
+            .value_parser(parse_bool)
+            .default_value("false")
+            .hide_default_value(true)
+            .default_missing_value("true")
+    }
+}
+
+#[derive(Debug)]
+struct FieldFlags(config::Flags);
+
+fn flags() -> impl Iterator<Item = &'static Field> {
+    FIELDS.iter().filter(|field| !field.flag.is_empty())
+}
+
+fn flag(field: &'static Field) -> Arg {
+    let mut arg = Arg::new(field.flag).long(field.flag).short((field.flag == "v").then_some('v')).value_name("VALUE");
+    if field.kind == Kind::Bool {
+        arg = arg.switch(()).default_value(None);
+    } else if field.kind.accumulates() {
+        arg = arg.action(ArgAction::Append);
+    }
+    arg = arg.value_parser(|text: &str| field.kind.parse_flag(text));
+    let Some((value_name, help)) = field.help else { return arg.hide(true) };
+    let help = match field.default {
+        None | Some("" | "false") => help.to_owned(),
+        Some(default) => format!("{help} [default: {default}]"),
+    };
+    arg.value_name(value_name)
+        .value_hint(if value_name == "FILE" { ValueHint::FilePath } else { ValueHint::Other })
+        .help(help)
+        .help_heading(if field.beats_file { KUBE_PROXY } else { IN_FILE })
+}
+
+impl Args for FieldFlags {
+    fn augment_args(command: Command) -> Command {
+        command.args(flags().map(flag))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for FieldFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let values = |field: &'static Field| {
+            matches.get_many::<Value>(field.flag).into_iter().flatten().map(move |value| (field, value.clone()))
+        };
+        Ok(Self(flags().flat_map(values).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
+    }
+}

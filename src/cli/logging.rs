@@ -1,0 +1,36 @@
+//! Sends logs to stderr.
+
+use std::io::{self, IsTerminal};
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::Logging;
+
+/// klog's level for debugging. Clusters commonly run kube-proxy at 2, and expect little from it.
+const DEBUG_VERBOSITY: u32 = 4;
+
+pub fn init(logging: Logging) {
+    let level = if logging.verbosity >= DEBUG_VERBOSITY { LevelFilter::DEBUG } else { LevelFilter::INFO };
+    init_at(level, logging.json);
+}
+
+pub fn init_at(level: LevelFilter, json: bool) {
+    // Other crates stay silent: their failures reach us as errors, and we report those with a remedy.
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    // A failed write would itself be reported on stderr, with a macro that panics when that is closed.
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let lines = if json {
+        lines.with_ansi(false).json().flatten_event(true).boxed()
+    } else {
+        lines.with_ansi(wants_colour(&io::stderr())).boxed()
+    };
+    tracing_subscriber::registry().with(lines).with(ours).init();
+}
+
+pub fn wants_colour(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal()
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}

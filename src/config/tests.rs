@@ -1,0 +1,260 @@
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::{NodePortAddresses, PodDetection};
+
+const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+const EXAMPLE: &str = include_str!("../../config/kube-splice.yaml");
+
+fn from_bytes(bytes: impl AsRef<[u8]>) -> Result<Loaded, Error> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    load(Some(file.path()), Flags::new())
+}
+
+fn from_fields(fields: &str) -> Result<Loaded, Error> {
+    from_bytes(format!("{HEAD}{fields}\n"))
+}
+
+fn settings(fields: &str) -> Settings {
+    from_fields(fields).unwrap().settings
+}
+
+fn behaviour(settings: Settings) -> Settings {
+    Settings { effective: Value::Null, ..settings }
+}
+
+#[test]
+fn the_defaults_are_kube_proxys() {
+    let settings = Settings::defaults();
+    assert_eq!(settings.source, Source::Api { kubeconfig: None, master: None });
+    assert_eq!(settings.healthz_address, "0.0.0.0:10256".parse().ok());
+    assert_eq!(settings.metrics_address, "127.0.0.1:10249".parse().ok());
+    assert_eq!((settings.node_ip, settings.proxy_ports, settings.oom_score_adj), (None, None, Some(-999)));
+    assert_eq!((settings.sync_period.as_secs(), settings.udp_idle_timeout.as_secs()), (30, 30));
+    assert!(settings.localhost_node_ports && !settings.bind_hard_fail);
+    let conntrack = Conntrack {
+        max_per_core: 32768,
+        min: 131072,
+        tcp_established_timeout: Duration::from_secs(86400),
+        tcp_close_wait_timeout: Duration::from_secs(3600),
+        ..Conntrack::default()
+    };
+    assert_eq!(settings.conntrack, conntrack);
+}
+
+#[test]
+fn the_example_shows_every_default() {
+    let loaded = from_bytes(EXAMPLE).unwrap();
+    assert_eq!((loaded.warnings.len(), loaded.kernel_mode), (0, None));
+    assert_eq!(behaviour(loaded.settings), behaviour(Settings::defaults()));
+    for field in FIELDS.iter().filter(|field| field.default.is_some()) {
+        assert!(EXAMPLE.contains(&format!("{}:", field.path.rsplit('.').next().unwrap())), "{}", field.path);
+    }
+}
+
+#[test]
+fn unset_values_as_kubeadm_writes_them_are_defaults() {
+    let loaded = from_fields(
+        r#"bindAddress: ""
+clientConnection: {acceptContentTypes: "", burst: 0, qps: 0}
+configSyncPeriod: 0s
+conntrack: {maxPerCore: null, min: null, tcpCloseWaitTimeout: null, tcpEstablishedTimeout: null, udpTimeout: 0s}
+detectLocal: null
+detectLocalMode: ""
+healthzBindAddress: ""
+iptables: {localhostNodePorts: null, masqueradeBit: null, minSyncPeriod: 0s, syncPeriod: 0s}
+logging: {flushFrequency: 0, options: {json: {infoBufferSize: "0"}}, verbosity: 0}
+metricsBindAddress: ""
+mode: ""
+nodePortAddresses: null
+oomScoreAdj: null
+udpIdleTimeout: 0s
+winkernel: {enableDSR: false, networkName: ""}"#,
+    )
+    .unwrap();
+    assert_eq!((loaded.warnings.len(), loaded.kernel_mode), (0, Some("iptables")));
+    assert_eq!(behaviour(loaded.settings), behaviour(Settings::defaults()));
+}
+
+#[test]
+fn some_fields_keep_an_explicit_zero() {
+    let settings = settings(
+        "oomScoreAdj: 0\niptables: {localhostNodePorts: false}\n\
+         conntrack: {maxPerCore: 0, min: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0}",
+    );
+    assert_eq!((settings.oom_score_adj, settings.localhost_node_ports), (Some(0), false));
+    assert_eq!(settings.conntrack, Conntrack::default());
+}
+
+#[test]
+fn the_mode_picks_the_section_and_the_node_port_default() {
+    let sections = "iptables: {syncPeriod: 1s}\nipvs: {syncPeriod: 2s}\nnftables: {syncPeriod: 3s}";
+    for (mode, seconds) in [("''", 1), ("userspace", 1), ("iptables", 1), ("ipvs", 2), ("nftables", 3)] {
+        let settings = settings(&format!("mode: {mode}\n{sections}"));
+        assert_eq!(settings.sync_period.as_secs(), seconds, "{mode}");
+        assert_eq!(settings.node_port_addresses == NodePortAddresses::Primary, mode == "nftables", "{mode}");
+    }
+    let chosen = settings("mode: nftables\nnodePortAddresses: [10.1.2.3/8]").node_port_addresses;
+    assert_eq!(chosen, NodePortAddresses::Cidrs(vec!["10.0.0.0/8".parse().unwrap()]));
+}
+
+#[test]
+fn an_ipv6_bind_address_moves_the_servers() {
+    let any = settings("bindAddress: '::'");
+    assert_eq!(any.node_ip, None);
+    assert_eq!((any.healthz_address, any.metrics_address), ("[::]:10256".parse().ok(), "[::1]:10249".parse().ok()));
+    let one = settings("bindAddress: fd00::5\nmetricsBindAddress: 0.0.0.0\nhealthzBindAddress: '[::]:0'");
+    assert_eq!(one.node_ip, "fd00::5".parse().ok());
+    assert_eq!((one.healthz_address, one.metrics_address), (None, "0.0.0.0:10249".parse().ok()));
+}
+
+#[test]
+fn kube_proxys_generated_udp_timeout_is_no_choice() {
+    for (text, millis) in [("250ms", 30_000), ("0.25s", 250), ("300ms", 300)] {
+        assert_eq!(settings(&format!("udpIdleTimeout: {text}")).udp_idle_timeout.as_millis(), millis);
+    }
+}
+
+#[test]
+fn reads_port_ranges_cidrs_and_interfaces() {
+    for (text, ports) in [("0", None), ("0-0", None), ("7", Some(7..=7)), ("7-9", Some(7..=9)), ("7+3", Some(7..=10))] {
+        assert_eq!(settings(&format!("portRange: '{text}'")).proxy_ports, ports, "{text}");
+    }
+    assert_eq!(settings("clusterCIDR: fd00::/56, 10.0.0.0/8").cluster_cidrs.len(), 2);
+    let detection = settings("detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: cali}");
+    assert_eq!(detection.pod_detection, PodDetection::InterfaceNamePrefix("cali".into()));
+    assert_eq!(settings("hostnameOverride: ' Node-1 '").node_name, "node-1");
+}
+
+#[test]
+fn errors_name_the_field() {
+    let bridge = |name| format!("detectLocalMode: BridgeInterface\ndetectLocal: {{bridgeInterface: '{name}'}}");
+    for (fields, named) in [
+        ("mode: kernelspace", "mode"),
+        ("bindAddress: 10.0.0.1:80", "bindAddress"),
+        ("bindAddressHardFail: 'true'", "bindAddressHardFail"),
+        ("healthzBindAddress: localhost:1", "healthzBindAddress"),
+        ("hostnameOverride: ' '", "hostnameOverride"),
+        ("clusterCIDR: [10.0.0.0/8]", "clusterCIDR"),
+        ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "clusterCIDR"),
+        ("nodePortAddresses: [primary, 10.0.0.0/8]", "nodePortAddresses"),
+        ("nodePortAddresses: primary", "nodePortAddresses"),
+        ("oomScoreAdj: 1001", "oomScoreAdj"),
+        ("portRange: 9-7", "portRange"),
+        ("portRange: 65535+1", "portRange"),
+        ("conntrack: 5", "conntrack"),
+        ("conntrack: {min: -1}", "conntrack.min"),
+        ("iptables: {syncPeriod: 30}", "iptables.syncPeriod"),
+        ("iptables: {syncPeriod: -1s}", "iptables.syncPeriod"),
+        ("iptables: {minSyncPeriod: 31s}", "iptables.minSyncPeriod"),
+        ("featureGates: {A: 1}", "featureGates"),
+        ("logging: {format: xml}", "logging.format"),
+        ("detectLocalMode: Guess", "detectLocalMode"),
+        ("detectLocalMode: InterfaceNamePrefix", "detectLocal.interfaceNamePrefix"),
+        (&bridge("a\" accept"), "detectLocal.bridgeInterface"),
+        (&bridge("0123456789abcdef"), "detectLocal.bridgeInterface"),
+    ] {
+        let error = from_fields(fields).unwrap_err().to_string();
+        assert!(error.contains(&format!(": {named}: invalid value")), "{fields}: {error}");
+    }
+}
+
+#[test]
+fn errors_say_what_is_wrong_with_the_file() {
+    for (text, said) in [
+        (String::new(), "found no kind"),
+        ("apiVersion: v1\nkind: Config".into(), "found kind \"Config\""),
+        ("kind: KubeProxyConfiguration".into(), "found no apiVersion"),
+        (HEAD.replace("v1alpha1", "v9"), "is not known"),
+        (format!("{HEAD}---\n{HEAD}"), "found 2 documents"),
+        (format!("{HEAD}mode: a: b\n"), ":3: "),
+        (format!("{HEAD}\0\0\0"), ":3: found a NUL"),
+        ("#".repeat(2 << 20), "limit of 1 MiB"),
+    ] {
+        let error = from_bytes(text).unwrap_err().to_string();
+        assert!(error.contains(said), "{said}: {error}");
+    }
+}
+
+#[test]
+fn unknown_and_repeated_keys_are_warnings() {
+    let loaded = from_fields(
+        "oomScoreAdj: 1\noomScoreAdj: 2\nclusterCidr: x\nconntrack: {min: 1, min: 2, 7: 7}\n\
+         iptables.syncPeriod: 1s\nfeatureGates: {FromTheFuture: true}",
+    )
+    .unwrap();
+    let settings = loaded.settings;
+    assert_eq!((settings.oom_score_adj, settings.conntrack.min, settings.sync_period.as_secs()), (Some(2), 2, 30));
+    let warnings: Vec<_> = loaded.warnings.iter().map(|line| line.split_once(": field ").unwrap().1).collect();
+    assert_eq!(
+        warnings,
+        [
+            "\"oomScoreAdj\" is repeated; the last one counts",
+            "\"clusterCidr\" is not known and is ignored; did you mean clusterCIDR?",
+            "\"conntrack.min\" is repeated; the last one counts",
+            "\"conntrack.7\" is not known and is ignored",
+            "\"iptables.syncPeriod\" is ignored; nest the keys instead of joining them with dots",
+        ]
+    );
+}
+
+#[test]
+fn any_way_of_saving_the_file_gives_the_same_settings() {
+    let text = format!("{HEAD}# café\nclusterCIDR: 10.244.0.0/16\nconntrack:\n  min: 7 # few\n");
+    let wanted = from_bytes(&text).unwrap().settings;
+    assert_eq!(wanted.conntrack.min, 7);
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let kubeadm = format!("---\n---\nkind: InitConfiguration\n---\n{text}---\nkind: KubeletConfiguration\n---\n");
+    for (form, bytes) in [
+        ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("UTF-16BE", text.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("Latin-1", text.chars().map(|c| c as u8).collect()),
+        ("BOM and CRLF", windows.into_bytes()),
+        ("among other documents", kubeadm.into_bytes()),
+        ("JSON with tabs", format!("{:#}", wanted.effective).replace("  ", "\t").into_bytes()),
+    ] {
+        assert_eq!(from_bytes(bytes).unwrap().settings, wanted, "{form}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(1000)
+    })]
+
+    #[test]
+    fn whatever_flags_give_is_written_and_read_back(picks in prop::collection::vec((0..FIELDS.len(), flag_text()), 0..12)) {
+        let mut flags = Flags::new();
+        for (index, text) in picks {
+            let field = &FIELDS[index];
+            let Some(value) = field.kind.parse_flag(&text).ok().filter(|_| !field.flag.is_empty()) else { continue };
+            flags.push((field, value));
+            if load(None, flags.clone()).is_err() {
+                flags.pop();
+            }
+        }
+        let first = load(None, flags).unwrap().settings;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        first.write_config(file.path()).unwrap();
+        let second = load(Some(file.path()), Flags::new()).unwrap();
+        prop_assert_eq!(second.warnings, Vec::<String>::new());
+        prop_assert_eq!(behaviour(second.settings), behaviour(first));
+    }
+
+    #[test]
+    fn a_damaged_file_is_read_or_refused_in_one_line(at in 0..EXAMPLE.len(), junk in "[-:&*!|>\\[{\"'#\n\t\x1b a0]{1,4}") {
+        if let Err(error) = from_bytes([&EXAMPLE[..at], &junk, &EXAMPLE[at..]].concat()) {
+            prop_assert!(!error.to_string().contains(char::is_control), "{error:?}");
+        }
+    }
+}
+
+fn flag_text() -> impl Strategy<Value = String> {
+    let likely = "|0|7|-5|true|false|no|null|250ms|1h|::|fd00::1|10.0.0.1:9|10.0.0.0/8|primary|nftables|ipvs|json|A=1";
+    prop_oneof![4 => prop::sample::select(Vec::from_iter(likely.split('|'))).prop_map(String::from), 1 => "[ -~]{0,8}"]
+}
