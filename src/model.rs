@@ -13,8 +13,8 @@ mod listener;
 mod node;
 
 pub use duration::parse_duration;
-pub use listener::{Capture, Gate, ListenerId, Mark, Role};
-pub use node::{Address, Node, NodePortAddresses, PodDetection};
+pub use listener::{Admission, Capture, Gate, ListenerId, Role, Selection, mark};
+pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -81,6 +81,10 @@ impl Family {
 
     pub fn loopback(self) -> IpAddr {
         self.pick(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into())
+    }
+
+    pub fn loopback_net(self) -> IpNet {
+        IpNet::new_assert(self.loopback(), self.pick(8, 128)).trunc()
     }
 
     pub fn holds(self, net: &IpNet) -> bool {
@@ -232,6 +236,8 @@ pub struct ServicePort {
     pub port: u16,
     /// Only those that no other Service has a better claim to.
     pub frontends: Vec<Frontend>,
+    /// Addresses at which another Service has claimed the number of this node port. An exact match wins.
+    pub node_port_taken_on: Vec<IpAddr>,
     /// Who may use the load-balancer IPs. `None` admits everyone.
     pub source_ranges: Option<Arc<[IpNet]>>,
     pub policies: Policies,

@@ -1,5 +1,104 @@
-pub struct Capture;
-pub struct Gate;
-pub struct ListenerId;
-pub struct Mark;
-pub struct Role;
+//! Listeners: what each is for, whom it lets in, and which traffic the kernel hands to it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Family, PortKey, Protocol, TrafficPolicy, any_contains};
+
+/// Bits of the packet mark, clear of those that kube-proxy, the kubelet and Calico use.
+pub mod mark {
+    /// On a backend socket that our own rules must not capture, and on its conntrack entry.
+    pub const DIAL: u32 = 0x10;
+    /// On an incoming packet that is meant for one of our sockets.
+    pub const DELIVER: u32 = 0x20;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Role {
+    /// The cluster IP, and every other frontend that is served by the same rules.
+    Main,
+    /// The other frontends, when the internal traffic policy is Local.
+    External,
+    /// Clients from outside, when the external traffic policy is Local.
+    Outside,
+    /// Load-balancer IPs that have source ranges.
+    Restricted,
+    /// Both of the above.
+    RestrictedOutside,
+    /// The `direct` way: bound to this frontend itself.
+    Bound(SocketAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ListenerId {
+    pub port: PortKey,
+    pub role: Role,
+}
+
+/// What a client meets at connect. The socket enforces it, so it holds in every way to intercept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gate {
+    Open,
+    /// Other sources are dropped without an answer.
+    Only(Arc<[IpNet]>),
+    Refuse,
+}
+
+impl Gate {
+    pub fn admits(&self, client: IpAddr) -> bool {
+        match self {
+            Self::Only(sources) => any_contains(sources, client),
+            Self::Open | Self::Refuse => true,
+        }
+    }
+}
+
+/// Which endpoints serve a listener's clients.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selection {
+    Set(TrafficPolicy),
+    /// The Local set, which is promised the client's own address.
+    Outside,
+    /// The Cluster set for these sources and the Local set for others, where no rule can tell them apart.
+    BySource(Arc<[IpNet]>),
+}
+
+impl Selection {
+    pub fn policy(&self, client: IpAddr) -> TrafficPolicy {
+        match self {
+            Self::Set(policy) => *policy,
+            Self::BySource(inside) if any_contains(inside, client) => TrafficPolicy::Cluster,
+            Self::Outside | Self::BySource(_) => TrafficPolicy::Local,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Admission {
+    pub gate: Gate,
+    pub selection: Selection,
+}
+
+/// Traffic that the kernel hands to one listener.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Capture {
+    pub protocol: Protocol,
+    /// A node port has its family's unspecified address.
+    pub address: SocketAddr,
+    /// Applies only to clients that are neither pods nor this node, ahead of the same capture without the flag.
+    pub outside: bool,
+}
+
+impl Capture {
+    pub fn family(&self) -> Family {
+        Family::of(self.address.ip())
+    }
+
+    pub fn is_node_port(&self) -> bool {
+        self.address.ip().is_unspecified()
+    }
+}

@@ -1,0 +1,144 @@
+use serde_json::json;
+
+use super::*;
+use crate::model::{Address, Gate, Host, Node, NodePortAddresses, ObjectName};
+use crate::routing::{Entry, HostRules, ListenerPlan, plan_bound, plan_redirected};
+
+fn addresses(port: &ServicePort) -> Vec<String> {
+    port.frontends.iter().map(|frontend| frontend.address.to_string()).collect()
+}
+
+fn balanced(spec: Value) -> Event {
+    let base = json!({"ports": [{"port": 80, "nodePort": 30080}]});
+    let status = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}]}});
+    service("web", json!({"spec": merged(base, spec), "status": status}))
+}
+
+fn gates(plans: &[ListenerPlan]) -> Vec<String> {
+    let gate = |plan: &ListenerPlan| match &plan.admission.gate {
+        Gate::Only(nets) => format!("{nets:?}"),
+        gate => format!("{gate:?}"),
+    };
+    plans.iter().map(|plan| format!("{:?} {}", plan.role, gate(plan))).collect()
+}
+
+#[test]
+fn each_family_has_its_own_frontends() {
+    let ingress =
+        json!([{"ip": "198.51.100.1"}, {"ip": "198.51.100.2", "ipMode": "Proxy"}, {"hostname": "lb.example"}]);
+    let spec = json!({
+        "clusterIPs": ["10.96.0.10", "fd96::a"],
+        "externalIPs": ["fd00::1", "198.051.100.3", "198.51.100.1"],
+        "ports": [{"port": 80, "nodePort": 30080}],
+    });
+    let event = service("web", json!({"spec": spec, "status": {"loadBalancer": {"ingress": ingress}}}));
+    let ports = changes(&mut empty_table(), [event]).ports;
+    assert_eq!(addresses(&ports[0]), ["10.96.0.10:80", "198.51.100.1:80", "198.51.100.3:80", "0.0.0.0:30080"]);
+    assert_eq!(addresses(&ports[1]), ["[fd96::a]:80", "[fd00::1]:80", "[::]:30080"]);
+}
+
+#[test]
+fn services_that_are_not_ours_have_no_rows() {
+    for more in [
+        json!({"spec": {"clusterIP": "None"}}),
+        json!({"spec": {"type": "ExternalName", "clusterIP": ""}}),
+        json!({"metadata": {"labels": {"service.kubernetes.io/service-proxy-name": ""}}}),
+    ] {
+        let changes = changes(&mut empty_table(), [service("web", more)]);
+        assert!(changes.ports.is_empty() && changes.notices.is_empty());
+    }
+}
+
+#[test]
+fn the_older_service_has_a_contested_address_until_it_goes() {
+    let rival = |name, n, year| {
+        let spec = json!({"clusterIP": format!("10.96.0.{n}"), "externalIPs": ["198.51.100.1", "10.96.0.2"]});
+        service(name, json!({"metadata": {"creationTimestamp": format!("{year}-01-01T00:00:00Z")}, "spec": spec}))
+    };
+    let mut table = empty_table();
+    let first = changes(&mut table, [rival("a", 2, 2025), rival("b", 3, 2020)]);
+    assert_eq!(addresses(&first.ports[0]), ["10.96.0.2:80"], "a cluster IP can't be taken");
+    assert_eq!(addresses(&first.ports[1]), ["10.96.0.3:80", "198.51.100.1:80"]);
+    assert_eq!(first.notices.len(), 2);
+    let second = changes(&mut table, [Event::Service(ObjectName::new("default", "b"), Entry::Absent)]);
+    assert_eq!(addresses(&second.ports[0]), ["10.96.0.2:80", "198.51.100.1:80"]);
+}
+
+#[test]
+fn source_ranges() {
+    for (ranges, expected) in [
+        (json!([]), "None"),
+        (json!([" 203.0.113.9/24 "]), "Some([203.0.113.0/24])"),
+        (json!(["fd00::/8"]), "None"),
+        (json!(["203.0.113.0/24", "0.0.0.0/0"]), "None"),
+        (json!(["192.0.2.0/24"]), "Some([192.0.2.0/24, 198.51.100.1/32])"),
+        (json!(["office"]), "Some([])"),
+    ] {
+        let port = only_port([balanced(json!({"loadBalancerSourceRanges": ranges}))]);
+        assert_eq!(format!("{:?}", port.source_ranges), expected, "{ranges}");
+    }
+}
+
+#[test]
+fn policies_give_each_kind_of_client_its_gate() {
+    let strict = || json!({"internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16"]});
+    let ranged = "Restricted [10.1.0.0/16]";
+    let cases: [(_, _, &[&str]); 4] = [
+        (json!({}), Some("there"), &["Main Open"]),
+        (
+            strict(),
+            Some("here"),
+            &["Main Open", ranged, "RestrictedOutside [10.1.0.0/16]", "External Open", "Outside Open"],
+        ),
+        (strict(), Some("there"), &["Main []", ranged, "RestrictedOutside []", "External Open", "Outside []"]),
+        (
+            strict(),
+            None,
+            &["Main Refuse", "Restricted Refuse", "RestrictedOutside Refuse", "External Refuse", "Outside Refuse"],
+        ),
+    ];
+    for (spec, node, expected) in cases {
+        let endpoints: Vec<_> = node.into_iter().map(|node| pod(1, json!({"nodeName": node}))).collect();
+        let port = only_port([balanced(spec), slice("a", json!({"endpoints": endpoints}))]);
+        assert_eq!(gates(&plan_redirected(&port)), expected);
+    }
+}
+
+fn host(node_port_addresses: NodePortAddresses, localhost_node_ports: bool) -> Host {
+    let addresses = ["127.0.0.1", "::1", "192.0.2.1", "203.0.113.1", "fd00::1", "fe80::1"].map(|ip| Address {
+        ip: ip.parse().unwrap(),
+        interface: 1,
+        routable: true,
+    });
+    let cluster_cidrs = vec!["10.0.0.0/8".parse().unwrap()];
+    let rules = HostRules { node_port_addresses, localhost_node_ports, cluster_cidrs, ..HostRules::default() };
+    rules.resolve(&Node { ips: vec![addresses[2].ip], ..Node::default() }, &addresses)
+}
+
+#[test]
+fn bound_listeners_tell_clients_apart_by_source() {
+    let spec = json!({"externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16", "172.16.0.0/12"]});
+    let port = only_port([balanced(spec), slice("a", json!({"endpoints": [pod(1, json!({}))]}))]);
+    assert_eq!(
+        gates(&plan_bound(&port, &host(NodePortAddresses::Primary, true))),
+        [
+            "Bound(10.96.0.10:80) Open",
+            "Bound(198.51.100.1:80) [10.1.0.0/16]",
+            "Bound(192.0.2.1:30080) [10.0.0.0/8, 127.0.0.0/8, 192.0.2.1/32, 203.0.113.1/32]",
+        ]
+    );
+}
+
+#[test]
+fn node_port_addresses() {
+    let cidrs = |cidr: &str| NodePortAddresses::Cidrs(vec![cidr.parse().unwrap()]);
+    for (setting, localhost, expected) in [
+        (NodePortAddresses::All, true, "[127.0.0.0/8, 192.0.2.1/32, 203.0.113.1/32, ::1/128, fd00::1/128]"),
+        (NodePortAddresses::All, false, "[192.0.2.1/32, 203.0.113.1/32, fd00::1/128]"),
+        (NodePortAddresses::Primary, true, "[192.0.2.1/32]"),
+        (cidrs("203.0.113.0/24"), false, "[203.0.113.1/32, fd00::1/128]"),
+        (cidrs("127.0.0.1/32"), true, "[127.0.0.1/32, ::1/128, fd00::1/128]"),
+    ] {
+        assert_eq!(format!("{:?}", host(setting, localhost).node_port_nets), expected);
+    }
+}
