@@ -1,0 +1,3 @@
+//! Where Services come from: the API server, or files.
+
+pub mod manifests;

@@ -1,0 +1,75 @@
+//! Which files there are, and whether they have changed.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::{Error, is_manifest};
+use crate::config::yaml;
+
+/// For all files together. 10,000 Services as `kubectl get -o yaml` prints them, with slices, take about a tenth.
+pub const MAX_BYTES: u64 = 256 << 20;
+pub const MAX_FILES: usize = 100_000;
+
+pub type Listing = BTreeMap<PathBuf, Stamp>;
+
+/// Tells one version of a file from another. Links are followed, so swapping one changes the stamp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    inode: (u64, u64),
+    size: u64,
+    /// Not the modification time, which `cp -p` and `rsync` set back.
+    changed: (i64, i64),
+}
+
+impl Stamp {
+    /// `None` for anything but a regular file: reading a pipe could block for ever.
+    pub fn of(path: &Path) -> io::Result<Option<Self>> {
+        let file = fs::metadata(path)?;
+        let changed = (file.ctime(), file.ctime_nsec());
+        Ok(file.is_file().then_some(Self { inode: (file.dev(), file.ino()), size: file.len(), changed }))
+    }
+
+    /// Makes this match no version, but remembers which file took its place, in case that one proves broken.
+    pub fn outdate(&mut self, by: &Self) {
+        *self = Self { size: u64::MAX, ..*by };
+    }
+
+    /// Truncated in place, as opposed to replaced by an empty file.
+    pub fn is_emptied_from(&self, earlier: &Self) -> bool {
+        self.size == 0 && self.inode == earlier.inode
+    }
+}
+
+pub fn list(path: &Path) -> Result<Listing, Error> {
+    let unreadable = |path: &Path, cause| Error::File(yaml::Error::Read { path: path.to_owned(), cause });
+    if let Some(stamp) = Stamp::of(path).map_err(|cause| unreadable(path, cause))? {
+        return Ok(Listing::from([(path.to_owned(), stamp)]));
+    }
+    let entries = fs::read_dir(path).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotADirectory => Error::NotAFile(path.to_owned()),
+        _ => unreadable(path, cause),
+    })?;
+    let (mut files, mut bytes) = (Vec::new(), 0);
+    for entry in entries {
+        let name = entry.map_err(|cause| unreadable(path, cause))?.file_name();
+        if !is_manifest(name.as_ref()) {
+            continue;
+        }
+        let file = path.join(name);
+        match Stamp::of(&file) {
+            Ok(Some(stamp)) => {
+                bytes += stamp.size;
+                files.push((file, stamp));
+            }
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(unreadable(&file, cause)),
+            // A subfolder, or a link to nothing, as a key that has left a ConfigMap is for a moment.
+            Ok(None) | Err(_) => {}
+        }
+        if files.len() > MAX_FILES || bytes > MAX_BYTES {
+            return Err(Error::TooMuch(path.to_owned()));
+        }
+    }
+    Ok(files.into_iter().collect())
+}

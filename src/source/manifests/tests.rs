@@ -1,0 +1,335 @@
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::symlink;
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::activity::WRITER_PATIENCE;
+use super::*;
+use crate::routing::Table;
+
+fn service(name: &str, ip: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name},
+           "spec": {"clusterIP": ip, "ports": [{"port": 80}]}})
+}
+
+fn slice(service: &str, ip: &str) -> Value {
+    json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+           "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
+           "ports": [{"port": 8080}], "endpoints": [{"addresses": [ip]}]})
+}
+
+fn to_yaml(objects: &[Value]) -> String {
+    objects.iter().map(|object| format!("---\n{}", serde_saphyr::to_string(object).unwrap())).collect()
+}
+
+fn web(pod: &str) -> String {
+    to_yaml(&[service("web", "10.96.0.1"), slice("web", pod)])
+}
+
+fn parse(text: &str) -> Result<Contents, String> {
+    documents::parse(Path::new("f"), text, "node1").map_err(|error| error.to_string())
+}
+
+/// A watcher on a clock of its own, feeding a routing table.
+struct Rig {
+    folder: TempDir,
+    watcher: Watcher,
+    now: Instant,
+    table: Table,
+    notices: Vec<String>,
+}
+
+impl Rig {
+    /// Watches `a.yaml`, or with an empty `name` its folder.
+    fn new(name: &str, text: impl AsRef<[u8]>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a.yaml"), text).unwrap();
+        let (watcher, events) = Watcher::start(folder.path().join(name), "node1".into()).unwrap();
+        let mut rig = Self { folder, watcher, now: Instant::now(), table: Table::default(), notices: Vec::new() };
+        rig.apply(events);
+        rig
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&mut self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+        self.ticks(3);
+    }
+
+    fn replace(&self, name: &str, text: &str) {
+        fs::write(self.path(".new"), text).unwrap();
+        fs::rename(self.path(".new"), self.path(name)).unwrap();
+    }
+
+    fn ticks(&mut self, count: u32) {
+        for _ in 0..count {
+            thread::sleep(STAMP_RESOLUTION);
+            self.now += TICK;
+            self.watcher.next_listing = self.now;
+            let events = self.watcher.tick(self.now);
+            self.apply(events);
+        }
+    }
+
+    fn apply(&mut self, events: Vec<Event>) {
+        events.into_iter().for_each(|event| self.table.apply(event));
+        self.notices.extend(self.table.take_changes().unwrap().notices);
+    }
+
+    /// As `web=10.0.0.1`: each Service with its endpoints.
+    fn served(&self) -> String {
+        let row = |port: &crate::model::ServicePort| {
+            let endpoints = port.endpoints.iter().map(|endpoint| endpoint.address.ip().to_string());
+            format!("{}={}", port.key.service.name, endpoints.collect::<String>())
+        };
+        let mut rows: Vec<_> = self.table.ports().map(|port| row(port)).collect();
+        rows.sort();
+        rows.join(" ")
+    }
+}
+
+#[test]
+fn every_form_of_a_file_gives_the_same_objects() {
+    let (service, slice) = (service("web", "10.96.0.1"), slice("web", "10.0.0.1"));
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [service, slice]});
+    let typed = |kind: &str, item: &Value| {
+        let mut item = item.clone();
+        item.as_object_mut().unwrap().retain(|key, _| key != "kind" && key != "apiVersion");
+        json!({"kind": kind, "items": [item]})
+    };
+    let mut knative = self::service("other", "10.96.0.2");
+    knative["apiVersion"] = "serving.knative.dev/v1".into();
+    let others = [
+        knative,
+        json!({"kind": "ConfigMap", "data": {"text": "one\n---\nkind: Service\n"}}),
+        json!({"kind": "Template", "items": ["text", self::service("other", "10.96.0.2")]}),
+        json!({"kind": "PodList", "items": [{"metadata": {"name": "pod"}}]}),
+    ];
+    let anchors = "kind: List\nitems:\n\
+        - {kind: Service, metadata: &meta {name: &name web}, spec: {clusterIP: 10.96.0.1, ports: [{port: 80}]}}\n\
+        - kind: EndpointSlice\n  metadata: {<<: *meta, labels: {kubernetes.io/service-name: *name}}\n  \
+        addressType: IPv4\n  ports: [{port: 8080}]\n  endpoints: [{addresses: [10.0.0.1], conditions: {ready: yes}}]";
+    let plain = web("10.0.0.1");
+    for text in [
+        format!("%YAML 1.2\n---\n# nothing\n--- # still\nnull\n...\n{plain}---\n\n---"),
+        format!("\u{feff}{}", plain.replace('\n', "\r\n").replace("---", "\u{feff}---")),
+        to_yaml(&others) + &plain,
+        to_yaml(std::slice::from_ref(&list)),
+        to_yaml(&[json!({"kind": "List", "items": [list]})]),
+        to_yaml(&[typed("ServiceList", &service), typed("EndpointSliceList", &slice)]),
+        format!("{list:#}"),
+        format!("[{service}, {slice}]"),
+        format!("# from jq\n{service:#}\n{slice}"),
+        format!("--- {service} # comment\n---\n{slice}\n"),
+        anchors.into(),
+    ] {
+        let rig = Rig::new("a.yaml", &text);
+        assert_eq!(rig.served(), "web=10.0.0.1", "{text}");
+        assert!(rig.notices.is_empty() && rig.watcher.warnings.is_empty(), "{text}");
+    }
+}
+
+#[test]
+fn a_broken_file_is_named_with_its_line() {
+    for (text, said) in [
+        ("kind: Pod\n---\n\nkind: Service\n  spec: [", "f:5: "),
+        ("kind: Pod\n---\nkind: Service\nspec: {}\nkind: Service", "f:5: duplicate"),
+        ("kind: Pod\n---\n# web\nKind: Service", "f:4: this object has no `kind`"),
+        ("kind: service", "f:1: kind \"service\" is not known; write Service"),
+        ("\n\nConnection refused", "f:3: found plain text"),
+        ("kind: List\nitems: [{metadata: {}}]", "f:1: an item of this list has no `kind`"),
+        ("kind: List\nitems: {kind: Service}", "f:1: `items` is not a list"),
+        ("{\"kind\": \"Pod\"}\n{\n\"kind\" \"Pod\"}", "f:3: expected `:`"),
+        ("{\"kind\": \"Pod\"}\n\n{\"spec\": 1}", "f:3: this object has no `kind`"),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(error.starts_with(said), "{said}: {error}");
+    }
+}
+
+#[test]
+fn aliases_and_nesting_are_bounded() {
+    let mut doubling = "kind: Pod\na0: &a0 [x, x]\n".to_owned();
+    doubling.extend((1..40).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)));
+    let wide = format!("kind: Pod\na: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(1000));
+    for text in [doubling, wide, "[".repeat(100_000), format!("{}{}", "[".repeat(1000), "]".repeat(1000))] {
+        assert!(parse(&text).is_err(), "{}", &text[..40]);
+    }
+}
+
+#[test]
+fn a_list_may_exceed_the_parsers_default_limits() {
+    let item = "- {kind: Service, metadata: {name: s}, spec: {clusterIP: 10.96.0.1, ports: *ports}}\n";
+    let text = format!("ports: &ports [{}]\nitems:\n{}kind: List\n", "{port: 80},".repeat(8), item.repeat(10_000));
+    assert_eq!(parse(&text).unwrap().objects.len(), 10_000);
+}
+
+#[test]
+fn a_broken_start_is_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = |path: &Path| watch(path.into(), "node1".into(), tokio::sync::mpsc::channel(1).0).unwrap_err();
+    let file = folder.path().join("a.yaml");
+    assert!(start(&file).to_string().contains("a.yaml: No such file"));
+    fs::write(&file, "kind: [").unwrap();
+    assert!(start(folder.path()).to_string().contains("a.yaml:1: "));
+    fs::File::create(&file).unwrap().set_len(MAX_BYTES + 1).unwrap();
+    assert!(matches!(start(folder.path()), Error::TooMuch(_)));
+    assert!(matches!(start(Path::new("/dev/null")), Error::NotAFile(_)));
+}
+
+#[test]
+fn a_broken_or_missing_file_changes_nothing() {
+    let mut rig = Rig::new("a.yaml", web("10.0.0.1"));
+    rig.write("a.yaml", &format!("{}  spec: [", web("10.0.0.2")));
+    assert!(rig.watcher.error.as_ref().is_some_and(|error| error.contains("a.yaml:")));
+    fs::remove_file(rig.path("a.yaml")).unwrap();
+    rig.ticks(10);
+    assert_eq!(rig.served(), "web=10.0.0.1");
+    rig.write("a.yaml", &web("10.0.0.3"));
+    assert_eq!((rig.served().as_str(), &rig.watcher.error), ("web=10.0.0.3", &None));
+}
+
+#[test]
+fn an_invalid_service_keeps_its_last_good_version_and_harms_no_other() {
+    let mut bad = service("bad", "10.96.0.2");
+    let mut rig = Rig::new("a.yaml", to_yaml(&[bad.clone()]));
+    bad["spec"]["ports"][0]["port"] = "http".into();
+    for pod in ["10.0.0.1", "10.0.0.2"] {
+        rig.write("a.yaml", &(to_yaml(&[bad.clone()]) + &web(pod)));
+        assert_eq!(rig.served(), format!("bad= web={pod}"));
+    }
+    let [notice] = &rig.notices[..] else { panic!("{:?}", rig.notices) };
+    assert!(notice.contains("default/bad") && notice.contains("spec.ports[0].port") && notice.contains("a.yaml:2"));
+}
+
+#[test]
+fn a_save_in_place_applies_only_when_it_is_complete() {
+    let mut rig = Rig::new("a.yaml", web("10.0.0.1"));
+    let mut file = fs::File::create(rig.path("a.yaml")).unwrap();
+    for part in [String::new(), to_yaml(&[service("web", "10.96.0.1")]), to_yaml(&[slice("web", "10.0.0.2")])] {
+        file.write_all(part.as_bytes()).unwrap();
+        rig.ticks(10);
+        assert_eq!(rig.served(), "web=10.0.0.1");
+    }
+    rig.now += WRITER_PATIENCE;
+    rig.ticks(1);
+    assert_eq!(rig.served(), "web=10.0.0.2");
+}
+
+#[test]
+fn a_file_cut_to_nothing_keeps_its_objects() {
+    let mut rig = Rig::new("a.yaml", web("10.0.0.1"));
+    rig.write("a.yaml", "");
+    assert_eq!((rig.served().as_str(), rig.watcher.warnings.len()), ("web=10.0.0.1", 1));
+    rig.replace("a.yaml", "[");
+    rig.ticks(3);
+    rig.write("a.yaml", "");
+    assert_eq!(rig.served(), "web=10.0.0.1");
+    rig.write("a.yaml", "# no Services\n");
+    assert_eq!((rig.served().as_str(), rig.watcher.warnings.len()), ("", 0));
+}
+
+#[test]
+fn a_file_that_never_rests_is_still_read() {
+    let mut rig = Rig::new("a.yaml", "");
+    for _ in 0..7 {
+        rig.replace("a.yaml", &web("10.0.0.1"));
+        rig.ticks(1);
+    }
+    assert_eq!(rig.served(), "web=10.0.0.1");
+}
+
+#[test]
+fn a_folder_is_the_sum_of_its_manifests() {
+    let mut rig = Rig::new("", web("10.0.0.1"));
+    fs::create_dir(rig.path("sub.yaml")).unwrap();
+    symlink("nowhere", rig.path("link.yaml")).unwrap();
+    for name in [".a.yaml.swp", ".#a.yaml", "#a.yaml#", "a.yaml~", "a.yaml.bak", "README.md", "sub.yaml/c.yaml"] {
+        fs::write(rig.path(name), "[").unwrap();
+    }
+    rig.write("b.JSON", &format!("{}{}", service("db", "10.96.0.2"), slice("web", "10.0.0.2")));
+    assert_eq!(rig.served(), "db= web=10.0.0.2");
+    assert!(rig.watcher.warnings.iter().any(|warning| warning.contains("defined again")));
+
+    // Moving objects to a file that turns out broken must not lose them.
+    fs::remove_file(rig.path("b.JSON")).unwrap();
+    rig.write("c.yml", "[");
+    assert_eq!(rig.served(), "db= web=10.0.0.2");
+    rig.write("c.yml", "");
+    assert_eq!(rig.served(), "web=10.0.0.1");
+}
+
+#[test]
+fn follows_a_config_maps_swap_of_links() {
+    for watched in ["", "a.yaml"] {
+        let mut rig = Rig::new(watched, "");
+        fs::remove_file(rig.path("a.yaml")).unwrap();
+        symlink("..data/a.yaml", rig.path("a.yaml")).unwrap();
+        for pod in ["10.0.0.1", "10.0.0.2"] {
+            fs::create_dir(rig.path(&format!("..{pod}"))).unwrap();
+            fs::write(rig.path(&format!("..{pod}/a.yaml")), web(pod)).unwrap();
+            symlink(format!("..{pod}"), rig.path("..data_tmp")).unwrap();
+            fs::rename(rig.path("..data_tmp"), rig.path("..data")).unwrap();
+            rig.ticks(2);
+            assert_eq!(rig.served(), format!("web={pod}"));
+        }
+    }
+}
+
+#[test]
+fn takes_only_this_nodes_object() {
+    let node = |name, zone| json!({"kind": "Node", "metadata": {"name": name, "labels": {"topology.kubernetes.io/zone": zone}}});
+    let mut rig = Rig::new("a.yaml", to_yaml(&[node("node1", json!("a")), node("node2", json!("b"))]));
+    assert_eq!(rig.table.node().zone.as_deref(), Some("a"));
+    rig.write("a.yaml", &to_yaml(&[node("node1", json!([]))]));
+    assert_eq!((rig.table.node().zone.as_deref(), rig.watcher.warnings.len()), (Some("a"), 1));
+    rig.write("a.yaml", "# gone");
+    assert_eq!(rig.table.node(), &Node::default());
+}
+
+#[tokio::test]
+async fn sends_edits_until_the_receiver_is_dropped() {
+    let rig = Rig::new("a.yaml", "");
+    let (sender, mut events) = tokio::sync::mpsc::channel(1);
+    let alive = sender.downgrade();
+    watch(rig.path("a.yaml"), "node1".into(), sender).unwrap();
+    rig.replace("a.yaml", &web("10.0.0.1"));
+    let story = async move {
+        while !matches!(events.recv().await.unwrap(), Event::Services(list) if list.len() == 1) {}
+        drop(events);
+        while alive.strong_count() > 0 {
+            tokio::time::sleep(TICK / 10).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), story).await.expect("the edit arrives and the thread ends");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(1000)
+    })]
+
+    #[test]
+    fn damage_is_survived_and_reported_in_one_line(
+        json: bool,
+        at: prop::sample::Index,
+        junk in "([-:&*!|>\\[{}\"'#\n\t\x1b aé0]|\n---|\n\\.\\.\\.){0,4}",
+    ) {
+        let whole = if json { format!("{:#}\n{}", service("a", "::1"), slice("a", "::2")) } else { web("10.0.0.1") };
+        let (head, tail) = whole.split_at(at.index(whole.len()));
+        for text in [format!("{head}{junk}{tail}"), format!("{head}{junk}")] {
+            match parse(&text) {
+                Ok(contents) => prop_assert!(contents.objects.len() <= 2),
+                Err(error) => prop_assert!(error.starts_with("f:") && !error.contains(char::is_control), "{error:?}"),
+            }
+        }
+    }
+}
