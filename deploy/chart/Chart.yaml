@@ -1,0 +1,8 @@
+apiVersion: v2
+name: kube-splice
+description: A userspace TCP/UDP Service proxy for Kubernetes, in place of kube-proxy
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# DaemonSets can surge from 1.22 on.
+kubeVersion: ">=1.22.0-0"

@@ -1,0 +1,97 @@
+groups:
+  - name: kube-splice
+    rules:
+      - alert: KubeSpliceDown
+        expr: up{job="kube-splice"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} does not answer Prometheus.
+          description: If it is not running, that node's Services refuse connections. Read its log.
+
+      - alert: KubeSpliceRuleUpdatesFailing
+        expr: rate(kube_splice_rule_failures_total[2m]) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} can't update the kernel's rules.
+          description: New and changed Services don't work on that node. Its log has the kernel's error.
+
+      - alert: KubeSpliceRulesKeepVanishing
+        expr: increase(kube_splice_rule_repairs_total[30m]) > 5
+        labels:
+          severity: warning
+        annotations:
+          summary: Something on {{ $labels.instance }} keeps removing kube-splice's rules.
+          description: Each time, Services fail until the rules are back. Look for a firewall that reloads, or another proxy.
+
+      - alert: KubeSpliceApiErrors
+        expr: sum by (instance) (rate(rest_client_requests_total{job="kube-splice", code!~"2.."}[5m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} keeps failing to reach the API server.
+          description: It goes on with the endpoints that it last saw. Run `kube-splice doctor` there.
+
+      - alert: KubeSpliceFilesRunningOut
+        expr: kube_splice_files_used / kube_splice_files_limit > 0.7
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} uses {{ $value | humanizePercentage }} of its files.
+          description: Find the Service that holds them with `kube-splice top`, or raise the open-file limit.
+
+      # A series with a `reason` starts at its first event, which `increase` misses: hence the second halves.
+      - alert: KubeSpliceShedding
+        expr: |
+          sum by (instance, namespace, service) (
+            increase(kube_splice_refused_connections_total{reason="overload"}[5m]) > 0
+            or kube_splice_refused_connections_total{reason="overload"}
+              unless last_over_time(kube_splice_refused_connections_total{reason="overload"}[1h] offset 5m)
+          )
+          or sum by (instance, namespace, service) (
+            increase(kube_splice_dropped_datagrams_total{reason="overload"}[5m]) > 0
+            or kube_splice_dropped_datagrams_total{reason="overload"}
+              unless last_over_time(kube_splice_dropped_datagrams_total{reason="overload"}[1h] offset 5m)
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} turns away clients of {{ $labels.namespace }}/{{ $labels.service }}.
+          description: The Service has used up its share of files. Look for leaked connections, or raise the open-file limit.
+
+      - alert: KubeSpliceBackendsFailing
+        expr: |
+          sum by (namespace, service, port, protocol) (rate(kube_splice_dial_errors_total[5m])) > 0
+          unless on (namespace, service, port, protocol) rate(kube_splice_refused_connections_total{reason="dial_failed"}[5m]) > 0
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: An endpoint of {{ $labels.namespace }}/{{ $labels.service }} port {{ $labels.port }} is ready but does not answer.
+          description: Clients are sent to other endpoints. `kube-splice explain {{ $labels.namespace }}/{{ $labels.service }}` names it.
+
+      - alert: KubeSpliceServiceUnreachable
+        expr: sum by (namespace, service, port) (rate(kube_splice_refused_connections_total{reason="dial_failed"}[2m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Clients of {{ $labels.namespace }}/{{ $labels.service }} port {{ $labels.port }} are reset because no endpoint answers.
+          description: Run `kube-splice explain {{ $labels.namespace }}/{{ $labels.service }}`.
+
+      # Services that are scaled to zero for good are common, so only one that had endpoints lately counts.
+      - alert: KubeSpliceServiceLostEndpoints
+        expr: |
+          max by (namespace, service, port) (kube_splice_ready_endpoints) == 0
+          and max by (namespace, service, port) (max_over_time(kube_splice_ready_endpoints[1h])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} port {{ $labels.port }} has no ready endpoint left."
+          description: Its clients are refused. Look at the Service's pods.

@@ -1,0 +1,161 @@
+# promtool test rules alerts_test.yaml
+# Each case lists all the alerts that fire, so it also shows that the others stay quiet.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a restart is no outage
+    interval: 1m
+    input_series:
+      - series: 'up{job="kube-splice", instance="a"}'
+        values: 1 0x10
+      - series: 'up{job="kube-splice", instance="b"}'
+        values: 1 0 0 1x10
+      - series: 'up{job="other", instance="a"}'
+        values: 0x10
+    promql_expr_test:
+      - eval_time: 4m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 8m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceDown", severity="critical", job="kube-splice", instance="a"}'
+            value: 1
+
+  - name: one failed rule update is no alert
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_rule_failures_total{instance="a"}'
+        values: 0+2x10
+      - series: 'kube_splice_rule_failures_total{instance="b"}'
+        values: 0 1x10
+    promql_expr_test:
+      - eval_time: 8m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceRuleUpdatesFailing", severity="critical", instance="a"}'
+            value: 1
+
+  - name: one firewall reload is no alert
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_rule_repairs_total{instance="a"}'
+        values: 0+1x10
+      - series: 'kube_splice_rule_repairs_total{instance="b"}'
+        values: 0 1x10
+    promql_expr_test:
+      - eval_time: 10m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceRulesKeepVanishing", severity="warning", instance="a"}'
+            value: 1
+
+  - name: only our own lasting API errors count
+    interval: 1m
+    input_series:
+      - series: 'rest_client_requests_total{job="kube-splice", instance="a", code="403"}'
+        values: 0+2x20
+      - series: 'rest_client_requests_total{job="kube-splice", instance="b", code="200"}'
+        values: 0+2x20
+      - series: 'rest_client_requests_total{job="kube-splice", instance="b", code="503"}'
+        values: 0 5x20
+      - series: 'rest_client_requests_total{job="kubelet", instance="c", code="403"}'
+        values: 0+2x20
+    promql_expr_test:
+      - eval_time: 20m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceApiErrors", severity="warning", instance="a"}'
+            value: 1
+
+  - name: files are reported before one Service reaches its share of three quarters
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_files_used{instance="a"}'
+        values: 720x10
+      - series: 'kube_splice_files_used{instance="b"}'
+        values: 600x10
+      - series: 'kube_splice_files_limit{instance="a"}'
+        values: 1000x10
+      - series: 'kube_splice_files_limit{instance="b"}'
+        values: 1000x10
+    promql_expr_test:
+      - eval_time: 6m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceFilesRunningOut", severity="warning", instance="a"}'
+            value: 1
+
+  - name: the first burst of shedding is seen, and so is a later one
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", reason="overload"}'
+        values: _ _ 40x17 50x5
+      - series: 'kube_splice_dropped_datagrams_total{instance="b", namespace="shop", service="web", port="http", reason="overload"}'
+        values: _ _ 40x17 50x5
+      - series: 'kube_splice_refused_connections_total{instance="c", namespace="shop", service="web", port="http", reason="not_allowed"}'
+        values: 0+9x25
+    promql_expr_test:
+      - eval_time: 3m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="a", namespace="shop", service="web"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="b", namespace="shop", service="web"}'
+            value: 1
+      - eval_time: 15m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 21m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="a", namespace="shop", service="web"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="b", namespace="shop", service="web"}'
+            value: 1
+
+  - name: one bad endpoint is told from a Service that fails
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_dial_errors_total{namespace="shop", service="web", port="http", protocol="TCP", reason="refused"}'
+        values: 0+6x20
+      - series: 'kube_splice_dial_errors_total{namespace="shop", service="db", port="sql", protocol="TCP", reason="timeout"}'
+        values: 0+6x20
+      - series: 'kube_splice_refused_connections_total{namespace="shop", service="db", port="sql", protocol="TCP", reason="dial_failed"}'
+        values: 0+3x20
+    promql_expr_test:
+      - eval_time: 3m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 20m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceBackendsFailing", severity="info", namespace="shop", service="web", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceServiceUnreachable", severity="warning", namespace="shop", service="db", port="sql"}'
+            value: 1
+
+  - name: a Service that never had endpoints is no alert
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_ready_endpoints{namespace="shop", service="web", port="http"}'
+        values: 2 2 0x70
+      - series: 'kube_splice_ready_endpoints{namespace="shop", service="idle", port="http"}'
+        values: 0x70
+    promql_expr_test:
+      - eval_time: 10m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceServiceLostEndpoints", severity="warning", namespace="shop", service="web", port="http"}'
+            value: 1
+      - eval_time: 70m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: KubeSpliceServiceLostEndpoints
+        exp_alerts:
+          - exp_labels: { severity: warning, namespace: shop, service: web, port: http }
+            exp_annotations:
+              summary: shop/web port http has no ready endpoint left.
+              description: Its clients are refused. Look at the Service's pods.

@@ -1,0 +1,79 @@
+{{- define "kube-splice.labels" -}}
+app.kubernetes.io/name: kube-splice
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "kube-splice.metadata" -}}
+name: {{ .Release.Name | quote }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "kube-splice.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "kube-splice.monitoringMetadata" -}}
+{{ include "kube-splice.metadata" . }}
+  {{- with .Values.monitoring.labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end }}
+
+{{- define "kube-splice.image" -}}
+image: {{ required "set `image` to the image that you built from deploy/Containerfile" .Values.image | quote }}
+imagePullPolicy: {{ .Values.imagePullPolicy }}
+{{- end }}
+
+{{- define "kube-splice.apiServerHost" -}}
+{{- $host := required "set `apiServer.host` to the address at which the nodes reach the API server" .Values.apiServer.host }}
+{{- if or (contains "/" $host) (regexMatch "^[^:]*:[0-9]+$" $host) (contains "]:" $host) }}
+{{- fail (printf "`apiServer.host` is %q; give only the name or IP address, and the port in `apiServer.port`" $host) }}
+{{- end }}
+{{- trimAll "[]" $host | quote }}
+{{- end }}
+
+{{/* What the pods of both DaemonSets have. */}}
+{{- define "kube-splice.pod" -}}
+hostNetwork: true
+priorityClassName: system-node-critical
+enableServiceLinks: false
+tolerations:
+  - operator: Exists
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+securityContext:
+  seccompProfile:
+    type: RuntimeDefault
+{{- end }}
+
+{{- define "kube-splice.securityContext" -}}
+securityContext:
+  # Kubernetes gives added capabilities to root only.
+  runAsUser: 0
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    add:
+      - NET_ADMIN # rules, routes, marks and transparent sockets
+      - NET_RAW # legacy iptables
+      - NET_BIND_SERVICE # Service ports below 1024, where there is no netfilter
+{{- end }}
+
+{{- define "kube-splice.hostMounts" -}}
+- name: state
+  mountPath: /run/kube-splice
+- name: xtables-lock
+  mountPath: /run/xtables.lock
+{{- end }}
+
+{{- define "kube-splice.hostVolumes" -}}
+- name: state
+  hostPath:
+    path: {{ .Values.stateDir | quote }}
+    type: DirectoryOrCreate
+- name: xtables-lock
+  hostPath:
+    path: /run/xtables.lock
+    type: FileOrCreate
+{{- end }}

@@ -1,0 +1,31 @@
+{{- if .Values.monitoring.podMonitor }}
+{{- $spec := (.Files.Get "monitoring/podmonitor.yaml" | fromYaml).spec }}
+{{- $_ := set $spec.selector.matchLabels "app.kubernetes.io/instance" .Release.Name }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
+spec:
+  {{- toYaml $spec | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
+spec:
+  {{- .Files.Get "monitoring/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
+    grafana_dashboard: "1"
+data:
+  kube-splice.json: |
+    {{- .Files.Get "monitoring/dashboard.json" | trim | nindent 4 }}
+{{- end }}

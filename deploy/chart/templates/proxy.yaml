@@ -1,0 +1,90 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "kube-splice.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "kube-splice.labels" . | nindent 6 }}
+      app.kubernetes.io/component: proxy
+  # The new pod starts beside the old one and takes over its connections.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ .Values.maxSurge }}
+      maxUnavailable: 0
+  # For this long the old pod stays, and serves again if the new one dies.
+  minReadySeconds: 5
+  template:
+    metadata:
+      labels:
+        {{- include "kube-splice.labels" . | nindent 8 }}
+        app.kubernetes.io/component: proxy
+    spec:
+      {{- include "kube-splice.pod" . | nindent 6 }}
+      serviceAccountName: {{ .Release.Name | quote }}
+      terminationGracePeriodSeconds: {{ add .Values.shutdownTimeoutSeconds 10 }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - { key: kube-splice/node, operator: NotIn, values: [cleanup] }
+      containers:
+        # No ports: they would keep the new pod off the node while the old one is there.
+        # No liveness probe: a restart ends every connection, and mends nothing that makes /livez fail.
+        - name: kube-splice
+          {{- include "kube-splice.image" . | nindent 10 }}
+          args:
+            - --hostname-override=$(NODE_NAME)
+            - --ready-file=/run/pod/ready
+            - --shutdown-timeout={{ .Values.shutdownTimeoutSeconds }}s
+            # The score that the kubelet gives a node-critical pod; a lower one takes CAP_SYS_RESOURCE.
+            - --oom-score-adj=-997
+            # /proc/sys is read-only in a pod that is not privileged.
+            - --conntrack-max-per-core=0
+            - --conntrack-tcp-timeout-established=0
+            - --conntrack-tcp-timeout-close-wait=0
+            {{- with .Values.clusterCIDR }}
+            - {{ printf "--cluster-cidr=%s" . | quote }}
+            {{- end }}
+            {{- if or .Values.monitoring.expose .Values.monitoring.podMonitor }}
+            - --metrics-bind-address=$(NODE_IP)
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: NODE_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.hostIP
+            - name: KUBERNETES_SERVICE_HOST
+              value: {{ include "kube-splice.apiServerHost" . }}
+            - name: KUBERNETES_SERVICE_PORT
+              value: {{ quote .Values.apiServer.port }}
+          # During an upgrade the old pod would answer an HTTP probe that is meant for the new one.
+          readinessProbe:
+            exec:
+              command: [test, -e, /run/pod/ready]
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          {{- include "kube-splice.securityContext" . | nindent 10 }}
+          volumeMounts:
+            {{- include "kube-splice.hostMounts" . | nindent 12 }}
+            - name: pod
+              mountPath: /run/pod
+      volumes:
+        {{- include "kube-splice.hostVolumes" . | nindent 8 }}
+        - name: pod
+          emptyDir: {}

@@ -1,0 +1,48 @@
+# Required: the image that you built from deploy/Containerfile, with its tag or digest.
+image: ""
+imagePullPolicy: IfNotPresent
+# Such as [{name: my-registry}].
+imagePullSecrets: []
+
+# Required: where the nodes reach the API server. The `kubernetes` Service won't do, since kube-splice serves it.
+apiServer:
+  host: ""
+  port: 6443
+
+# The pods' address range, or one for each family joined by a comma. It tells pods from outside clients, which matters
+# for `externalTrafficPolicy: Local`.
+clusterCIDR: ""
+
+# More flags, such as [--preserve-client-ip, --workers=2].
+extraArgs: []
+
+# Add `kube-splice/node: enabled` to run only on the nodes with that label.
+nodeSelector:
+  kubernetes.io/os: linux
+
+# The node's folder for the handover and control sockets.
+stateDir: /run/kube-splice
+
+# How long open connections may go on when a pod stops with no successor.
+shutdownTimeoutSeconds: 20
+
+# How many nodes are upgraded at a time: a number, or a percentage such as 10%.
+maxSurge: 1
+
+# Every Service connection of the node passes through this pod. A CPU limit would slow them all, and reaching a memory
+# limit would end them all.
+resources:
+  requests:
+    cpu: 100m
+    memory: 32Mi
+
+monitoring:
+  # Serve /metrics on the node's address, not on 127.0.0.1. It has no authentication. `podMonitor` implies it.
+  expose: false
+  # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Labels for those three, such as {release: kube-prometheus-stack}.
+  labels: {}

@@ -1,0 +1,18 @@
+# A patch for kubeadm's kube-proxy DaemonSet that undoes `kubectl set image`. On each node it removes kube-splice's
+# rules, which would otherwise send connections to closed ports, and then starts kube-proxy. Fill in both images.
+spec:
+  template:
+    spec:
+      initContainers:
+        - name: kube-splice-cleanup
+          image: KUBE_SPLICE_IMAGE
+          args: [--cleanup]
+          securityContext:
+            capabilities:
+              add: [NET_ADMIN, NET_RAW]
+          volumeMounts:
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+      containers:
+        - name: kube-proxy
+          image: KUBE_PROXY_IMAGE
