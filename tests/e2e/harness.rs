@@ -1,0 +1,46 @@
+//! What the tests are written with. Start at [`Cluster`].
+
+mod api_server;
+mod backend;
+mod client;
+mod cluster;
+mod host;
+mod http;
+mod kernel;
+mod link;
+mod process;
+mod proxy;
+mod service;
+mod source;
+mod wait;
+
+pub use backend::{Acceptor, Server};
+pub use client::{Connection, Flow, Outcome, Protocol, Target, noise};
+pub use cluster::Cluster;
+pub use host::{Host, ip};
+pub use kernel::{Lack, Programs, Way};
+pub use proxy::{Launch, Proxy};
+pub use service::Service;
+pub use wait::{PATIENCE, eventually, throughout, within};
+
+/// Runs each `fn(&Cluster)` once for each way to intercept, as the tests `name::nftables` and so on.
+/// With `netfilter:` in front, `direct` is left out.
+macro_rules! each_way {
+    (netfilter: $($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::harness::each_way!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft);
+        }
+    )+};
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::harness::each_way!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft, direct Direct);
+        }
+    )+};
+    (@ $test:ident: $($name:ident $way:ident),+) => {$(
+        #[test]
+        fn $name() {
+            super::$test(&$crate::harness::Cluster::using($crate::harness::Way::$way));
+        }
+    )+};
+}
+pub(crate) use each_way;

@@ -1,0 +1,6 @@
+//! The real binary, seen only from outside, on networks made of namespaces. See `tests/README.md`.
+
+mod harness;
+
+mod api;
+mod broken_networks;
