@@ -1,0 +1,164 @@
+# shellcheck shell=bash disable=SC2154
+# The procedures of docs/install.md. Each starts and ends with no proxy on the node.
+
+image=localhost/kube-splice
+proxy_pods=app.kubernetes.io/name=kube-splice,app.kubernetes.io/component=proxy
+
+# Runs a command that changes the DaemonSet, with a stream open until the old pod is gone.
+upgrade_under_stream() {
+  local old
+  old=$(system get pods --selector "$proxy_pods" --output name)
+  open_stream
+  "$@" >/dev/null
+  rolled_out kube-splice
+  system wait --for=delete --timeout=120s "$old" >/dev/null
+  step "rolled the DaemonSet: $old gave way to $(system get pods --selector "$proxy_pods" --output name)"
+  expect_whole_stream
+  expect_no_restarts
+}
+
+clean_up_by_label() {
+  kubectl label nodes --all --overwrite kube-splice/node=cleanup >/dev/null
+  system wait --for=delete --timeout=120s pods --selector "$proxy_pods" >/dev/null
+  rolled_out kube-splice-cleanup
+}
+
+intercepts_with() { [[ $(system logs "daemonset/$1") = *"intercepting with $2"* ]]; }
+
+scenario_manifest() {
+  note_node_state
+  sed "s|KUBE_SPLICE_IMAGE|$image:1|; s|API_SERVER_HOST|$node_ip|" "$repo/deploy/kube-splice.yaml" |
+    kubectl apply --filename - >/dev/null
+  rolled_out kube-splice
+  eventually intercepts_with kube-splice nftables
+  step "applied the manifest, and its pod is Ready"
+  expect_services
+  system exec daemonset/kube-splice -- kube-splice explain default/echo >/var/log/explain.log
+  system exec daemonset/kube-splice -- kube-splice doctor >/var/log/doctor.log
+  step "explain and doctor find no fault in the pod"
+
+  upgrade_under_stream system set image daemonset/kube-splice "kube-splice=$image:2"
+  expect_services
+
+  clean_up_by_label
+  kubectl delete --filename "$repo/deploy/kube-splice.yaml" >/dev/null
+  kubectl label nodes --all kube-splice/node- >/dev/null
+  eventually has_pods 0 app.kubernetes.io/name=kube-splice
+  step "uninstalled"
+  expect_clean_node
+}
+
+add_kube_proxy() {
+  kubeadm init phase addon kube-proxy --config /var/lib/kubeadm.yaml --kubeconfig "$KUBECONFIG" >>/var/log/kubeadm.log 2>&1
+  expect_kube_proxy
+  step "kubeadm's kube-proxy serves the node"
+}
+
+has_kube_proxy_rules() { [[ $(iptables-nft-save) = *KUBE-SVC-* ]]; }
+
+expect_kube_proxy() {
+  eventually has_pods 1 k8s-app=kube-proxy
+  rolled_out kube-proxy
+  eventually has_kube_proxy_rules
+  eventually echoes TCP:10.96.0.7:7
+  ! node_state | grep -iE 'kube-splice' || fail "something of kube-splice is left"
+}
+
+expect_takeover() {
+  expect_services
+  ! has_kube_proxy_rules || fail "kube-proxy's rules are still there"
+}
+
+remove_kube_proxy() {
+  system delete --cascade=foreground daemonset/kube-proxy >/dev/null
+  "$cache/tools/bin/kube-proxy" --cleanup >/var/log/kube-proxy-cleanup.log 2>&1
+}
+
+# On labelled nodes only, beside kube-proxy. It uses iptables and then no netfilter, to show that the pod's capabilities
+# do for those too.
+scenario_helm() {
+  local helm=(helm --namespace kube-system) way
+  add_kube_proxy
+  system patch daemonset kube-proxy --patch-file "$repo/deploy/kubeadm/keep-off.yaml" >/dev/null
+  rolled_out kube-proxy
+  "${helm[@]}" install kube-splice "$repo/deploy/chart" --set "image=$image:1" --set "apiServer.host=$node_ip" \
+    --set "clusterCIDR=$pod_cidr" --set nodeSelector.kube-splice/node=enabled \
+    --set 'extraArgs={--intercept=iptables}' >/dev/null
+
+  for way in iptables direct; do
+    "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "extraArgs={--intercept=$way}" \
+      --set "image=$image:1" --set monitoring.expose=false >/dev/null
+    kubectl label node node1 kube-splice/node=enabled >/dev/null
+    eventually has_pods 0 k8s-app=kube-proxy
+    rolled_out kube-splice
+    eventually intercepts_with kube-splice "$way"
+    step "labelled the node: kube-proxy left, and kube-splice intercepts with $way"
+    expect_takeover
+
+    upgrade_under_stream "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "image=$image:2" \
+      --set monitoring.expose=true
+    [[ $(kubectl get --server "http://$node_ip:10249" --kubeconfig /dev/null --raw /metrics) = *'service="echo"'* ]] ||
+      fail "no metrics on the node's address"
+
+    clean_up_by_label
+    kubectl label node node1 kube-splice/node- >/dev/null
+    expect_kube_proxy
+    step "rolled the node back: kube-proxy serves it, and nothing of kube-splice is left"
+  done
+
+  "${helm[@]}" uninstall kube-splice >/dev/null
+  eventually has_pods 0 app.kubernetes.io/name=kube-splice
+  remove_kube_proxy
+}
+
+scenario_kubeadm() {
+  add_kube_proxy
+  system set image daemonset/kube-proxy "kube-proxy=$image:1" >/dev/null
+  rolled_out kube-proxy
+  eventually intercepts_with kube-proxy nftables
+  step "changed only the image of kubeadm's DaemonSet"
+  expect_takeover
+
+  sed "s|KUBE_SPLICE_IMAGE|$image:1|; s|KUBE_PROXY_IMAGE|localhost/kube-proxy:v1.34.3|" \
+    "$repo/deploy/kubeadm/roll-back.yaml" | system patch daemonset kube-proxy --patch-file /dev/stdin >/dev/null
+  expect_kube_proxy
+  system patch daemonset kube-proxy --type json \
+    --patch '[{"op": "remove", "path": "/spec/template/spec/initContainers"}]' >/dev/null
+  expect_kube_proxy
+  step "rolled back: kube-proxy serves the node, and nothing of kube-splice is left"
+  remove_kube_proxy
+}
+
+# As process 1 systemd would change settings of the whole machine, so the unit runs under a user manager of root's.
+scenario_systemd() {
+  local -x XDG_RUNTIME_DIR=/run XDG_CONFIG_HOME=/run/config
+  local systemctl=(systemctl --user --quiet)
+  note_node_state
+  mkdir -p /run/systemd/system
+  install -D -m 644 -t "$XDG_CONFIG_HOME/systemd/user" "$repo/deploy/kube-splice@.service"
+  mount -t tmpfs tmpfs /usr/local/bin
+  mount -t tmpfs tmpfs /etc/default
+  install "$binary" /usr/local/bin/kube-splice
+  echo "KUBE_SPLICE_ARGS=--kubeconfig=$pki/proxy.conf --conntrack-max-per-core=0" >/etc/default/kube-splice
+  /lib/systemd/systemd --user --unit=basic.target --log-target=console >/var/log/systemd.log 2>&1 &
+  eventually "${systemctl[@]}" show-environment
+
+  "${systemctl[@]}" enable --now kube-splice@blue
+  step "started kube-splice@blue"
+  expect_services
+
+  open_stream
+  install "$binary" /usr/local/bin/kube-splice
+  "${systemctl[@]}" enable --now kube-splice@green
+  "${systemctl[@]}" disable --now kube-splice@blue
+  step "started kube-splice@green and stopped kube-splice@blue"
+  expect_whole_stream
+  expect_services
+
+  "${systemctl[@]}" disable --now kube-splice@green
+  kube-splice --cleanup 2>/var/log/cleanup.log
+  "${systemctl[@]}" exit
+  umount /usr/local/bin /etc/default
+  step "uninstalled"
+  expect_clean_node
+}
