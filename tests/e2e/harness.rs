@@ -14,11 +14,13 @@ mod service;
 mod source;
 mod wait;
 
+pub use api_server::ADDRESS as API_ADDRESS;
 pub use backend::{Acceptor, Server};
 pub use client::{Connection, Flow, Outcome, Protocol, Target, noise};
 pub use cluster::Cluster;
 pub use host::{Host, ip};
 pub use kernel::{Lack, Programs, Way};
+pub use process::{Process, mortal, program};
 pub use proxy::{Launch, Proxy};
 pub use service::Service;
 pub use wait::{PATIENCE, eventually, throughout, within};

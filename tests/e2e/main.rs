@@ -4,3 +4,5 @@ mod harness;
 
 mod api;
 mod broken_networks;
+mod deploy;
+mod monitoring;

@@ -81,7 +81,7 @@ impl Host {
     }
 
     /// Moves the calling thread here for good.
-    pub(super) fn settle_in(&self) {
+    pub fn settle_in(&self) {
         setns(&self.namespace, CloneFlags::CLONE_NEWNET).unwrap();
     }
 

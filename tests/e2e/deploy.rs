@@ -1,0 +1,156 @@
+//! The Helm chart and the plain manifest. `tests/kubelet/run` runs them on a real kubelet.
+
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use serde_json::{Value, json};
+
+use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Way, eventually, program};
+
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
+const MANIFEST: &str = include_str!("../../deploy/kube-splice.yaml");
+
+fn helm(arguments: &[&str]) -> Output {
+    Command::new(program("helm")).args(arguments).output().unwrap()
+}
+
+#[track_caller]
+pub fn succeeded(output: Output) -> String {
+    let text = String::from_utf8_lossy(&output.stdout).into_owned();
+    assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
+    text
+}
+
+fn objects(yaml: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(yaml).unwrap()
+}
+
+/// The chart's objects, with `values` as `--set` takes them.
+pub fn render(namespace: &str, values: &str) -> Vec<Value> {
+    let values = format!("image=kube-splice,apiServer.host={API_ADDRESS},{values}");
+    objects(&succeeded(helm(&["template", "kube-splice", CHART, "--namespace", namespace, "--set", &values])))
+}
+
+/// The object of this kind that is named `kube-splice`.
+#[track_caller]
+pub fn find<'a>(objects: &'a [Value], kind: &str) -> &'a Value {
+    objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == "kube-splice").expect(kind)
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Starts the proxy as a kubelet would: with the container's arguments, environment and capabilities, and a token of
+/// its service account, which must exist.
+pub fn as_pod(cluster: &Cluster, node: &Host, node_ip: &str, daemon_set: &Value) -> Launch {
+    let namespace = daemon_set["metadata"]["namespace"].as_str().unwrap();
+    let pod = &daemon_set["spec"]["template"]["spec"];
+    let account = pod["serviceAccountName"].as_str().unwrap();
+    let line = format!("POST /api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+    let token = cluster.api().call(&line, &json!({}))["status"]["token"].take();
+    // `/var/run` is a link to the test's own `/run`.
+    let secrets = "/run/secrets/kubernetes.io/serviceaccount";
+    fs::create_dir_all(secrets).unwrap();
+    for (name, text) in
+        [("token", token.as_str().unwrap()), ("ca.crt", &cluster.api().authority), ("namespace", namespace)]
+    {
+        fs::write(format!("{secrets}/{name}"), text).unwrap();
+    }
+
+    let container = &pod["containers"][0];
+    let variables = items(&container["env"]).map(|variable| {
+        let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
+            Some("spec.nodeName") => &node.node_name,
+            Some("status.hostIP") => node_ip,
+            _ => variable["value"].as_str().unwrap(),
+        };
+        (variable["name"].as_str().unwrap(), value)
+    });
+    let variables: Vec<_> = variables.collect();
+    let added = items(&container["securityContext"]["capabilities"]["add"]);
+    let added: String = added.map(|name| format!(",+{}", name.as_str().unwrap().to_lowercase())).collect();
+
+    let mut launch = cluster.proxy_on(node).without("--kubeconfig").without("--hostname-override");
+    for (name, value) in &variables {
+        launch = launch.through("env", &[&format!("{name}={value}")]);
+    }
+    // The harness has a ready file of its own.
+    for flag in items(&container["args"]).filter_map(Value::as_str).filter(|flag| !flag.starts_with("--ready-file=")) {
+        let expand = |flag: String, (name, value): &(&str, &str)| flag.replace(&format!("$({name})"), value);
+        launch = launch.flag(&variables.iter().fold(flag.to_owned(), expand));
+    }
+    launch.through("setpriv", &["--no-new-privs", &format!("--bounding-set=-all{added}")])
+}
+
+#[test]
+fn the_plain_manifest_is_the_rendered_chart() {
+    let path = format!("{}:{}", program("helm").parent().unwrap().display(), env::var("PATH").unwrap());
+    let rendered = succeeded(Command::new(format!("{CHART}/../render")).env("PATH", path).output().unwrap());
+    assert!(rendered == MANIFEST, "run `deploy/render >deploy/kube-splice.yaml`");
+}
+
+#[test]
+fn the_chart_has_the_crates_version() {
+    let chart = objects(include_str!("../../deploy/chart/Chart.yaml")).remove(0);
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+}
+
+#[test]
+fn the_chart_passes_helms_lint() {
+    let all = "image=a,apiServer.host=b,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
+    succeeded(helm(&["lint", "--strict", CHART, "--set", all]));
+}
+
+#[test]
+fn a_bad_value_is_named() {
+    for (values, complaint) in [
+        ("apiServer.host=b", "set `image`"),
+        ("image=a", "set `apiServer.host`"),
+        ("image=a,apiServer.host=https://b", "give only the name"),
+        ("image=a,apiServer.host=b:6443", "give only the name"),
+        ("image=a,apiServer.host=[fd00::1]:6443", "give only the name"),
+        ("image=a,apiServer.host=b,maxSurge=0", "maxSurge"),
+        ("image=a,apiServer.host=b,clusterCidr=10.0.0.0/8", "clusterCidr"),
+    ] {
+        let output = helm(&["template", CHART, "--set", values]);
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && errors.contains(complaint), "{values}: {errors}");
+    }
+}
+
+#[test]
+fn values_reach_the_pod_as_text() {
+    let objects =
+        render("default", r#"apiServer.host=[fd00::1],extraArgs[0]=--a: "b" #c,nodeSelector.kube-splice/node=enabled"#);
+    let pod = &find(&objects, "DaemonSet")["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
+    assert_eq!(items(&container["args"]).last().unwrap(), r#"--a: "b" #c"#);
+    assert!(items(&container["env"]).any(|variable| variable["value"] == "fd00::1"));
+    assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/os": "linux", "kube-splice/node": "enabled"}));
+}
+
+#[test]
+fn the_manifest_gives_the_proxy_all_that_it_needs() {
+    let cluster = Cluster::with_api();
+    let objects =
+        objects(&MANIFEST.replace("KUBE_SPLICE_IMAGE", "kube-splice").replace("API_SERVER_HOST", API_ADDRESS));
+    cluster.publish("manifest", objects.clone());
+    let launch = as_pod(&cluster, &cluster.node, &cluster.node.ip.to_string(), find(&objects, "DaemonSet"));
+
+    for way in [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct] {
+        let proxy = launch.clone().way(way).start();
+        let web = cluster.service(&format!("{way:?}").to_lowercase()).to(&[&cluster.red]).apply();
+        proxy.settle();
+        cluster.pod.assert_reaches(web.cluster_ips(), &[&cluster.red]);
+
+        // Only a watch of the Node can show this.
+        let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"});
+        for (taints, status) in [(json!([taint]), 503), (json!([]), 200)] {
+            cluster.patch_node(&cluster.node, json!({"spec": {"taints": taints}}));
+            eventually("/healthz follows the Node", || proxy.health("/healthz") == status);
+        }
+        assert_eq!(proxy.metric("rest_client_requests_total code=403"), 0);
+        proxy.stop();
+    }
+}

@@ -1,0 +1,221 @@
+//! The dashboard, the alert rules and the PodMonitor, with a real Prometheus.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::deploy::{CHART, as_pod, find, items, render, succeeded};
+use crate::harness::{API_ADDRESS, Cluster, Host, Process, Proxy, Service, eventually, ip, mortal, program};
+
+const EVERYTHING: &str = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
+
+struct Prometheus {
+    host: Host,
+    _process: Process,
+}
+
+impl Prometheus {
+    fn start(host: &Host, job: Value, rules: &Value) -> Self {
+        let config = json!({
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "scrape_configs": [job],
+            "rule_files": ["/run/rules.json"],
+        });
+        fs::write("/run/prometheus.json", config.to_string()).unwrap();
+        fs::write("/run/rules.json", rules.to_string()).unwrap();
+        let mut command = mortal(program("prometheus"));
+        command.args(["--config.file=/run/prometheus.json", "--storage.tsdb.path=/run/prometheus"]);
+        let place = host.clone();
+        let process = Process::spawn(command, "/run/prometheus.log".as_ref(), move || place.settle_in());
+        eventually("Prometheus is ready", || {
+            host.try_get(ip("127.0.0.1"), 9090, "/-/ready").is_ok_and(|reply| reply.status == 200)
+        });
+        Self { host: host.clone(), _process: process }
+    }
+
+    fn get(&self, path: &str, parameter: &str) -> Value {
+        let escaped: String = parameter.bytes().map(|byte| format!("%{byte:02x}")).collect();
+        let mut reply = self.host.get(ip("127.0.0.1"), 9090, &format!("/api/v1/{path}{escaped}")).json();
+        assert_eq!(reply["status"], "success", "{parameter}: {reply}");
+        reply["data"].take()
+    }
+
+    fn values(&self, query: &str) -> Vec<f64> {
+        let data = self.get("query?query=", query);
+        items(&data["result"]).map(|series| series["value"][1].as_str().unwrap().parse().unwrap()).collect()
+    }
+}
+
+/// The scrape job that the Prometheus Operator makes of a PodMonitor that names no port.
+fn job(monitor: &Value) -> Value {
+    let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();
+    let mut steps = Vec::new();
+    for (label, value) in selector {
+        let source = format!("__meta_kubernetes_pod_label_{}", label.replace(['.', '/'], "_"));
+        steps.push(json!({"action": "keep", "source_labels": [source], "regex": value}));
+    }
+    for (source, label) in [("namespace", "namespace"), ("pod_container_name", "container"), ("pod_name", "pod")] {
+        steps.push(json!({"source_labels": [format!("__meta_kubernetes_{source}")], "target_label": label}));
+    }
+    let endpoint = &monitor["spec"]["podMetricsEndpoints"][0];
+    let own = endpoint["relabelings"]
+        .to_string()
+        .replace("sourceLabels", "source_labels")
+        .replace("targetLabel", "target_label");
+    steps.extend(serde_json::from_str::<Vec<Value>>(&own).unwrap());
+    json!({
+        "job_name": "podMonitor/kube-splice/0",
+        "honor_labels": endpoint["honorLabels"],
+        "relabel_configs": steps,
+        "kubernetes_sd_configs": [{
+            "role": "pod",
+            "namespaces": {"names": [monitor["metadata"]["namespace"]]},
+            "api_server": format!("https://{API_ADDRESS}:6443"),
+            "authorization": {"credentials": "admin"},
+            "tls_config": {"ca_file": "/run/ca.crt"},
+        }],
+    })
+}
+
+/// Writes the Pod that a DaemonSet's controller and a kubelet would.
+fn add_pod(cluster: &Cluster, daemon_set: &Value, name: &str, node: &Host, address: &str) {
+    let mut pod = daemon_set["spec"]["template"].clone();
+    pod["apiVersion"] = "v1".into();
+    pod["kind"] = "Pod".into();
+    pod["metadata"]["name"] = name.into();
+    pod["metadata"]["namespace"] = daemon_set["metadata"]["namespace"].clone();
+    pod["spec"]["nodeName"] = node.node_name.as_str().into();
+    pod["status"] = json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]});
+    cluster.publish(name, vec![pod]);
+}
+
+/// Services that work and Services that fail, so that every metric has something to count.
+struct Workload {
+    healthy: Service,
+    limping: Service,
+    dead: Service,
+}
+
+impl Workload {
+    fn apply(cluster: &Cluster, proxy: &Proxy) -> Self {
+        // Nothing listens in `cluster.pod`.
+        let healthy = cluster.service("healthy").to(&[&cluster.red]).apply();
+        let limping = cluster.service("limping").to(&[&cluster.red, &cluster.pod]).apply();
+        let dead = cluster.service("dead").to(&[&cluster.pod]).apply();
+        cluster.service("elsewhere").with_node_ports().external_local().to(&[&cluster.blue]).apply();
+        proxy.settle();
+        Self { healthy, limping, dead }
+    }
+
+    fn run(&self, client: &Host) {
+        client.open(self.healthy.tcp()).0.assert_echoes(1 << 20);
+        client.ask(self.healthy.udp());
+        client.tally(self.limping.tcp(), 2);
+        client.probe(self.dead.tcp());
+        client.probe(self.dead.udp());
+    }
+}
+
+#[test]
+fn prometheus_finds_the_pods_and_every_dashboard_query_has_data() {
+    let cluster = Cluster::with_api();
+    // In another namespace than the Services, to show that these keep their own.
+    let objects = render("kube-public", EVERYTHING);
+    let daemon_set = find(&objects, "DaemonSet");
+    let mut binding = find(&objects, "ClusterRoleBinding").clone();
+    binding["metadata"]["name"] = "monitored".into();
+    let rbac = vec![find(&objects, "ServiceAccount").clone(), find(&objects, "ClusterRole").clone(), binding];
+    cluster.publish("rbac", rbac);
+
+    // One node is in the middle of an upgrade, and the other has an IPv6 address.
+    let (node_ip, peer_ip) = (cluster.node.ip.to_string(), cluster.peer.ip6.to_string());
+    add_pod(&cluster, daemon_set, "old", &cluster.node, &node_ip);
+    add_pod(&cluster, daemon_set, "new", &cluster.node, &node_ip);
+    add_pod(&cluster, daemon_set, "other", &cluster.peer, &peer_ip);
+    let prometheus = Prometheus::start(
+        &cluster.outside,
+        job(find(&objects, "PodMonitor")),
+        &find(&objects, "PrometheusRule")["spec"],
+    );
+    let _peer = as_pod(&cluster, &cluster.peer, &peer_ip, daemon_set).start();
+    let proxy = as_pod(&cluster, &cluster.node, &node_ip, daemon_set).start();
+    eventually("Prometheus scrapes each node once", || prometheus.values(r#"up{job="kube-splice"}"#) == [1.0, 1.0]);
+
+    let workload = Workload::apply(&cluster, &proxy);
+    let dashboard = find(&objects, "ConfigMap")["data"]["kube-splice.json"].as_str().unwrap();
+    let choices = [
+        ("$job", "kube-splice"),
+        ("$instance", &cluster.node.node_name),
+        ("$namespace", cluster.namespace()),
+        ("$service", ".*"),
+        ("$__rate_interval", "5m"),
+    ];
+    let dashboard = choices.iter().fold(dashboard.to_owned(), |text, (name, value)| text.replace(name, value));
+    let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
+
+    let targets: Vec<_> = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"])).collect();
+    assert!(targets.len() > 20);
+    for query in targets.iter().map(|target| target["expr"].as_str().unwrap()) {
+        eventually(&format!("{query} returns a number"), || {
+            let has_data = prometheus.values(query).iter().any(|value| value.is_finite());
+            if !has_data {
+                workload.run(&cluster.peer_pod);
+                workload.run(&cluster.node);
+                proxy.settle();
+            }
+            has_data
+        });
+    }
+    for variable in items(&dashboard["templating"]["list"]).filter(|variable| variable["type"] == "query") {
+        let arguments = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
+        let (series, label) = arguments.trim_end_matches(')').rsplit_once(", ").unwrap();
+        assert_ne!(prometheus.get(&format!("label/{label}/values?match[]="), series), json!([]), "{variable}");
+    }
+
+    eventually("the dead Service sets off its alert", || {
+        workload.run(&cluster.node);
+        prometheus.values(r#"ALERTS{alertname="KubeSpliceServiceUnreachable", service="dead"}"#) == [1.0]
+    });
+    let groups = prometheus.get("rules", "");
+    for rule in items(&groups["groups"][0]["rules"]) {
+        assert_eq!(rule["health"], "ok", "{rule}");
+        let words = rule["query"].as_str().unwrap().split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        for metric in words.filter(|word| word.starts_with("kube_splice_") || word.starts_with("rest_client_")) {
+            assert!(!prometheus.values(metric).is_empty(), "{} reads {metric}, which has no series", rule["name"]);
+        }
+    }
+}
+
+#[test]
+fn the_metrics_pass_promtool_and_are_all_in_the_manual() {
+    let cluster = Cluster::with_api();
+    let proxy = cluster.start();
+    Workload::apply(&cluster, &proxy).run(&cluster.node);
+    assert_eq!([proxy.health("/healthz"), proxy.health("/livez")], [200, 200]);
+    let metrics = proxy.scrape();
+
+    fs::write("/run/metrics", &metrics).unwrap();
+    let mut promtool = Command::new(program("promtool"));
+    let output = promtool.args(["check", "metrics"]).stdin(File::open("/run/metrics").unwrap()).output().unwrap();
+    // kube-proxy gave this gauge its name, and dashboards read it.
+    let known =
+        "kubeproxy_sync_proxy_rules_no_local_endpoints_total non-counter metrics should not have \"_total\" suffix";
+    assert_eq!(String::from_utf8_lossy(&output.stderr).trim(), known);
+
+    let mut served: Vec<_> = metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')).collect();
+    let rows = include_str!("../../docs/metrics.md").lines().filter_map(|line| {
+        let (name, rest) = line.strip_prefix("| `")?.split_once("` | ")?;
+        Some((name, rest.split(' ').next()?)).filter(|(_, kind)| ["counter", "gauge", "histogram"].contains(kind))
+    });
+    let mut documented: Vec<_> = rows.collect();
+    served.sort_unstable();
+    documented.sort_unstable();
+    assert_eq!(served, documented);
+}
+
+#[test]
+fn the_alert_rules_pass_their_unit_tests() {
+    let tests = format!("{CHART}/monitoring/alerts_test.yaml");
+    succeeded(Command::new(program("promtool")).args(["test", "rules", &tests]).output().unwrap());
+}
