@@ -83,7 +83,10 @@ impl Watcher {
         thread::sleep(STAMP_RESOLUTION);
         let mut files = BTreeMap::new();
         for (file, stamp) in &listing {
-            files.insert(file.clone(), (*stamp, documents::parse(file, &yaml::read(file, MAX_BYTES)?, &node_name)?));
+            files.insert(
+                file.clone(),
+                (*stamp, documents::parse(file, &yaml::read(file, MAX_BYTES)?, &node_name, None)?),
+            );
         }
         let mut watcher = Self {
             path,
@@ -165,7 +168,9 @@ impl Watcher {
             if Stamp::of(file).ok().flatten() != Some(*stamp) {
                 return Ok(false);
             }
-            self.files.insert(file.clone(), (*stamp, documents::parse(file, &text?, &self.node_name)?));
+            let earlier = self.files.get(file).map(|(_, contents)| contents);
+            let contents = documents::parse(file, &text?, &self.node_name, earlier)?;
+            self.files.insert(file.clone(), (*stamp, contents));
         }
         self.files.retain(|file, _| listing.contains_key(file));
         Ok(true)

@@ -1,7 +1,9 @@
 //! Takes a file apart into objects, one at a time. A whole `kind: List` as a tree would take many times its size.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -15,20 +17,31 @@ use crate::config::yaml::{self, Error};
 const ALIAS_NODES: usize = 1 << 20;
 const ALIAS_BYTES: usize = 64 << 20;
 
-pub fn parse(path: &Path, text: &str, node_name: &str) -> Result<Contents, Error> {
+/// Documents that are also in `earlier` are not parsed again: 10,000 Services in YAML take over a second.
+pub fn parse(path: &Path, text: &str, node_name: &str, earlier: Option<&Contents>) -> Result<Contents, Error> {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     let mut collector = Collector::new(path, node_name);
     for (line, document) in split(text) {
-        // JSON is YAML too, but its own parser is much faster and takes several values in a row, as `jq` prints them.
-        let start = document.trim_start().strip_prefix(['{', '[']);
-        match start.map(|_| serde_json::Deserializer::from_str(document).into_iter().collect()) {
-            Some(Ok(values)) => read_json(&mut collector, line, document, values)?,
-            Some(Err(error)) if start.is_some_and(|rest| rest.trim_start().starts_with('"')) => {
-                read_yaml(&mut collector, line, document).map_err(|_| json_error(path, line, &error))?;
-            }
-            _ => read_yaml(&mut collector, line, document)?,
+        let (hash, before) = (HASHER.hash_one(document), collector.mark());
+        collector.line = line;
+        if !earlier.is_some_and(|earlier| collector.reuse(hash, earlier)) {
+            read(&mut collector, line, document)?;
         }
+        collector.remember(hash, line, before);
     }
     Ok(collector.finish())
+}
+
+/// JSON is YAML too, but its own parser is much faster and takes several values in a row, as `jq` prints them.
+fn read(collector: &mut Collector, line: usize, document: &str) -> Result<(), Error> {
+    let start = document.trim_start().strip_prefix(['{', '[']);
+    match start.map(|_| serde_json::Deserializer::from_str(document).into_iter().collect()) {
+        Some(Ok(values)) => read_json(collector, line, document, values),
+        Some(Err(error)) if start.is_some_and(|rest| rest.trim_start().starts_with('"')) => {
+            read_yaml(collector, line, document).map_err(|_| json_error(collector.path, line, &error))
+        }
+        _ => read_yaml(collector, line, document),
+    }
 }
 
 /// Each document that isn't empty, from its first line with content, and that line's number.
@@ -72,7 +85,6 @@ fn json_error(path: &Path, first_line: usize, error: &serde_json::Error) -> Erro
 }
 
 fn read_yaml(collector: &mut Collector, line: usize, document: &str) -> Result<(), Error> {
-    collector.line = line;
     let options = options(document.len());
     serde_saphyr::with_deserializer_from_str_with_options(document, options, |yaml| Top(collector).deserialize(yaml))
         .map_err(|error| Error::from_parser(collector.path, line, &error))?
@@ -146,8 +158,8 @@ impl<'de> Visitor<'de> for Top<'_, '_> {
                 items.and_then(|unnamed| self.0.add_unnamed(kind, unnamed))
             }
             _ => {
-                self.0.forget_since(before);
-                self.0.add(object.into())
+                let had_items = self.0.forget_since(before);
+                self.0.add(object.into(), had_items)
             }
         })
     }

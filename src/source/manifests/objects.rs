@@ -1,5 +1,7 @@
 //! Keeps, of the objects in a file, the compact forms of those that a proxy reads.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -16,9 +18,12 @@ const KINDS: [&str; 3] = ["Service", "EndpointSlice", "Node"];
 pub struct Contents {
     pub objects: Vec<Object>,
     pub warnings: Vec<String>,
+    /// By the hash of a document's text, its first line and its objects. Only for those that gave no message,
+    /// as a message holds a line number.
+    documents: HashMap<u64, (usize, Range<usize>)>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Object {
     /// Where its document starts.
     pub line: usize,
@@ -26,7 +31,7 @@ pub struct Object {
     pub body: Body,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Body {
     Service(Entry<Service>),
     Slice(Entry<Slice>),
@@ -40,6 +45,13 @@ impl Body {
             Self::Slice(_) => "EndpointSlice",
             Self::Node(_) => "Node",
         }
+    }
+
+    fn is_invalid(&self) -> bool {
+        matches!(
+            self,
+            Self::Service(Entry::Invalid(_)) | Self::Slice(Entry::Invalid(_)) | Self::Node(Entry::Invalid(_))
+        )
     }
 }
 
@@ -65,9 +77,25 @@ impl<'a> Collector<'a> {
         (self.contents.objects.len(), self.contents.warnings.len())
     }
 
-    pub fn forget_since(&mut self, (objects, warnings): (usize, usize)) {
-        self.contents.objects.truncate(objects);
+    /// Returns whether there were objects to forget.
+    pub fn forget_since(&mut self, (objects, warnings): (usize, usize)) -> bool {
         self.contents.warnings.truncate(warnings);
+        self.contents.objects.drain(objects..).len() > 0
+    }
+
+    /// Takes the objects of the present document from an earlier version of the file, if that had it too.
+    pub fn reuse(&mut self, hash: u64, earlier: &Contents) -> bool {
+        let Some((first_line, range)) = earlier.documents.get(&hash) else { return false };
+        let moved = |object: &Object| Object { line: object.line - first_line + self.line, ..object.clone() };
+        self.contents.objects.extend(earlier.objects[range.clone()].iter().map(moved));
+        true
+    }
+
+    pub fn remember(&mut self, hash: u64, line: usize, (objects, warnings): (usize, usize)) {
+        let contents = &mut self.contents;
+        if contents.warnings.len() == warnings && !contents.objects[objects..].iter().any(|o| o.body.is_invalid()) {
+            contents.documents.insert(hash, (line, objects..contents.objects.len()));
+        }
     }
 
     pub fn broken(&self, problem: &str) -> Error {
@@ -75,7 +103,8 @@ impl<'a> Collector<'a> {
     }
 
     /// An object whose kind is missing or misspelt breaks the file: passing over it would take a Service down.
-    pub fn add(&mut self, object: Value) -> Result<(), Error> {
+    /// `had_items` says that it held objects of our kinds, as only a List should.
+    pub fn add(&mut self, object: Value, had_items: bool) -> Result<(), Error> {
         let Some(kind) = object["kind"].as_str().filter(|kind| !kind.is_empty()) else {
             return Err(self.broken("this object has no `kind`"));
         };
@@ -84,7 +113,13 @@ impl<'a> Collector<'a> {
         if group.contains('.') && group != "discovery.k8s.io" {
             return Ok(());
         }
-        match KINDS.into_iter().find(|known| known.eq_ignore_ascii_case(kind.trim())) {
+        let signs = [
+            (!object["spec"]["clusterIP"].is_null(), "Service"),
+            (!object["addressType"].is_null(), "EndpointSlice"),
+            (had_items, "List"),
+        ];
+        let by_content = signs.into_iter().find_map(|(shown, kind)| shown.then_some(kind));
+        match KINDS.into_iter().find(|known| known.eq_ignore_ascii_case(kind.trim())).or(by_content) {
             Some(known) if known == kind => self.add_as(known, &object),
             Some(known) => return Err(self.broken(&format!("kind {kind:?} is not known; write {known}"))),
             None if kind == "Endpoints" => self.warn("kind Endpoints is not read; write an EndpointSlice"),

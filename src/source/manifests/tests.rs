@@ -30,7 +30,7 @@ fn web(pod: &str) -> String {
 }
 
 fn parse(text: &str) -> Result<Contents, String> {
-    documents::parse(Path::new("f"), text, "node1").map_err(|error| error.to_string())
+    documents::parse(Path::new("f"), text, "node1", None).map_err(|error| error.to_string())
 }
 
 /// A watcher on a clock of its own, feeding a routing table.
@@ -108,7 +108,7 @@ fn every_form_of_a_file_gives_the_same_objects() {
     let others = [
         knative,
         json!({"kind": "ConfigMap", "data": {"text": "one\n---\nkind: Service\n"}}),
-        json!({"kind": "Template", "items": ["text", self::service("other", "10.96.0.2")]}),
+        json!({"apiVersion": "example.com/v1", "kind": "Basket", "items": ["text", self::service("other", "10.96.0.2")]}),
         json!({"kind": "PodList", "items": [{"metadata": {"name": "pod"}}]}),
     ];
     let anchors = "kind: List\nitems:\n\
@@ -142,6 +142,8 @@ fn a_broken_file_is_named_with_its_line() {
         ("kind: Pod\n---\nkind: Service\nspec: {}\nkind: Service", "f:5: duplicate"),
         ("kind: Pod\n---\n# web\nKind: Service", "f:4: this object has no `kind`"),
         ("kind: service", "f:1: kind \"service\" is not known; write Service"),
+        ("kind: Servce\nspec: {clusterIP: 10.96.0.1}", "f:1: kind \"Servce\" is not known; write Service"),
+        ("kind: list\nitems: [{kind: Service, metadata: {name: a}}]", "f:1: kind \"list\" is not known; write List"),
         ("\n\nConnection refused", "f:3: found plain text"),
         ("kind: List\nitems: [{metadata: {}}]", "f:1: an item of this list has no `kind`"),
         ("kind: List\nitems: {kind: Service}", "f:1: `items` is not a list"),
@@ -151,6 +153,17 @@ fn a_broken_file_is_named_with_its_line() {
         let error = parse(text).unwrap_err();
         assert!(error.starts_with(said), "{said}: {error}");
     }
+}
+
+#[test]
+fn reusing_documents_gives_what_parsing_them_gives() {
+    let stream = format!("---\n{:#}\n{}\n", service("a", "10.96.0.2"), service("b", "10.96.0.3"));
+    let parts = [web("10.0.0.1"), stream, to_yaml(&[service("bad", "?"), service("", "10.96.0.4")])];
+    let earlier = parse(&parts.concat()).unwrap();
+    let text = format!("# moved\n{}{}{}{}", parts[2], web("10.0.0.2"), parts[1], parts[0]);
+    let reused = documents::parse(Path::new("f"), &text, "node1", Some(&earlier)).unwrap();
+    let [reused, fresh] = [reused, parse(&text).unwrap()].map(|all| format!("{:?}", (all.objects, all.warnings)));
+    assert_eq!(reused, fresh);
 }
 
 #[test]
