@@ -102,8 +102,8 @@ fn version_in(text: &str) -> Option<&str> {
 fn haproxy_config(workload: Workload) -> String {
     // Splicing costs more than copying for small messages, and gains little with the default 64 KiB pipes.
     let splice = match workload {
-        Workload::Bulk | Workload::LargeMessages => "option splice-request\n  option splice-response",
-        Workload::BesideBulk => "option splice-auto",
+        Workload::Bulk | Workload::BesideBulk => "option splice-response",
+        Workload::LargeMessages => "option splice-request\n  option splice-response",
         _ => "",
     };
     let connections = workload.load().connections + 1000;
@@ -127,7 +127,9 @@ listen service
 }
 
 fn nginx_config(workload: Workload) -> String {
-    let listen = if workload.load().shape.is_udp() { "udp reuseport" } else { "backlog=65535" };
+    // multi_accept saves CPU on datagrams, and costs some on new connections.
+    let udp = workload.load().shape.is_udp();
+    let (listen, multi_accept) = if udp { ("udp reuseport", "on") } else { ("backlog=65535", "off") };
     let tuning = match workload {
         Workload::Bulk | Workload::BesideBulk => "proxy_buffer_size 256k;",
         Workload::LargeMessages => "proxy_buffer_size 128k;",
@@ -144,7 +146,7 @@ daemon off;
 master_process off;
 pid /run/nginx.pid;
 error_log stderr crit;
-events {{ worker_connections {connections}; multi_accept on; }}
+events {{ worker_connections {connections}; multi_accept {multi_accept}; }}
 stream {{ server {{ listen {PEER_PORT} {listen}; proxy_pass {BACKEND}; {tuning} }} }}
 "
     )
