@@ -2,7 +2,26 @@
 
 mod harness;
 
+mod abandoned;
+mod admin;
 mod api;
+mod back_doors;
+mod bad_input;
 mod broken_networks;
+mod client_address;
+mod dead_backends;
 mod deploy;
+mod endpoints;
+mod firewalls;
+mod frontends;
+mod handover;
+mod kernels;
 mod monitoring;
+mod overload;
+mod repair;
+mod restart;
+mod streams;
+mod stress;
+mod takeover;
+mod traffic_policy;
+mod udp;

@@ -74,6 +74,7 @@ impl ApiServer {
         let authority = fs::read_to_string(CERTIFICATE).unwrap();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority.as_bytes()).flatten());
+        #[expect(deprecated, reason = "ring is the provider that the proxy is built with")]
         let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let tls = Arc::new(
             builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth(),

@@ -10,7 +10,8 @@ use std::{fs, thread};
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::mount_bind;
-use rustix::process::Signal;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+use socket2::Socket;
 
 use super::process::{Process, mortal, program};
 use super::source::Source;
@@ -186,6 +187,18 @@ impl Proxy {
         self.wait();
     }
 
+    /// Stops it where it is, until [`Self::thaw`].
+    #[track_caller]
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        eventually("every thread has stopped", || self.thread_states().iter().all(|state| *state == 'T'));
+    }
+
+    #[track_caller]
+    pub fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
     /// The lines of its log that hold all these words.
     pub fn logged(&self, words: &[&str]) -> Vec<String> {
         self.log().lines().filter(|line| words.iter().all(|word| line.contains(word))).map(Into::into).collect()
@@ -245,6 +258,22 @@ impl Proxy {
         targets.filter(|target| target.to_string_lossy().starts_with(kind)).count()
     }
 
+    /// Copies of its sockets, to read their options from.
+    pub fn sockets(&self) -> Vec<Socket> {
+        let process = pidfd_open(Pid::from_raw(self.id() as i32).unwrap(), PidfdFlags::empty()).unwrap();
+        let files = fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap();
+        let numbers = files.filter_map(|file| file.ok()?.file_name().to_str()?.parse().ok());
+        let copies = numbers.filter_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty()).ok());
+        copies.map(Socket::from).filter(|socket| socket.r#type().is_ok()).collect()
+    }
+
+    /// The letter that `ps` shows, for each thread.
+    fn thread_states(&self) -> Vec<char> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let stats = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("stat")).ok());
+        stats.filter_map(|stat| stat.rsplit_once(") ")?.1.chars().next()).collect()
+    }
+
     /// A field of `/proc/PID/stat`, by its number in proc(5).
     fn stat(&self, field: usize) -> usize {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
@@ -259,14 +288,10 @@ impl Proxy {
     /// how often one is found wanting it.
     #[track_caller]
     pub fn assert_rests(&self) {
-        let runnable = |task: std::io::Result<fs::DirEntry>| {
-            let stat = task.and_then(|task| fs::read_to_string(task.path().join("stat")));
-            stat.is_ok_and(|stat| stat.contains(") R "))
-        };
         eventually("all threads of the proxy sleep most of the time", || {
             let busy = (0..20).filter(|_| {
                 thread::sleep(Duration::from_millis(25));
-                fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().any(runnable)
+                self.thread_states().contains(&'R')
             });
             busy.count() <= 4
         });

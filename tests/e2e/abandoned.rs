@@ -1,0 +1,83 @@
+//! Connections and flows that nobody ends. These take a minute, and the file's name makes them start first.
+
+use std::time::Duration;
+
+use crate::harness::{Cluster, Outcome, Target, eventually, throughout, within};
+
+/// Keepalive gives up after 60 s.
+const LIMIT: Duration = Duration::from_secs(120);
+
+#[test]
+fn connections_to_a_vanished_peer_are_freed_and_quiet_ones_are_kept() {
+    let c = Cluster::new();
+    let (lost_backend, live_backend) = (c.blue.acceptor(9000), c.red.acceptor(9000));
+    let lost = c.service("lost").to(&[&c.blue]).target_port(9000).apply();
+    let live = c.service("live").to(&[&c.red]).target_port(9000).apply();
+    let proxy = c.start();
+    let (left_client, _server) = lost_backend.pair(&c.pod, lost.tcp());
+    let (_client, left_server) = live_backend.pair(&c.green, live.tcp());
+    let (half_closed, waiting_server) = live_backend.pair(&c.green, live.tcp());
+    half_closed.finish();
+    assert_eq!(waiting_server.rest().1, Outcome::Closed);
+    let (quiet_client, quiet_server) = live_backend.pair(&c.pod, live.tcp());
+    proxy.await_metric("kube_splice_active_connections", 4);
+
+    c.blue.vanish();
+    c.green.vanish();
+    within(LIMIT, "only the quiet connection is left", || proxy.metric("kube_splice_active_connections") == 1);
+    assert_eq!(left_client.rest().1, Outcome::Reset);
+    assert_eq!(left_server.rest().1, Outcome::Reset);
+    eventually("the half-closed one is reset", || waiting_server.0.take_error().unwrap().is_some());
+    quiet_client.send(b"still here");
+    assert_eq!(quiet_server.receive(10), b"still here");
+}
+
+/// The client has closed its socket, and the backend neither answers nor closes.
+#[test]
+fn a_connection_that_its_client_has_left_is_freed() {
+    let c = Cluster::new();
+    c.pod.sysctl("ipv4/tcp_fin_timeout", 5);
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    let proxy = c.start();
+    let (client, _server) = backend.pair(&c.pod, web.tcp());
+    proxy.await_metric("kube_splice_active_connections", 1);
+    drop(client);
+    within(LIMIT, "the connection is freed", || proxy.metric("kube_splice_active_connections") == 0);
+}
+
+/// Conntrack forgets a half-closed connection after 60 s without a packet, and with it the redirection.
+#[test]
+fn an_answer_arrives_more_than_a_minute_after_a_half_close() {
+    let c = Cluster::new();
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    let proxy = c.proxy().flag("--conntrack-tcp-timeout-close-wait=0").start();
+    let (client, server) = backend.pair(&c.pod, web.tcp());
+    client.finish();
+    assert_eq!(server.rest().1, Outcome::Closed);
+    std::thread::sleep(Duration::from_secs(70));
+    server.send(b"done");
+    drop(server);
+    assert_eq!(client.rest(), (b"done".to_vec(), Outcome::Closed));
+    proxy.await_metric("kube_splice_active_connections", 0);
+}
+
+#[test]
+fn a_flow_ends_after_half_a_minute_of_silence() {
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.red]).apply();
+    let proxy = c.start();
+    c.pod.ask(dns.udp());
+    throughout(Duration::from_secs(15), || assert_eq!(proxy.metric("kube_splice_active_connections"), 1));
+    within(LIMIT, "the flow ends", || proxy.metric("kube_splice_active_connections") == 0);
+}
+
+#[test]
+fn an_http_client_that_sends_nothing_is_dropped() {
+    let c = Cluster::new();
+    let _proxy = c.start();
+    let silent = c.outside.connect(Target::tcp(c.node.ip, 10256));
+    silent.0.set_read_timeout(Some(LIMIT)).unwrap();
+    assert_ne!(silent.rest().1, Outcome::Silent);
+}

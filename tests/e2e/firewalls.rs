@@ -1,0 +1,152 @@
+//! Hosts whose own firewall rejects all input that it does not know.
+
+use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, each_way};
+
+each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
+
+/// The shape of Debian's and Arch's `/etc/nftables.conf`.
+const PLAIN: &str = "table inet filter {
+    chain input {
+        type filter hook input priority filter; policy drop;
+        ct state established,related accept
+        iif lo accept
+        meta l4proto ipv6-icmp accept
+    }
+    chain forward { type filter hook forward priority filter; policy drop; }
+}";
+
+/// The shape of firewalld's table: a later priority, zones, and a rule that accepts what was translated.
+const FIREWALLD: &str = "table inet firewalld {
+    chain filter_IN_public { meta l4proto ipv6-icmp accept; tcp dport 22 accept; }
+    chain filter_INPUT_ZONES { goto filter_IN_public; }
+    chain filter_INPUT {
+        type filter hook input priority filter + 10; policy accept;
+        ct state established,related accept
+        ct state invalid drop
+        iifname \"lo\" accept
+        jump filter_INPUT_ZONES
+        reject with icmpx admin-prohibited
+    }
+}";
+
+/// Loads the shape of ufw's rules: a policy of DROP, with the decisions in chains of its own.
+fn load_ufw(c: &Cluster, flavour: &str) {
+    let rules = "*filter
+:INPUT DROP [0:0]
+:FORWARD DROP [0:0]
+:ufw-before-input - [0:0]
+-A INPUT -j ufw-before-input
+-A INPUT -j REJECT
+-A ufw-before-input -i lo -j ACCEPT
+-A ufw-before-input -p ipv6-icmp -j ACCEPT
+-A ufw-before-input -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
+COMMIT
+";
+    for family in ["iptables", "ip6tables"] {
+        c.node.feed(&format!("{family}-{flavour}-restore"), rules);
+    }
+}
+
+struct Services {
+    web: Service,
+    local: Service,
+}
+
+impl Services {
+    fn apply(c: &Cluster) -> Self {
+        let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
+        Self { web, local: c.service("local").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply() }
+    }
+
+    #[track_caller]
+    fn assert_pass(&self, c: &Cluster) {
+        c.pod.assert_reaches(self.web.cluster_ips(), &[&c.blue]);
+        c.node.assert_reaches(self.web.cluster_ips(), &[&c.blue]);
+        c.outside.assert_reaches(self.web.node_ports(&c.node.ips()), &[&c.blue]);
+        c.outside.assert_reaches(self.local.at(&c.external_ips(1)), &[&c.red]);
+        assert_eq!(c.outside.get(c.node.ip, self.local.health_port(), "/").status, 200);
+
+        let daemons = c.node.ips().map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat();
+        c.outside.assert_unserved(daemons.clone());
+        c.pod.assert_unserved(daemons);
+        assert!(matches!(
+            c.outside.probe(Target::tcp(c.node.ip, 10256)),
+            Outcome::Silent | Outcome::Refused | Outcome::Unreachable
+        ));
+    }
+
+    #[track_caller]
+    fn await_pass(&self, c: &Cluster) {
+        self.web.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.blue));
+        self.assert_pass(c);
+    }
+}
+
+/// A host that has an nftables firewall has `nft`, whichever way is used.
+fn start_with_nft(c: &Cluster) -> Proxy {
+    let programs = if c.way == Way::Nftables { c.way.programs() } else { c.way.programs().nft() };
+    c.proxy().programs(programs).start()
+}
+
+fn a_plain_nftables_firewall_is_passed(c: &Cluster) {
+    c.node.nft(PLAIN);
+    let services = Services::apply(c);
+    let _proxy = start_with_nft(c);
+    services.assert_pass(c);
+}
+
+fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
+    c.node.nft(FIREWALLD);
+    let services = Services::apply(c);
+    let _proxy = start_with_nft(c);
+    services.assert_pass(c);
+    c.node.nft(&format!("delete table inet firewalld\n{FIREWALLD}"));
+    services.await_pass(c);
+}
+
+fn a_ufw_is_passed(c: &Cluster) {
+    let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
+    load_ufw(c, flavour);
+    let services = Services::apply(c);
+    let _proxy = c.start();
+    services.assert_pass(c);
+    // The host's own tools can still read their table.
+    assert!(c.node.sh(&format!("iptables-{flavour} -S INPUT")).contains("ufw-before-input"));
+    load_ufw(c, flavour);
+    services.await_pass(c);
+}
+
+#[test]
+fn a_legacy_firewall_that_comes_up_later_is_passed_by_the_nftables_way() {
+    let c = Cluster::new();
+    let services = Services::apply(&c);
+    let _proxy = c.start();
+    load_ufw(&c, "legacy");
+    services.await_pass(&c);
+    crate::back_doors::assert_proxy_ports_are_shut(&c);
+}
+
+/// firewalld can own its table, and then the kernel lets nobody else write there.
+#[test]
+fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
+    let c = Cluster::new();
+    c.node.nft(FIREWALLD);
+    let owned = "if echo \"$*\" | cat - $input | grep -q 'insert.*firewalld'; then echo 'Error: Operation not permitted' >&2; exit 1; fi";
+    let services = Services::apply(&c);
+    let proxy = c.proxy().programs(Programs::none().nft().wrap("nft", owned)).start();
+    c.node.assert_reaches(services.web.cluster_ips(), &[&c.blue]);
+    proxy.await_log(&["WARN", "firewalld", "filter_INPUT", "`"]);
+    proxy.settle();
+    assert_eq!(proxy.logged(&["filter_INPUT"]).len(), 1);
+}
+
+#[test]
+fn direct_cannot_open_a_firewall_and_leaves_it_alone() {
+    let c = Cluster::using(Way::Direct);
+    c.node.nft(PLAIN);
+    let rules = c.node.rules();
+    let services = Services::apply(&c);
+    let _proxy = c.proxy().programs(Way::Auto.programs()).start();
+    c.pod.assert_dropped(services.web.cluster_ips());
+    assert_eq!(c.node.rules(), rules);
+}

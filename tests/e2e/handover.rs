@@ -1,0 +1,231 @@
+//! A second process takes everything over from the first.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::harness::{Cluster, Connection, Flow, Outcome, Service, Way, each_way, eventually, noise};
+
+each_way!(an_upgrade_under_traffic_drops_nothing);
+
+/// Open connections, flows and a sticky client: what must survive.
+pub struct Clients {
+    web: Service,
+    sticky: Service,
+    connections: Vec<Connection>,
+    flows: Vec<(String, Flow)>,
+    sticks_to: String,
+}
+
+impl Clients {
+    pub fn publish(c: &Cluster) -> [Service; 2] {
+        let all = [&c.red, &c.green, &c.blue];
+        let web = c.service("web").load_balancer(&c.external_ips(1)).external_local().to(&all);
+        [web.apply(), c.service("sticky").sticky().to(&all).apply()]
+    }
+
+    pub fn open(c: &Cluster, [web, sticky]: [Service; 2]) -> Self {
+        let mut paths: Vec<_> = web.cluster_ips().into_iter().map(|target| (&c.pod, target)).collect();
+        paths.extend(web.at(&c.external_ips(1)).into_iter().map(|target| (&c.outside, target)));
+        let (mut connections, mut flows) = (Vec::new(), Vec::new());
+        for pair in paths.chunks(2) {
+            let (client, tcp, udp) = (pair[0].0, pair[0].1, pair[1].1);
+            // In all, more files than one message can carry.
+            connections.extend((0..40).map(|_| client.open(tcp).0));
+            flows.extend((0..3).map(|_| client.flow(udp)));
+        }
+        let flows = flows.into_iter().map(|flow| (flow.ask().backend, flow)).collect();
+        // So that its endpoint is not the one that a new process would begin with.
+        c.node.ask(sticky.tcp());
+        Self { sticks_to: c.pod.ask(sticky.tcp()).backend, web, sticky, connections, flows }
+    }
+
+    #[track_caller]
+    pub fn assert_unharmed(&self, c: &Cluster) {
+        self.connections.iter().for_each(|connection| connection.assert_echoes(100));
+        for (backend, flow) in self.flows.iter().rev() {
+            assert_eq!(&flow.ask().backend, backend, "a flow changed its endpoint");
+        }
+        assert_eq!(c.pod.ask(self.sticky.tcp()).backend, self.sticks_to, "the affinity was lost");
+        c.pod.assert_reaches(self.web.ipv4(), &[&c.red, &c.green, &c.blue]);
+        assert_eq!(c.outside.get(c.node.ip, self.web.health_port(), "/").status, 200);
+    }
+
+    /// Runs `event` while a stream, new connections and health checks go on, none of which may fail.
+    pub fn busy_during<T>(&self, c: &Cluster, event: impl FnOnce() -> T) -> T {
+        struct Running<'a>(&'a AtomicBool);
+        impl Drop for Running<'_> {
+            fn drop(&mut self) {
+                self.0.store(false, Relaxed);
+            }
+        }
+        let running = AtomicBool::new(true);
+        let (stream, _) = c.pod.open(self.web.tcp());
+        let jobs: [&(dyn Fn() + Sync); 4] = [
+            &|| stream.assert_echoes(1 << 20),
+            &|| drop(c.pod.ask(self.web.tcp())),
+            &|| drop(self.flows[0].1.ask()),
+            &|| assert_eq!(c.outside.get(c.node.ip, 10256, "/healthz").status, 200),
+        ];
+        thread::scope(|scope| {
+            let _running = Running(&running);
+            for job in jobs {
+                let running = &running;
+                scope.spawn(move || {
+                    while running.load(Relaxed) {
+                        job();
+                        thread::sleep(Duration::from_millis(5));
+                    }
+                });
+            }
+            event()
+        })
+    }
+}
+
+fn an_upgrade_under_traffic_drops_nothing(c: &Cluster) {
+    let services = Clients::publish(c);
+    let old = c.start();
+    let clients = Clients::open(c, services);
+    let new = clients.busy_during(c, || {
+        let new = c.proxy().flag("--workers=3").start();
+        assert!(old.status().is_none() && old.is_ready(), "the kubelet would start the old process again");
+        // The old one has no part in the traffic any more.
+        old.freeze();
+        clients.connections[0].assert_echoes(1 << 20);
+        old.thaw();
+        old.stop();
+        new
+    });
+    clients.assert_unharmed(c);
+    new.settle();
+    assert_eq!(new.metric("kube_splice_handovers_total result=received"), 1);
+}
+
+#[test]
+fn bytes_in_flight_half_closes_and_counters_are_handed_over() {
+    const LENGTH: usize = 30 << 20;
+    for splice in ["--splice=true", "--splice=false"] {
+        let c = Cluster::new();
+        let backend = c.red.acceptor(9000);
+        let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+        let old = c.proxy().flag(splice).start();
+        let (client, server) = backend.pair(&c.pod, web.tcp());
+        client.send(b"request");
+        client.finish();
+        assert_eq!(server.rest(), (b"request".to_vec(), Outcome::Closed));
+        let answer = noise(1, LENGTH);
+        let to_client = "kube_splice_bytes_total service=web direction=to_client";
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                server.send(&answer);
+                server.finish();
+            });
+            // Nobody reads, so the transfer stalls with bytes in the proxy's hands.
+            let mut sent = 0;
+            eventually("the transfer stalls", || {
+                thread::sleep(Duration::from_millis(300));
+                let before = std::mem::replace(&mut sent, old.metric(to_client));
+                before > 0 && before == sent
+            });
+            let new = c.proxy().start();
+            old.stop();
+            assert_eq!(new.metric("kube_splice_active_connections service=web"), 1);
+            assert!(client.rest() == (answer.clone(), Outcome::Closed), "the answer differs");
+            new.await_metric(to_client, LENGTH);
+            new.await_metric("kube_splice_active_connections service=web", 0);
+            assert_eq!(new.metric("kube_splice_connections_total service=web"), 1);
+        });
+    }
+}
+
+#[test]
+fn a_connection_that_is_still_being_dialled_is_handed_over() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.blue]).apply();
+    let old = c.start();
+    c.blue.vanish();
+    let connection = c.pod.connect(web.tcp());
+    connection.send(b"early");
+    let _new = c.start();
+    old.stop();
+    c.blue.reappear();
+    assert_eq!(connection.greeting().unwrap().backend, "blue");
+    assert_eq!(connection.receive(5), b"early");
+}
+
+#[test]
+fn connections_of_a_deleted_service_are_handed_over() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    let old = c.start();
+    let (connection, _) = c.pod.open(web.tcp());
+    web.delete();
+    old.settle();
+    let _new = c.start();
+    old.stop();
+    connection.assert_echoes(1 << 20);
+}
+
+#[test]
+fn a_successor_may_intercept_in_another_way() {
+    let c = Cluster::new();
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    let mut proxy = c.start();
+    for way in [Way::IptablesNft, Way::Nftables] {
+        let (connection, _) = c.pod.open(web.tcp());
+        let successor = c.proxy().way(way).programs(Way::Auto.programs()).start();
+        std::mem::replace(&mut proxy, successor).stop();
+        connection.assert_echoes(1000);
+        c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&c.node.ips())].concat(), &[&c.red]);
+        assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={}", way.name())), 1);
+    }
+}
+
+#[test]
+fn a_successor_that_cannot_reach_the_api_server_takes_nothing() {
+    let c = Cluster::with_api();
+    let web = c.service("web").to(&[&c.red]).apply();
+    let old = c.start();
+    let (connection, _) = c.pod.open(web.tcp());
+    let new = c.proxy().flag("--master=https://192.0.2.1:1").spawn();
+    new.await_log(&["192.0.2.1:1"]);
+    old.settle();
+    assert!(!new.is_ready());
+    new.kill();
+    connection.assert_echoes(1000);
+    assert_eq!(old.health("/healthz"), 200);
+}
+
+/// As when a rollout is undone before the old pod was removed.
+#[test]
+fn the_old_process_serves_again_when_its_successor_goes() {
+    for signal in [Signal::KILL, Signal::TERM] {
+        let c = Cluster::new();
+        let web = c.service("web").to(&[&c.red]).apply();
+        let old = c.start();
+        let new = c.start();
+        web.to(&[&c.green]).apply();
+        new.settle();
+        new.signal(signal);
+        new.wait();
+        web.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.green));
+        old.settle();
+        assert_eq!(old.health("/healthz"), 200);
+    }
+}
+
+#[test]
+fn of_two_successors_at_once_one_ends_up_with_everything() {
+    let c = Cluster::new();
+    let services = Clients::publish(&c);
+    let old = c.start();
+    let clients = Clients::open(&c, services);
+    let rivals = [c.proxy().spawn(), c.proxy().spawn()];
+    rivals.iter().for_each(|rival| rival.await_ready());
+    old.stop();
+    clients.assert_unharmed(&c);
+    rivals[0].settle();
+}

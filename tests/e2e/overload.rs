@@ -1,0 +1,141 @@
+//! Running short of files, ports and table space.
+
+use std::net::UdpSocket;
+
+use socket2::Type;
+
+use crate::harness::{Cluster, Connection, Outcome, PATIENCE, Target, eventually, ip};
+
+const FILES: usize = 600;
+
+/// Opens connections until the proxy sheds one, which it must do with a reset.
+fn fill(c: &Cluster, target: Target) -> Vec<Connection> {
+    let mut held = Vec::new();
+    loop {
+        assert!(held.len() < FILES, "nothing is shed");
+        let opened = c.pod.try_connect(target, PATIENCE).and_then(|new| new.greeting().map(|_| new));
+        match opened {
+            Ok(connection) => held.push(connection),
+            Err(error) => {
+                assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+                return held;
+            }
+        }
+    }
+}
+
+#[test]
+fn at_the_file_limit_only_new_connections_suffer() {
+    let c = Cluster::with_api();
+    let services: Vec<_> = (0..6).map(|n| c.service(&format!("hog-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
+    let own = format!("namespace={}", c.namespace());
+    // Other tests' Services take files too.
+    let proxy = c.proxy().max_files(FILES + 300).start();
+    let held: Vec<_> = services.iter().flat_map(|service| fill(&c, service.tcp())).collect();
+    assert!(held.len() > 100, "only {} connections fit", held.len());
+    assert_eq!(proxy.metric(&format!("kube_splice_refused_connections_total reason=overload {own}")), 6);
+    assert_eq!(proxy.metric("kube_splice_files_limit"), FILES + 300);
+
+    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(services[0].tcp(), PATIENCE)).collect();
+    proxy.assert_rests();
+    held[0].assert_echoes(4 << 20);
+    assert_eq!(proxy.health("/healthz"), 200);
+
+    // A new watch, a new listener and a rule update all need files.
+    c.api_link().cut();
+    let late = c.service("late").ipv4_only().to(&[&c.green]).apply();
+    c.api_link().restore();
+    eventually("the new Service has its rule", || {
+        c.node.sh("nft list table ip kube-splice").contains(&format!("{} ", late.ip))
+    });
+    drop(held);
+    c.pod.await_backend(late.tcp(), &c.green);
+    c.pod.await_backend(services[0].tcp(), &c.red);
+}
+
+#[test]
+fn a_service_that_leaks_connections_leaves_room_for_others() {
+    let c = Cluster::new();
+    let [leaky, modest] = ["leaky", "modest"].map(|name| c.service(name).to(&[&c.red]).apply());
+    let proxy = c.proxy().max_files(FILES).start();
+    let held = fill(&c, leaky.tcp());
+    assert!((FILES / 5..=FILES * 3 / 8).contains(&held.len()), "it got {} connections", held.len());
+    let _others: Vec<_> = (0..20).map(|_| c.pod.open(modest.tcp())).collect();
+    c.pod.assert_reaches([modest.udp()], &[&c.red]);
+    // Its share is the Service's, whatever the family.
+    assert_eq!(c.pod.outcome(Target::tcp(leaky.ip6, 80)), Outcome::Reset);
+    assert_eq!(proxy.metric("kube_splice_refused_connections_total service=modest"), 0);
+}
+
+#[test]
+fn a_flood_of_flows_evicts_only_its_own() {
+    let c = Cluster::new();
+    let flooded = c.service("flooded").to(&[&c.red]).apply();
+    let calm = c.service("calm").to(&[&c.red, &c.green, &c.blue]).apply();
+    let proxy = c.proxy().max_files(FILES).start();
+    let flow = c.pod.flow(calm.udp());
+    let backend = flow.ask().backend;
+    c.pod.tally(flooded.udp(), 2 * FILES);
+    assert!(proxy.metric("kube_splice_evicted_flows_total service=flooded") > FILES);
+    assert!(proxy.metric("kube_splice_active_connections service=flooded") <= FILES / 2);
+    assert_eq!(flow.ask().backend, backend);
+    let _connections: Vec<_> = (0..40).map(|_| c.pod.open(calm.tcp())).collect();
+    c.pod.tally(calm.udp(), 20);
+    assert_eq!(proxy.metric("kube_splice_evicted_flows_total service=calm"), 0);
+}
+
+#[test]
+fn flows_are_capped_and_the_oldest_goes() {
+    const CAP: usize = 16_384;
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.red]).apply();
+    let proxy = c.proxy().flag("--udp-timeout=1h").start();
+    for _ in 0..(CAP + 500) / 50 {
+        let flows: Vec<_> = (0..50).map(|_| c.pod.flow(dns.udp())).collect();
+        flows.iter().for_each(|flow| assert_eq!(flow.0.send(b"?").unwrap(), 1));
+        flows.iter().for_each(|flow| drop(flow.receive(PATIENCE).expect("a new flow was not served")));
+    }
+    assert!(proxy.metric("kube_splice_active_connections service=dns") <= CAP);
+    assert!(proxy.metric("kube_splice_evicted_flows_total service=dns") > 0);
+}
+
+#[test]
+fn a_crowd_on_the_health_port_takes_neither_files_nor_the_port() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    let proxy = c.proxy().max_files(FILES).start();
+    let health = Target::tcp(c.node.ip, 10256);
+    let crowd: Vec<_> = (0..FILES).filter_map(|_| c.outside.try_connect(health, PATIENCE).ok()).collect();
+    let _connections: Vec<_> = (0..100).map(|_| c.pod.open(web.tcp())).collect();
+    assert!(proxy.open_files("") < FILES - 50, "{} files are open", proxy.open_files(""));
+    eventually("/healthz answers", || c.node.try_get(c.node.ip, 10256, "/healthz").is_ok_and(|r| r.status == 200));
+    drop(crowd);
+}
+
+/// With 40 ephemeral ports, 60 connections fit only if two backends can be dialled from the same port.
+#[test]
+fn ephemeral_ports_are_shared_between_backends() {
+    let c = Cluster::new();
+    let [plain, kept] = ["plain", "kept"].map(|name| c.service(name).with_node_ports().to(&[&c.red, &c.green]));
+    let (plain, kept) = (plain.apply(), kept.external_local().apply());
+    let _proxy = c.start();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40039");
+    for (service, source) in [(plain, ip("10.244.1.1")), (kept, c.outside.ip)] {
+        let open: Vec<_> = (0..60).map(|_| c.outside.open(service.node_ports(&[c.node.ip])[0])).collect();
+        assert!(open.iter().all(|(_, answer)| answer.client == source));
+    }
+}
+
+#[test]
+fn a_full_port_range_harms_only_the_services_that_do_not_fit() {
+    let c = Cluster::new();
+    let _taken = UdpSocket::from(c.node.bind(Type::DGRAM, 2000));
+    let first = c.service("first").ipv4_only().to(&[&c.red]).apply();
+    let proxy = c.proxy().flag("--proxy-port-range=2000-2003").start();
+    for n in 0..5 {
+        c.service(&format!("later-{n}")).ipv4_only().to(&[&c.green]).apply();
+    }
+    proxy.await_log(&["default/later-", "--proxy-port-range"]);
+    c.pod.assert_reaches(first.ipv4(), &[&c.red]);
+    proxy.assert_rests();
+}

@@ -1,0 +1,276 @@
+//! What other proxies left on the node is removed, and `--cleanup` removes what is ours.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::harness::{Cluster, Lack, Programs, Proxy, Service, Way, each_way, eventually, throughout};
+
+each_way!(cleanup_leaves_the_node_as_it_was, the_rules_of_our_other_ways_are_removed);
+each_way!(netfilter: the_iptables_modes_rules_go_and_the_kubelets_stay, the_userspace_modes_rules_go);
+
+/// The kubelet's rules, and those of a host that happens to use a name with `KUBE-` too.
+const KEPT: &str = "*mangle
+:KUBE-IPTABLES-HINT - [0:0]
+:KUBE-KUBELET-CANARY - [0:0]
+COMMIT
+*filter
+:KUBE-FIREWALL - [0:0]
+:KUBE-KUBELET-CANARY - [0:0]
+:KUBE-ROUTER-INPUT - [0:0]
+-A INPUT -j KUBE-FIREWALL
+-A INPUT -j KUBE-ROUTER-INPUT
+-A OUTPUT -j KUBE-FIREWALL
+-A KUBE-FIREWALL ! -s 127.0.0.0/8 -d 127.0.0.0/8 -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A KUBE-ROUTER-INPUT -p tcp -m tcp --dport 4444 -j DROP
+COMMIT
+*nat
+:KUBE-KUBELET-CANARY - [0:0]
+-A POSTROUTING -s 172.17.0.0/16 -j MASQUERADE
+COMMIT
+";
+
+fn flavour(c: &Cluster) -> &'static str {
+    if c.way == Way::IptablesLegacy { "legacy" } else { "nft" }
+}
+
+fn load(c: &Cluster, rules: &str) {
+    c.node.feed(&format!("iptables-{}-restore --noflush", flavour(c)), rules);
+}
+
+/// The chains and rules of iptables, apart from the built-in chains and what is ours.
+fn foreign_rules(c: &Cluster) -> Vec<String> {
+    let saved = c.node.sh(&format!("iptables-{}-save", flavour(c)));
+    let listed = saved.lines().filter(|line| line.starts_with(":KUBE") || line.starts_with("-A"));
+    let ours = |line: &&str| line.contains("KUBE-SPLICE") || line.contains("0x20/0x20");
+    let mut lines: Vec<_> = listed.filter(|line| !ours(line)).map(String::from).collect();
+    lines.sort();
+    lines
+}
+
+/// Two Services that the stale rules send to `green`: one has moved to `red` since, and one is gone.
+fn stale_services(c: &Cluster) -> [Service; 2] {
+    [c.service("moved").to(&[&c.red]).apply(), c.service("gone")]
+}
+
+#[track_caller]
+fn assert_takes_over(c: &Cluster, [moved, gone]: &[Service; 2]) -> Proxy {
+    c.pod.assert_reaches([moved.tcp(), gone.tcp()], &[&c.green]);
+    let proxy = c.start();
+    eventually("the stale rules are gone", || c.pod.probe(gone.tcp()).backend().is_none());
+    c.pod.assert_reaches(moved.ipv4(), &[&c.red]);
+    proxy
+}
+
+fn the_iptables_modes_rules_go_and_the_kubelets_stay(c: &Cluster) {
+    load(c, KEPT);
+    let kept = foreign_rules(c);
+    let services = stale_services(c);
+    let [moved, gone] = [services[0].ip, services[1].ip];
+    let green = c.green.ip;
+    load(
+        c,
+        &format!(
+            r#"*mangle
+:KUBE-PROXY-CANARY - [0:0]
+COMMIT
+*filter
+:KUBE-EXTERNAL-SERVICES - [0:0]
+:KUBE-FORWARD - [0:0]
+:KUBE-NODEPORTS - [0:0]
+:KUBE-PROXY-CANARY - [0:0]
+:KUBE-PROXY-FIREWALL - [0:0]
+:KUBE-SERVICES - [0:0]
+-A INPUT -m conntrack --ctstate NEW -m comment --comment "kubernetes load balancer firewall" -j KUBE-PROXY-FIREWALL
+-A INPUT -m comment --comment "kubernetes health check service ports" -j KUBE-NODEPORTS
+-A INPUT -m conntrack --ctstate NEW -m comment --comment "kubernetes externally-visible service portals" -j KUBE-EXTERNAL-SERVICES
+-A FORWARD -m comment --comment "kubernetes forwarding rules" -j KUBE-FORWARD
+-A FORWARD -m conntrack --ctstate NEW -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A OUTPUT -m conntrack --ctstate NEW -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A KUBE-FORWARD -m mark --mark 0x4000/0x4000 -j ACCEPT
+COMMIT
+*nat
+:KUBE-EXT-AAAAAAAAAAAAAAAA - [0:0]
+:KUBE-MARK-MASQ - [0:0]
+:KUBE-NODEPORTS - [0:0]
+:KUBE-POSTROUTING - [0:0]
+:KUBE-PROXY-CANARY - [0:0]
+:KUBE-SEP-BBBBBBBBBBBBBBBB - [0:0]
+:KUBE-SERVICES - [0:0]
+:KUBE-SVC-AAAAAAAAAAAAAAAA - [0:0]
+-A PREROUTING -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A OUTPUT -m comment --comment "kubernetes service portals" -j KUBE-SERVICES
+-A POSTROUTING -m comment --comment "kubernetes postrouting rules" -j KUBE-POSTROUTING
+-A KUBE-EXT-AAAAAAAAAAAAAAAA -j KUBE-SVC-AAAAAAAAAAAAAAAA
+-A KUBE-MARK-MASQ -j MARK --set-xmark 0x4000/0x4000
+-A KUBE-NODEPORTS -p tcp -m tcp --dport 31999 -j KUBE-EXT-AAAAAAAAAAAAAAAA
+-A KUBE-POSTROUTING -m mark ! --mark 0x4000/0x4000 -j RETURN
+-A KUBE-POSTROUTING -j MASQUERADE
+-A KUBE-SEP-BBBBBBBBBBBBBBBB -p tcp -j DNAT --to-destination {green}:8080
+-A KUBE-SEP-BBBBBBBBBBBBBBBB -p udp -j DNAT --to-destination {green}:8080
+-A KUBE-SERVICES -d {moved}/32 -j KUBE-SVC-AAAAAAAAAAAAAAAA
+-A KUBE-SERVICES -d {gone}/32 -j KUBE-SVC-AAAAAAAAAAAAAAAA
+-A KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS
+-A KUBE-SVC-AAAAAAAAAAAAAAAA -j KUBE-MARK-MASQ
+-A KUBE-SVC-AAAAAAAAAAAAAAAA -j KUBE-SEP-BBBBBBBBBBBBBBBB
+COMMIT
+"#
+        ),
+    );
+    let flow = c.pod.flow(services[0].udp());
+    assert_eq!(flow.ask().backend, "green");
+    let (connection, _) = c.pod.open(services[0].tcp());
+    let _proxy = assert_takes_over(c, &services);
+    // A kubelet of 1.25 owns these two, so they may stay.
+    let shared = |line: &String| line.contains("KUBE-MARK-MASQ") || line.contains("KUBE-POSTROUTING");
+    eventually("only the kept rules are left", || foreign_rules(c).iter().filter(|line| !shared(line)).eq(&kept));
+    eventually("the old flow leaves its stale endpoint", || flow.probe().backend() == Some("red"));
+    connection.assert_echoes(1000);
+}
+
+fn the_userspace_modes_rules_go(c: &Cluster) {
+    let old_kubelet = "*nat\n:KUBE-MARK-DROP - [0:0]\n:KUBE-MARK-MASQ - [0:0]\n:KUBE-POSTROUTING - [0:0]
+-A POSTROUTING -j KUBE-POSTROUTING\nCOMMIT\n";
+    load(c, &format!("{KEPT}{old_kubelet}"));
+    let kept = foreign_rules(c);
+    let services = stale_services(c);
+    let _old_proxy = {
+        let mut node = c.node.clone();
+        node.name = c.green.name.clone();
+        node.serve(40_000)
+    };
+    load(c, &format!("*filter
+:KUBE-NODEPORT-NON-LOCAL - [0:0]
+-A INPUT -m comment --comment \"Ensure that non-local NodePort traffic can flow\" -j KUBE-NODEPORT-NON-LOCAL
+COMMIT
+*nat
+:KUBE-NODEPORT-CONTAINER - [0:0]
+:KUBE-NODEPORT-HOST - [0:0]
+:KUBE-PORTALS-CONTAINER - [0:0]
+:KUBE-PORTALS-HOST - [0:0]
+-A PREROUTING -m comment --comment \"handle ClusterIPs; NOTE: this must be before the NodePort rules\" -j KUBE-PORTALS-CONTAINER
+-A PREROUTING -m addrtype --dst-type LOCAL -j KUBE-NODEPORT-CONTAINER
+-A OUTPUT -j KUBE-PORTALS-HOST
+-A OUTPUT -m addrtype --dst-type LOCAL -j KUBE-NODEPORT-HOST
+-A KUBE-PORTALS-CONTAINER -d {}/32 -p tcp -m tcp --dport 80 -j REDIRECT --to-ports 40000
+-A KUBE-PORTALS-CONTAINER -d {}/32 -p tcp -m tcp --dport 80 -j REDIRECT --to-ports 40000
+COMMIT
+", services[0].ip, services[1].ip));
+    let _proxy = assert_takes_over(c, &services);
+    eventually("only the kept rules are left", || foreign_rules(c) == kept);
+}
+
+fn load_nftables_mode(c: &Cluster) {
+    c.node.nft(&format!(
+        "table ip kube-proxy {{
+            chain nat-prerouting {{
+                type nat hook prerouting priority dstnat;
+                ip daddr 10.96.0.0/16 tcp dport 80 dnat to {}:8080
+            }}
+            chain nat-postrouting {{ type nat hook postrouting priority srcnat; ct status dnat masquerade; }}
+        }}
+        add table ip6 kube-proxy
+        add table ip kube-router",
+        c.green.ip
+    ));
+}
+
+#[test]
+fn the_nftables_modes_tables_go() {
+    let c = Cluster::new();
+    load_nftables_mode(&c);
+    let _proxy = assert_takes_over(&c, &stale_services(&c));
+    eventually("both tables are gone", || !c.node.sh("nft list tables").contains("kube-proxy"));
+    assert!(c.node.sh("nft list tables").contains("kube-router"));
+}
+
+#[test]
+fn stale_rules_stay_until_ours_are_in_place() {
+    let c = Cluster::with_api();
+    load_nftables_mode(&c);
+    let web = c.service("web").to(&[&c.red]).apply();
+    c.api_link().cut();
+    let proxy = c.proxy().spawn();
+    throughout(Duration::from_secs(3), || assert_eq!(c.pod.ask(web.tcp()).backend, "green"));
+    c.api_link().restore();
+    eventually("the proxy serves", || c.pod.ask(web.tcp()).backend == "red");
+    proxy.await_ready();
+}
+
+#[test]
+fn what_the_ipvs_mode_left_is_reported_with_the_remedy() {
+    let c = Cluster::new();
+    c.node.configure("link add kube-ipvs0 type bridge\naddress add 10.96.0.10/32 dev kube-ipvs0");
+    c.start().await_log(&["WARN", "kube-ipvs0", "ipvsadm"]);
+}
+
+/// All of the kernel's state that is not an empty table or a built-in chain of iptables.
+fn state(c: &Cluster) -> String {
+    let rules = c.node.rules();
+    let skeleton = ["*", "COMMIT", ":INPUT", ":OUTPUT", ":FORWARD", ":PREROUTING", ":POSTROUTING", "}", "type "];
+    let is_skeleton = |line: &str| {
+        let words: Vec<_> = line.split(' ').collect();
+        skeleton.iter().any(|start| line.starts_with(start))
+            || matches!(words[..], ["table", _, "nat" | "mangle" | "filter" | "raw", "{"] | [""])
+            || matches!(words[..], ["chain", "INPUT" | "OUTPUT" | "FORWARD" | "PREROUTING" | "POSTROUTING", "{"])
+    };
+    let lines: Vec<_> = rules.lines().map(str::trim).filter(|line| !is_skeleton(line)).collect();
+    format!("{}\n{}", lines.join("\n"), c.node.routing())
+}
+
+fn cleanup_leaves_the_node_as_it_was(c: &Cluster) {
+    load(c, KEPT);
+    c.node.nft("table inet host { chain input { type filter hook input priority 0; tcp dport 1 drop; }; }");
+    c.node.configure("rule add from 172.17.0.0/16 lookup 7\nroute add 172.18.0.0/16 dev eth0 table 7");
+    let before = state(c);
+    let web = c.service("web").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply();
+    c.proxy().flag("--preserve-client-ip").start().stop();
+    assert_ne!(state(c), before, "the rules should outlast the proxy");
+
+    for _ in 0..2 {
+        let (status, output) = c.proxy().command(&["--cleanup"]);
+        assert!(status.success(), "{output}");
+        assert_eq!(state(c), before);
+    }
+    c.pod.assert_dropped(web.cluster_ips());
+}
+
+#[test]
+fn cleanup_works_where_there_is_no_netfilter() {
+    let c = Cluster::new();
+    let before = state(&c);
+    c.service("web").spec(json!({"externalIPs": c.external_ips(1)})).to(&[&c.red]).apply();
+    for lacks in [&[Lack::Nftables, Lack::Xtables][..], &[Lack::Nftables, Lack::Xtables, Lack::Transparency]] {
+        let launch = c.proxy().lacking(lacks);
+        launch.start().kill();
+        let (status, output) = launch.programs(Programs::none()).command(&["--cleanup"]);
+        assert!(status.success(), "{output}");
+        assert_eq!(state(&c), before);
+    }
+}
+
+fn the_rules_of_our_other_ways_are_removed(c: &Cluster) {
+    let all = [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct];
+    let traces = |way| match way {
+        Way::Direct => c.node.sh("ip rule; ip -6 rule").contains("dport"),
+        Way::IptablesLegacy => c.node.sh("iptables-legacy-save; ip6tables-legacy-save").contains("KUBE-SPLICE"),
+        Way::IptablesNft => c.node.sh("iptables-nft-save; ip6tables-nft-save").contains("KUBE-SPLICE"),
+        _ => c.node.sh("nft list tables").contains("kube-splice"),
+    };
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    for earlier in all.into_iter().filter(|way| way.name() != c.way.name()) {
+        let old = c.proxy().way(earlier).start();
+        let flow = c.pod.flow(web.udp());
+        flow.ask();
+        old.kill();
+        assert!(traces(earlier));
+
+        let programs = if c.way.name() == "iptables" { c.way.programs().nft() } else { Way::Auto.programs() };
+        let new = c.proxy().programs(programs).start();
+        eventually(&format!("nothing is left of {earlier:?}"), || !traces(earlier));
+        c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&c.node.ips())].concat(), &[&c.red]);
+        eventually(&format!("a flow from {earlier:?} is served"), || flow.probe().backend() == Some("red"));
+        new.kill();
+        assert!(c.proxy().way(Way::Auto).command(&["--cleanup"]).0.success());
+    }
+}

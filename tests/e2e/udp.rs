@@ -1,0 +1,227 @@
+//! UDP flows.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::mpsc;
+use std::thread::sleep;
+use std::time::Duration;
+
+use socket2::Type;
+
+use crate::harness::{Cluster, Flow, Host, PATIENCE, Target, each_way, eventually, noise, throughout};
+
+each_way!(
+    datagrams_of_every_size_arrive_whole,
+    a_busy_flow_follows_endpoint_changes,
+    a_flow_older_than_its_service_is_served,
+    a_flow_goes_to_whichever_service_has_its_address,
+    one_socket_may_talk_to_several_addresses,
+);
+
+/// A backend whose every step is the test's.
+struct Manual(UdpSocket);
+
+impl Manual {
+    const PORT: u16 = 9000;
+
+    fn on(host: &Host) -> Self {
+        let socket = UdpSocket::from(host.bind(Type::DGRAM, Self::PORT));
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(socket)
+    }
+
+    /// Sends a datagram on the flow and returns the address from which it arrives.
+    #[track_caller]
+    fn hear(&self, flow: &Flow) -> SocketAddr {
+        flow.0.send(b"question").unwrap();
+        self.0.recv_from(&mut [0; 16]).expect("the datagram did not arrive").1
+    }
+
+    #[track_caller]
+    fn assert_answers(&self, sender: SocketAddr, flow: &Flow) {
+        self.0.send_to(b"answer", sender).unwrap();
+        assert_eq!(flow.receive(PATIENCE).expect("the answer did not arrive"), b"answer");
+    }
+}
+
+fn datagrams_of_every_size_arrive_whole(c: &Cluster) {
+    let _echo = c.blue.serve_udp(9000, |socket, client, datagram| drop(socket.send_to(datagram, client)));
+    let dns = c.service("dns").with_node_ports().to(&[&c.blue]).target_port(9000).apply();
+    let _proxy = c.start();
+    let paths = [
+        (&c.pod, dns.udp()),
+        (&c.pod, Target::udp(dns.ip6, 53)),
+        (&c.node, dns.udp()),
+        (&c.outside, dns.node_ports(&[c.node.ip])[1]),
+    ];
+    for (client, target) in paths {
+        let flow = client.flow(target);
+        for size in [0, 1, 1400, 1500, 9000, 65_507] {
+            let datagram = noise(size as u64, size);
+            flow.0.send(&datagram).unwrap();
+            let echo = flow.receive(PATIENCE);
+            assert!(echo.is_ok_and(|echo| echo == datagram), "{size} bytes from {} to {target:?}", client.name);
+        }
+    }
+}
+
+fn a_busy_flow_follows_endpoint_changes(c: &Cluster) {
+    let dns = c.service("dns").apply();
+    let proxy = c.start();
+    let flows = [dns.ip, dns.ip6].map(|ip| c.pod.flow(Target::udp(ip, 53)));
+    let await_all = |backend: Option<&str>| {
+        eventually(&format!("the flows go to {backend:?}"), || {
+            flows.iter().all(|flow| flow.probe().backend() == backend)
+        });
+    };
+    await_all(None);
+    dns.to(&[&c.red]).apply();
+    await_all(Some("red"));
+
+    // It keeps its endpoint for as long as that is serving.
+    dns.endpoints(&[c.red.terminating(), c.green.ready()]).apply();
+    proxy.settle();
+    flows.iter().for_each(|flow| assert_eq!(flow.ask().backend, "red"));
+
+    for (hosts, backend) in [(vec![&c.blue], Some("blue")), (vec![], None), (vec![&c.green], Some("green"))] {
+        dns.to(&hosts).apply();
+        await_all(backend);
+    }
+}
+
+/// Conntrack remembers such a flow as untranslated for as long as it keeps sending.
+fn a_flow_older_than_its_service_is_served(c: &Cluster) {
+    c.node.nft("table inet host { chain nat { type nat hook prerouting priority 0; ct state new counter; }; }");
+    c.service("other").to(&[&c.green]).apply();
+    let dns = c.service("dns").with_node_ports().to(&[&c.red]);
+    let before_the_proxy = c.service("early").to(&[&c.red]).apply();
+    let early = c.pod.flow(before_the_proxy.udp());
+    assert_eq!(early.probe().backend(), None);
+    let _proxy = c.start();
+    let flows = [
+        c.pod.flow(dns.udp()),
+        c.pod.flow(Target::udp(dns.ip6, 53)),
+        c.node.flow(dns.udp()),
+        c.outside.flow(dns.node_ports(&[c.node.ip])[1]),
+    ];
+    flows.iter().for_each(|flow| assert_eq!(flow.probe().backend(), None));
+    dns.apply();
+    for (index, flow) in flows.iter().chain([&early]).enumerate() {
+        eventually(&format!("flow {index} is served"), || flow.probe().backend() == Some("red"));
+    }
+}
+
+fn a_flow_goes_to_whichever_service_has_its_address(c: &Cluster) {
+    let first = c.service("first").to(&[&c.red]).apply();
+    let proxy = c.start();
+    let flow = c.pod.flow(first.udp());
+    assert_eq!(flow.ask().backend, "red");
+
+    first.delete();
+    proxy.settle();
+    (0..4).for_each(|n| drop(c.service(&format!("bystander-{n}")).to(&[&c.green]).apply()));
+    proxy.settle();
+    assert_eq!(flow.probe().backend(), None);
+
+    let addresses = serde_json::json!({"clusterIP": first.ip, "clusterIPs": [first.ip, first.ip6]});
+    c.service("heir").spec(addresses).to(&[&c.blue]).apply();
+    eventually("the heir serves the flow", || flow.probe().backend() == Some("blue"));
+}
+
+/// After redirection these flows differ in nothing that the proxy's socket sees, unless the kernel changes a port.
+fn one_socket_may_talk_to_several_addresses(c: &Cluster) {
+    let balancer = c.external_ips(1);
+    let dns = c.service("dns").load_balancer(&balancer).to(&[&c.red]).apply();
+    let _proxy = c.start();
+    let socket = c.pod.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    let asked = [dns.udp(), Target::udp(balancer[0], 53), dns.node_ports(&[c.node.ip])[1]];
+    for target in asked.iter().chain(&asked) {
+        socket.send_to(b"question", target.address).unwrap();
+        assert_eq!(socket.recv_from(&mut [0; 64]).unwrap().1, target.address);
+    }
+}
+
+#[test]
+fn an_answer_under_way_arrives_after_its_endpoint_has_left() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let _proxy = c.start();
+    let flow = c.pod.flow(dns.udp());
+    let sender = backend.hear(&flow);
+    dns.to(&[&c.green]).target_port(8080).apply();
+    c.pod.await_backend(dns.udp(), &c.green);
+    backend.assert_answers(sender, &flow);
+    assert_eq!(flow.ask().backend, "green");
+}
+
+#[test]
+fn a_slow_answer_arrives_whatever_the_idle_timeout() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let _proxy = c.proxy().flag("--udp-timeout=100ms").start();
+    let flow = c.pod.flow(dns.udp());
+    let sender = backend.hear(&flow);
+    sleep(Duration::from_millis(2500));
+    backend.assert_answers(sender, &flow);
+}
+
+#[test]
+fn traffic_in_either_direction_keeps_a_flow_and_silence_ends_it() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let proxy = c.proxy().flag("--udp-timeout=3s").start();
+    let flow = c.pod.flow(dns.udp());
+    let sender = backend.hear(&flow);
+    throughout(Duration::from_secs(7), || backend.assert_answers(sender, &flow));
+    throughout(Duration::from_secs(7), || assert_eq!(backend.hear(&flow), sender));
+    assert_eq!(proxy.metric("kube_splice_connections_total service=dns"), 1);
+    proxy.await_metric("kube_splice_active_connections service=dns", 0);
+}
+
+/// Sockets of expired flows are used again.
+#[test]
+fn a_late_answer_never_reaches_another_client() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let proxy = c.proxy().flag("--udp-timeout=200ms").flag("--workers=1").start();
+    let first = c.pod.flow(dns.udp());
+    let old_sender = backend.hear(&first);
+    backend.assert_answers(old_sender, &first);
+    proxy.await_metric("kube_splice_active_connections service=dns", 0);
+
+    backend.0.send_to(b"late", old_sender).unwrap();
+    let second = c.green.flow(dns.udp());
+    let new_sender = backend.hear(&second);
+    backend.0.send_to(b"late", old_sender).unwrap();
+    backend.assert_answers(new_sender, &second);
+}
+
+#[test]
+fn only_the_endpoint_can_answer() {
+    let c = Cluster::new();
+    let (backend, stranger) = (Manual::on(&c.red), Manual::on(&c.green));
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let _proxy = c.start();
+    let flow = c.pod.flow(dns.udp());
+    let sender = backend.hear(&flow);
+    stranger.0.send_to(b"stray", sender).unwrap();
+    backend.assert_answers(sender, &flow);
+    assert_eq!(flow.receive(Duration::from_millis(200)).unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[test]
+fn a_burst_keeps_its_order() {
+    let c = Cluster::new();
+    let (arrivals, arrived) = mpsc::channel();
+    let _sink = c.red.serve_udp(9000, move |_, _, datagram| arrivals.send(datagram[0]).unwrap());
+    let logs = c.service("logs").to(&[&c.red]).target_port(9000).apply();
+    let _proxy = c.start();
+    let flow = c.pod.flow(logs.udp());
+    (0..100).for_each(|number| assert_eq!(flow.0.send(&[number]).unwrap(), 1));
+    (0..100).for_each(|number| assert_eq!(arrived.recv_timeout(PATIENCE), Ok(number)));
+}
