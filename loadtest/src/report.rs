@@ -7,6 +7,9 @@ pub mod units;
 use crate::plan::Workload;
 use crate::results::{Comparison, Figure, Figures, Setting};
 
+const DNAT_NOTE: &str =
+    "Kernel DNAT works on the load's cores and leaves the proxy's idle, so its lead shows in machine CPU, not in rate.";
+
 /// One line of progress.
 pub fn summary(workload: Workload, figures: &Figures) -> String {
     let parts = [

@@ -1,7 +1,7 @@
 //! The SVG chart: a band for each workload and a column for each figure. Every cell is scaled from zero to its
 //! own largest value. The chart brings its own background, so it is readable on any page.
 
-use super::{hardware_and_versions, headline, method, noise_warning, units};
+use super::{DNAT_NOTE, hardware_and_versions, headline, method, noise_warning, units};
 use crate::plan::{Subject, Workload};
 use crate::results::{Comparison, Figure, Results};
 
@@ -54,6 +54,9 @@ pub fn render(results: &Results) -> String {
         notes.push(
             "In blue: kube-splice against the cheapest other proxy. For CPU, both ran at once on one core.".into(),
         );
+    }
+    if results.workloads.iter().any(|comparison| comparison.rows.iter().any(|row| row.subject == Subject::Dnat)) {
+        notes.push(DNAT_NOTE.into());
     }
     notes.extend(noise_warning(&results.setting));
     if !results.problems().is_empty() {

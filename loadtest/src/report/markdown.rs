@@ -1,7 +1,7 @@
 //! The tables.
 
 use super::units::{self, bytes, time};
-use super::{hardware_and_versions, headline, method, noise_warning};
+use super::{DNAT_NOTE, hardware_and_versions, headline, method, noise_warning};
 use crate::plan::{Subject, Workload};
 use crate::results::{Comparison, Figure, Results, Scale, Upgrade};
 
@@ -27,7 +27,7 @@ pub fn render(results: &Results) -> String {
     let mut parts = vec![format!("# Load test\n\n{}.\n", hardware_and_versions(setting))];
     parts.extend(noise_warning(setting).map(|warning| format!("**{warning}**\n")));
     if !results.workloads.is_empty() {
-        parts.push(format!("{}\n{LEGEND}\n", method(setting)));
+        parts.push(format!("{}\n{LEGEND}\n{DNAT_NOTE}\n", method(setting)));
     }
     parts.extend(results.workloads.iter().map(comparison));
     parts.extend((!results.scale.is_empty()).then(|| scale(&results.scale)));
