@@ -14,6 +14,7 @@ mod args;
 mod args_syntax;
 #[cfg(test)]
 mod args_tests;
+mod demo;
 mod logging;
 
 use args::{ProxyArgs, Version};
@@ -38,6 +39,12 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Show the proxy at work on loopback; needs no root and no cluster
+    Demo {
+        /// Exit after the tour, with a failure if a step failed
+        #[arg(long)]
+        once: bool,
+    },
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -46,6 +53,7 @@ pub fn main() -> ExitCode {
     let cli = parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     match cli.command {
         None => proxy(cli.proxy),
+        Some(Command::Demo { once }) => demo::run(once).map_or_else(fail, |()| ExitCode::SUCCESS),
         Some(Command::Completions { shell }) => {
             // Into memory first, because the generator panics on a closed pipe.
             let mut script = Vec::new();

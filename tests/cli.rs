@@ -1,0 +1,209 @@
+//! The real binary, as a user starts it. Nothing here gets as far as the kernel's rules.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_kube-splice");
+const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+const NOBODY: u32 = 65534;
+
+struct Outcome {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl From<Output> for Outcome {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+}
+
+fn command(folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(BINARY);
+    command.args(line.split_whitespace()).current_dir(folder).env("TMPDIR", folder);
+    command
+}
+
+fn run(folder: &TempDir, line: &str) -> Outcome {
+    command(folder.path(), line).output().unwrap().into()
+}
+
+/// With `proxy.conf` in it.
+fn folder(fields: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("proxy.conf"), format!("{HEAD}{fields}\n")).unwrap();
+    folder
+}
+
+#[test]
+fn prints_help_version_and_completions() {
+    let folder = folder("");
+    for (line, shown) in [
+        ("--help", "--proxy-port-range"),
+        ("demo --help", "--once"),
+        ("--version", concat!("kube-splice ", env!("CARGO_PKG_VERSION"), "\n")),
+        ("--version=raw", concat!("\"version\":\"", env!("CARGO_PKG_VERSION"))),
+        ("completions bash", "--manifests"),
+        ("completions zsh", "#compdef kube-splice"),
+        ("completions fish", "complete -c kube-splice"),
+    ] {
+        let outcome = run(&folder, line);
+        assert_eq!((outcome.code, outcome.stderr.as_str()), (Some(0), ""), "{line}");
+        assert!(outcome.stdout.contains(shown), "{line}: {}", outcome.stdout);
+    }
+}
+
+#[test]
+fn a_bad_flag_or_field_is_fatal_and_named() {
+    let folder = folder("conntrack:\n  min: many");
+    for (line, code, named) in [
+        ("--no-such-flag", 2, "--no-such-flag"),
+        ("--udp-timeout=5", 2, "--udp-timeout"),
+        ("--cluster-cidr=pods", 1, "--cluster-cidr: invalid value \"pods\""),
+        ("--config=proxy.conf", 1, "proxy.conf: conntrack.min: invalid value \"many\""),
+        ("--config=missing.conf", 1, "cannot read missing.conf"),
+        ("--write-config-to=missing/out", 1, "cannot write missing/out"),
+    ] {
+        // Should a check go missing, the first flag still keeps a proxy from starting on this machine.
+        let outcome = run(&folder, &format!("--write-config-to=out {line}"));
+        assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(code), ""), "{line}");
+        assert!(outcome.stderr.contains(named), "{line}: {}", outcome.stderr);
+    }
+}
+
+#[test]
+fn writes_a_config_that_reads_back_the_same() {
+    let folder = folder("");
+    for line in ["--proxy-mode=userspace --udp-timeout=2s --write-config-to=a", "--config=a --write-config-to=b"] {
+        let outcome = run(&folder, line);
+        assert_eq!((outcome.code, outcome.stderr.as_str()), (Some(0), ""), "{line}");
+    }
+    let [first, second] = ["a", "b"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+    assert!(first.contains("udpIdleTimeout: 2s"), "{first}");
+    assert_eq!(first, second);
+}
+
+#[test]
+fn logs_plain_text_or_json() {
+    let folder = folder("colour: blue\nlogging: {format: json}");
+    let json = run(&folder, "--config=proxy.conf --write-config-to=out").stderr;
+    let line: serde_json::Value = serde_json::from_str(&json).unwrap();
+    assert!(line["level"] == "WARN" && line["message"].as_str().unwrap().contains("\"colour\""), "{json}");
+    let text = run(&folder, "--config=proxy.conf --write-config-to=out --logging-format=text").stderr;
+    assert!(text.contains(" WARN proxy.conf: field \"colour\"") && !text.contains('\x1b'), "{text:?}");
+}
+
+#[test]
+fn output_that_nobody_reads_is_no_crash() {
+    let folder = folder("colour: blue");
+    for (line, code) in
+        [("--config=proxy.conf --write-config-to=out", 0), ("--config=missing", 1), ("completions zsh", 0)]
+    {
+        let (_, closed) = std::io::pipe().unwrap();
+        let status = command(folder.path(), line).stdout(closed.try_clone().unwrap()).stderr(closed).status().unwrap();
+        assert_eq!(status.code(), Some(code), "{line}");
+    }
+}
+
+/// Held by each test that runs a demo, so that one can't take a port just after another's demo found it free.
+static PORTS: Mutex<()> = Mutex::new(());
+
+fn assert_toured(outcome: &Outcome) {
+    let Outcome { code, stdout, stderr } = outcome;
+    assert_eq!((*code, stdout.matches("\n   ok\n").count(), stderr.as_str()), (Some(0), 5, ""), "{stdout}");
+}
+
+#[test]
+fn two_demos_run_at_once_beside_a_busy_port_and_leave_nothing() {
+    let _ports = PORTS.lock();
+    // If this fails, another program keeps the port busy for us.
+    let _busy = TcpListener::bind("127.96.0.11:8080");
+    let folder = tempfile::tempdir().unwrap();
+    let outcomes = std::thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| run(&folder, "demo --once"))).map(|demo| demo.join().unwrap())
+    });
+    outcomes.iter().for_each(assert_toured);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
+fn the_demo_needs_no_root_no_checkout_and_no_programs() {
+    let _ports = PORTS.lock();
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+    // The build folder may be closed to other users. The copy is made by `cp`, because a file that we had open for
+    // writing could be inherited by another test's child, and could then not be run.
+    assert!(Command::new("cp").arg(BINARY).arg(folder.path()).status().unwrap().success());
+    let copy = folder.path().join("kube-splice");
+    fs::set_permissions(&copy, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut demo = Command::new(copy);
+    demo.args(["demo", "--once"]).current_dir(&folder).env_clear().env("PATH", "").env("TMPDIR", folder.path());
+    if geteuid().is_root() {
+        demo.uid(NOBODY).gid(NOBODY);
+    }
+    assert_toured(&demo.output().unwrap().into());
+}
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "timed out until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn the_demo_serves_and_follows_edits_until_ctrl_c() {
+    let _ports = PORTS.lock();
+    let folder = tempfile::tempdir().unwrap();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut demo = command(folder.path(), "demo");
+    let mut demo = Running(demo.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap());
+    let mut lines = BufReader::new(demo.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut between = |start, end| lines.find_map(|line| Some(line.strip_prefix(start)?.split_once(end)?.0.to_owned()));
+    let web = between("  curl http://", "/").unwrap();
+    let manifests = between("Edits to ", " apply").unwrap();
+    let ask = || {
+        let mut stream = TcpStream::connect(&web).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        answer.lines().last().unwrap().to_owned()
+    };
+    assert_ne!(ask(), ask());
+
+    let only_b = fs::read_to_string(&manifests).unwrap().replace("244.0.1", "244.0.2").replace("244.0.3", "244.0.2");
+    fs::write(&manifests, only_b).unwrap();
+    wait_until("the edit applies", || [ask(), ask()] == ["pod-b", "pod-b"]);
+    fs::write(&manifests, "kind: Service\n  spec: [").unwrap();
+    let reports = || fs::read_to_string(&log).unwrap().matches("services.yaml:2: ").count();
+    wait_until("the broken edit is reported", || reports() > 0);
+    assert_eq!(ask(), "pod-b");
+
+    kill_process(Pid::from_child(&demo.0), Signal::INT).unwrap();
+    wait_until("the demo ends", || demo.0.try_wait().unwrap().is_some());
+    assert_eq!((demo.0.wait().unwrap().code(), reports()), (Some(0), 1));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+}
