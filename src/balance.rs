@@ -1,0 +1,167 @@
+//! The choice of an endpoint. Time and chance are arguments, so nothing here needs a socket or a sleep.
+
+mod affinity;
+mod backend;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arc_swap::ArcSwap;
+
+use affinity::Affinity;
+pub use backend::{Backend, Lease};
+
+use crate::model::{Algorithm, Endpoint, Policies, TrafficPolicy};
+
+/// A time in milliseconds on a clock that only goes forward and starts above 0.
+pub type Millis = u64;
+
+/// Shared by all workers, which is what keeps round robin exact.
+#[derive(Default)]
+pub struct Balancer {
+    pools: ArcSwap<Pools>,
+    turns: [AtomicUsize; 2],
+    affinity: Mutex<Affinity>,
+}
+
+/// Each list is sorted by address.
+#[derive(Default)]
+struct Pools {
+    policies: Policies,
+    /// With those that have left and still have connections, so that one that returns is the same backend.
+    all: Box<[Arc<Backend>]>,
+    by_policy: [Box<[Arc<Backend>]>; 2],
+}
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub policy: TrafficPolicy,
+    pub client: IpAddr,
+    /// Endpoints that this connection has dialled already.
+    pub tried: &'a [SocketAddr],
+    pub now: Millis,
+}
+
+fn find(backends: &[Arc<Backend>], address: SocketAddr) -> Option<&Arc<Backend>> {
+    backends.binary_search_by_key(&address, |backend| backend.address).ok().map(|index| &backends[index])
+}
+
+impl Balancer {
+    /// `endpoints` are sorted by address.
+    pub fn update(&self, endpoints: &[Endpoint], policies: Policies, now: Millis) {
+        let old = self.pools.load();
+        let backend_of = |endpoint: &Endpoint| {
+            let backend = find(&old.all, endpoint.address).cloned().unwrap_or_else(|| Backend::new(endpoint.address));
+            backend.set_local(endpoint.local);
+            backend.set_serving(endpoint.ready || endpoint.serving, now);
+            backend
+        };
+        let mut all: Vec<_> = endpoints.iter().map(backend_of).collect();
+        let by_policy = [TrafficPolicy::Cluster, TrafficPolicy::Local].map(|policy| {
+            let members = all.iter().zip(endpoints).filter(|(_, endpoint)| endpoint.in_set(policy));
+            members.map(|(backend, _)| backend.clone()).collect()
+        });
+        for gone in old.all.iter().filter(|old| endpoints.binary_search_by_key(&old.address, |e| e.address).is_err()) {
+            gone.set_serving(false, now);
+            if gone.active() > 0 {
+                all.push(gone.clone());
+            }
+        }
+        all.sort_by_key(|backend| backend.address);
+        self.pools.store(Arc::new(Pools { policies, all: all.into(), by_policy }));
+        if policies.affinity.is_none() {
+            *self.affinity() = Affinity::default();
+        }
+    }
+
+    pub fn policies(&self) -> Policies {
+        self.pools.load().policies
+    }
+
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        self.pools.load().all.to_vec()
+    }
+
+    pub fn backend(&self, address: SocketAddr) -> Option<Arc<Backend>> {
+        find(&self.pools.load().all, address).cloned()
+    }
+
+    /// `None` when the set that applies has nothing left to try. `random(n)` gives a number below `n`.
+    pub fn pick(&self, request: Request<'_>, random: impl FnMut(usize) -> usize) -> Option<Lease> {
+        let pools = self.pools.load();
+        let set = &pools.by_policy[request.policy as usize];
+        let Some(timeout) = pools.policies.affinity else {
+            return Some(self.choose(set, pools.policies.algorithm, request, random)?.lease(request.now));
+        };
+        // Held throughout, so that a client's first connections agree even on different workers.
+        let mut affinity = self.affinity();
+        let own = affinity.get(request.client, timeout, request.now).and_then(|address| find(set, address));
+        let own = own.filter(|own| {
+            !own.is_set_aside(request.now) || set.iter().all(|backend| backend.is_set_aside(request.now))
+        });
+        let chosen = match own {
+            Some(own) if !request.tried.contains(&own.address) => own,
+            _ => self.choose(set, pools.policies.algorithm, request, random)?,
+        };
+        // While its own endpoint is only being raced, the client has not moved; `settle` says if it does.
+        affinity.set(request.client, own.unwrap_or(chosen).address, timeout, request.now);
+        Some(chosen.lease(request.now))
+    }
+
+    /// Binds a sticky client to the endpoint that has answered it.
+    pub fn settle(&self, client: IpAddr, endpoint: SocketAddr, now: Millis) {
+        if let Some(timeout) = self.policies().affinity {
+            self.affinity().set(client, endpoint, timeout, now);
+        }
+    }
+
+    /// Every sticky client with its endpoint and its latest connection, oldest first.
+    pub fn sticky_clients(&self) -> Vec<(IpAddr, SocketAddr, Millis)> {
+        self.affinity().entries().collect()
+    }
+
+    pub fn turns(&self) -> [usize; 2] {
+        self.turns.each_ref().map(|turn| turn.load(Relaxed))
+    }
+
+    pub fn set_turns(&self, turns: [usize; 2]) {
+        self.turns.iter().zip(turns).for_each(|(turn, value)| turn.store(value, Relaxed));
+    }
+
+    fn affinity(&self) -> MutexGuard<'_, Affinity> {
+        self.affinity.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn choose<'a>(
+        &self,
+        set: &'a [Arc<Backend>],
+        algorithm: Algorithm,
+        request: Request<'_>,
+        mut random: impl FnMut(usize) -> usize,
+    ) -> Option<&'a Arc<Backend>> {
+        let turn = &self.turns[request.policy as usize];
+        let start = turn.fetch_add(1, Relaxed).checked_rem(set.len())?;
+        // Those set aside come last, but they do come: all of them may have recovered.
+        [false, true].into_iter().find_map(|aside| {
+            let mut candidates = set[start..].iter().chain(&set[..start]).enumerate().filter(|(_, backend)| {
+                backend.is_set_aside(request.now) == aside && !request.tried.contains(&backend.address)
+            });
+            let (skipped, chosen) = match algorithm {
+                Algorithm::RoundRobin => candidates.next(),
+                Algorithm::LeastConnections => candidates.min_by_key(|(_, backend)| backend.active()),
+                Algorithm::Random => {
+                    let count = candidates.clone().count();
+                    candidates.nth(random(count.max(1)))
+                }
+            }?;
+            // The skipped turns are used up, or the endpoint after a dead one would get a double share.
+            if skipped > 0 {
+                turn.fetch_add(skipped, Relaxed);
+            }
+            Some(chosen)
+        })
+    }
+}

@@ -1,0 +1,175 @@
+//! Node-wide metrics: kube-proxy's, which dashboards expect, and a few of our own.
+
+use std::fmt::Write;
+use std::sync::OnceLock;
+use std::time::{Duration, SystemTime};
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
+
+use crate::model::{Family, Way};
+use crate::sys::process;
+
+const SYNC_DURATION: &str = "kubeproxy_sync_proxy_rules_duration_seconds";
+const PROGRAMMING_DURATION: &str = "kubeproxy_network_programming_duration_seconds";
+const LAST_SYNC: &str = "kubeproxy_sync_proxy_rules_last_timestamp_seconds";
+const LAST_QUEUED: &str = "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds";
+const SERVICE_CHANGES: &str = "kubeproxy_sync_proxy_rules_service_changes_total";
+const SERVICES_PENDING: &str = "kubeproxy_sync_proxy_rules_service_changes_pending";
+const ENDPOINT_CHANGES: &str = "kubeproxy_sync_proxy_rules_endpoint_changes_total";
+const ENDPOINTS_PENDING: &str = "kubeproxy_sync_proxy_rules_endpoint_changes_pending";
+const NO_LOCAL_ENDPOINTS: &str = "kubeproxy_sync_proxy_rules_no_local_endpoints_total";
+const HEALTHZ: &str = "kubeproxy_proxy_healthz_total";
+const LIVEZ: &str = "kubeproxy_proxy_livez_total";
+const REQUESTS: &str = "rest_client_requests_total";
+const REQUEST_DURATION: &str = "rest_client_request_duration_seconds";
+const BUILD_INFO: &str = "kube_splice_build_info";
+const INTERCEPT_INFO: &str = "kube_splice_intercept_info";
+const RULE_FAILURES: &str = "kube_splice_rule_failures_total";
+const RULE_REPAIRS: &str = "kube_splice_rule_repairs_total";
+const FILES_USED: &str = "kube_splice_files_used";
+const FILES_LIMIT: &str = "kube_splice_files_limit";
+const HANDOVERS: &str = "kube_splice_handovers_total";
+const START_TIME: &str = "process_start_time_seconds";
+
+static EXPORTER: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
+
+pub fn install() {
+    EXPORTER.get_or_init(|| {
+        let doubling: Vec<_> = (0..15).map(|n| 0.001 * f64::from(1 << n)).collect();
+        let seconds = (1..60).chain((60..120).step_by(5)).chain((120..=300).step_by(30)).map(f64::from);
+        let programming: Vec<_> = [0.25, 0.5].into_iter().chain(seconds).collect();
+        let requests = [0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
+        let mut builder = PrometheusBuilder::new();
+        for (name, buckets) in
+            [(SYNC_DURATION, &doubling[..]), (PROGRAMMING_DURATION, &programming), (REQUEST_DURATION, &requests)]
+        {
+            builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets).ok()?;
+        }
+        let handle = builder.install_recorder().ok()?;
+        describe();
+        Some(handle)
+    });
+}
+
+fn describe() {
+    describe_histogram!(SYNC_DURATION, "Time to bring listeners and rules in line with a batch of changes.");
+    describe_histogram!(PROGRAMMING_DURATION, "Time from a change of a pod or Service until it is in force here.");
+    describe_gauge!(LAST_SYNC, "When changes were last put in force.");
+    describe_gauge!(LAST_QUEUED, "When changes were last queued.");
+    describe_counter!(SERVICE_CHANGES, "Changes of Services received.");
+    describe_gauge!(SERVICES_PENDING, "Changes of Services not yet in the routing table.");
+    describe_counter!(ENDPOINT_CHANGES, "Changes of EndpointSlices received.");
+    describe_gauge!(ENDPOINTS_PENDING, "Changes of EndpointSlices not yet in the routing table.");
+    describe_gauge!(NO_LOCAL_ENDPOINTS, "Service ports with a Local traffic policy and endpoints only on other nodes.");
+    describe_counter!(HEALTHZ, "Answers of /healthz.");
+    describe_counter!(LIVEZ, "Answers of /livez.");
+    describe_counter!(REQUESTS, "Requests to the API server.");
+    describe_histogram!(REQUEST_DURATION, "Time until the API server began to answer.");
+    describe_gauge!(BUILD_INFO, "The version of kube-splice.");
+    describe_gauge!(INTERCEPT_INFO, "The way to intercept that is in use.");
+    describe_counter!(RULE_FAILURES, "Rule updates that failed.");
+    describe_counter!(RULE_REPAIRS, "Times that the rules were put back after something else changed them.");
+    describe_gauge!(FILES_USED, "Files held for listeners, connections, flows and pipes.");
+    describe_gauge!(FILES_LIMIT, "Files available for listeners, connections, flows and pipes.");
+    describe_counter!(HANDOVERS, "Handovers between an old and a new process.");
+    describe_gauge!(START_TIME, "When the process started.");
+
+    gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
+    gauge!(START_TIME).set(unix_time());
+    let zeroed = [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS];
+    zeroed.into_iter().for_each(|name| counter!(name).increment(0));
+    ["received", "given", "failed"].into_iter().for_each(|result| counter!(HANDOVERS, "result" => result).increment(0));
+}
+
+/// Folds recorded samples into their buckets. Without it they pile up while nobody scrapes.
+pub fn upkeep() {
+    if let Some(Some(exporter)) = EXPORTER.get() {
+        exporter.run_upkeep();
+    }
+}
+
+pub(super) fn render() -> String {
+    let mut text = EXPORTER.get().and_then(Option::as_ref).map(PrometheusHandle::render).unwrap_or_default();
+    if let Ok(usage) = process::usage() {
+        for (name, kind, help, value) in [
+            ("cpu_seconds_total", "counter", "User and system CPU time.", usage.cpu_seconds),
+            ("resident_memory_bytes", "gauge", "Resident memory.", usage.resident_bytes),
+            ("virtual_memory_bytes", "gauge", "Virtual memory.", usage.virtual_bytes),
+            ("open_fds", "gauge", "Open files.", usage.open_files),
+            ("max_fds", "gauge", "The limit on open files.", process::file_limit() as f64),
+        ] {
+            let _ =
+                writeln!(text, "# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}");
+        }
+    }
+    text
+}
+
+fn unix_time() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+pub fn intercepting(way: Way, families: &[Family]) {
+    gauge!(INTERCEPT_INFO, "way" => way.name()).set(1);
+    for family in families {
+        let _ = histogram!(PROGRAMMING_DURATION, "ip_family" => family.name());
+    }
+}
+
+pub fn services_changed(count: usize) {
+    counter!(SERVICE_CHANGES).increment(count as u64);
+    gauge!(SERVICES_PENDING).increment(count as f64);
+}
+
+pub fn slices_changed(count: usize) {
+    counter!(ENDPOINT_CHANGES).increment(count as u64);
+    gauge!(ENDPOINTS_PENDING).increment(count as f64);
+}
+
+pub fn queued(families: &[Family]) {
+    [SERVICES_PENDING, ENDPOINTS_PENDING].into_iter().for_each(|name| gauge!(name).set(0));
+    families.iter().for_each(|family| gauge!(LAST_QUEUED, "ip_family" => family.name()).set(unix_time()));
+}
+
+pub fn synced(families: &[Family], took: Duration, triggers: &[(Family, SystemTime)]) {
+    for family in families {
+        histogram!(SYNC_DURATION, "ip_family" => family.name()).record(took);
+        gauge!(LAST_SYNC, "ip_family" => family.name()).set(unix_time());
+    }
+    for (family, time) in triggers {
+        histogram!(PROGRAMMING_DURATION, "ip_family" => family.name()).record(time.elapsed().unwrap_or_default());
+    }
+}
+
+pub fn no_local_endpoints(traffic_policy: &'static str, family: Family, change: f64) {
+    gauge!(NO_LOCAL_ENDPOINTS, "traffic_policy" => traffic_policy, "ip_family" => family.name()).increment(change);
+}
+
+pub fn health_answered(livez: bool, healthy: bool) {
+    counter!(if livez { LIVEZ } else { HEALTHZ }, "code" => if healthy { "200" } else { "503" }).increment(1);
+}
+
+/// `code` is `None` when no answer came.
+pub fn api_request(host: &str, code: Option<u16>, took: Duration) {
+    let code = code.map_or_else(|| "<error>".to_owned(), |code| code.to_string());
+    counter!(REQUESTS, "code" => code, "method" => "GET", "host" => host.to_owned()).increment(1);
+    histogram!(REQUEST_DURATION, "verb" => "GET", "host" => host.to_owned()).record(took);
+}
+
+pub fn rules_failed() {
+    counter!(RULE_FAILURES).increment(1);
+}
+
+pub fn rules_repaired() {
+    counter!(RULE_REPAIRS).increment(1);
+}
+
+pub fn files(used: usize, limit: usize) {
+    gauge!(FILES_USED).set(used as f64);
+    gauge!(FILES_LIMIT).set(limit as f64);
+}
+
+pub fn handover(result: &'static str) {
+    counter!(HANDOVERS, "result" => result).increment(1);
+}

@@ -1,0 +1,49 @@
+//! System calls, and the kernel's quirks around them.
+
+pub mod netlink;
+pub mod process;
+#[allow(unsafe_code)]
+mod raw;
+mod source_filter;
+
+pub use raw::{Datagram, TcpProgress, at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
+pub use raw::{enable_packet_info, share_source_ports, tcp_progress, unacknowledged_bytes};
+pub use source_filter::source_filter;
+
+use std::io;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::model::{Family, Protocol};
+
+/// A socket that does not block.
+pub fn socket(family: Family, protocol: Protocol) -> io::Result<Socket> {
+    let kind = match protocol {
+        Protocol::Tcp => Type::STREAM,
+        Protocol::Udp => Type::DGRAM,
+    };
+    Socket::new(family.pick(Domain::IPV4, Domain::IPV6), kind.nonblocking(), None)
+}
+
+/// Lets a socket use an address that the node does not have.
+pub fn set_transparent(socket: &Socket, family: Family) -> io::Result<()> {
+    match family {
+        Family::V4 => socket.set_ip_transparent_v4(true),
+        Family::V6 => socket.set_ip_transparent_v6(true),
+    }
+}
+
+/// Whether the kernel was built and booted with this family.
+pub fn has_family(family: Family) -> bool {
+    !socket(family, Protocol::Udp).is_err_and(|error| error.raw_os_error() == Some(libc::EAFNOSUPPORT))
+}
+
+/// Milliseconds on the monotonic clock; never 0.
+pub fn now_millis() -> u64 {
+    now_micros() / 1000 + 1
+}
+
+pub fn now_micros() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}

@@ -1,0 +1,173 @@
+//! The calls that have no safe binding. This is the only file with `unsafe` code.
+
+use std::io;
+use std::mem::{size_of, size_of_val, zeroed};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use libc::c_int;
+use socket2::{SockAddr, SockAddrStorage};
+
+use crate::model::Family;
+
+/// Not in libc for Linux; the same on x86 and Arm.
+const SIOCATMARK: u32 = 0x8905;
+/// `IPT_SO_GET_INFO`, and its IPv6 twin.
+const XTABLES_GET_INFO: c_int = 64;
+
+fn checked(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn enable(fd: BorrowedFd<'_>, level: c_int, option: c_int) -> io::Result<()> {
+    let on: c_int = 1;
+    // SAFETY: the pointer and the length describe `on`, which the kernel only reads.
+    let result =
+        unsafe { libc::setsockopt(fd.as_raw_fd(), level, option, (&raw const on).cast(), size_of_val(&on) as _) };
+    checked(result as isize).map(drop)
+}
+
+fn read_option(fd: BorrowedFd<'_>, level: c_int, option: c_int, value: &mut [u8]) -> io::Result<()> {
+    let mut length = value.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `value`.
+    let result = unsafe { libc::getsockopt(fd.as_raw_fd(), level, option, value.as_mut_ptr().cast(), &mut length) };
+    checked(result as isize).map(drop)
+}
+
+fn read_ioctl(fd: BorrowedFd<'_>, request: u32) -> io::Result<c_int> {
+    let mut value: c_int = 0;
+    // SAFETY: both requests that this file makes write one int.
+    checked(unsafe { libc::ioctl(fd.as_raw_fd(), request as _, &mut value) } as isize)?;
+    Ok(value)
+}
+
+/// Whether the next byte to read is urgent data.
+pub fn at_urgent_mark(fd: BorrowedFd<'_>) -> io::Result<bool> {
+    Ok(read_ioctl(fd, SIOCATMARK)? != 0)
+}
+
+/// What has been written and would be lost if the socket were reset now.
+pub fn unacknowledged_bytes(fd: BorrowedFd<'_>) -> io::Result<u32> {
+    Ok(read_ioctl(fd, libc::TIOCOUTQ as _)?.unsigned_abs())
+}
+
+/// Puts off the choice of a source port until `connect`, which may give one port to many backends.
+pub fn share_source_ports(fd: BorrowedFd<'_>) -> io::Result<()> {
+    enable(fd, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
+}
+
+pub struct TcpProgress {
+    /// Retransmissions or probes in a row that the peer has not answered.
+    pub unanswered: u8,
+    pub silent_for: Duration,
+}
+
+pub fn tcp_progress(fd: BorrowedFd<'_>) -> io::Result<TcpProgress> {
+    // The start of `struct tcp_info`: retransmits at 2, probes at 3, last_ack_recv at 56.
+    let mut info = [0; 60];
+    read_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info)?;
+    let silent = u32::from_ne_bytes([info[56], info[57], info[58], info[59]]);
+    Ok(TcpProgress { unanswered: info[2].max(info[3]), silent_for: Duration::from_millis(silent.into()) })
+}
+
+/// The offsets, rule count and size of a legacy iptables table, which change when its rules do. `fd` is any socket
+/// of the family.
+pub fn legacy_table_size(fd: BorrowedFd<'_>, family: Family, table: &str) -> io::Result<[u8; 84]> {
+    let mut info = [0; 84];
+    info.iter_mut().zip(table.bytes().take(31)).for_each(|(slot, byte)| *slot = byte);
+    read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), XTABLES_GET_INFO, &mut info)?;
+    Ok(info)
+}
+
+pub fn enable_packet_info(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> {
+    match family {
+        Family::V4 => enable(fd, libc::IPPROTO_IP, libc::IP_PKTINFO),
+        Family::V6 => enable(fd, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+    }
+}
+
+pub struct Datagram {
+    pub length: usize,
+    pub client: SocketAddr,
+    /// The address that it was sent to, if the socket reports packet info.
+    pub local: Option<IpAddr>,
+    /// Sent to a broadcast or multicast address.
+    pub to_many: bool,
+}
+
+/// Room for one control message of either family, aligned for its header.
+type Control = [usize; 64 / size_of::<usize>()];
+
+pub fn receive_datagram(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<Datagram> {
+    let (mut control, mut name): (Control, _) = (Default::default(), SockAddrStorage::zeroed());
+    let mut part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: all zeros are a valid msghdr.
+    let mut header: libc::msghdr = unsafe { zeroed() };
+    (header.msg_namelen, header.msg_name) = (name.size_of(), (&raw mut name).cast());
+    (header.msg_iov, header.msg_iovlen) = (&mut part, 1);
+    (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of::<Control>() as _);
+    // SAFETY: each pointer in `header` is to a live buffer of the length given beside it.
+    let length = checked(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut header, 0) })?;
+    // SAFETY: the kernel has written an address of that length.
+    let client = unsafe { SockAddr::new(name, header.msg_namelen) }.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+    // SAFETY: a first header lies within `control`, which has room for either kind of data after it.
+    let (local, to_many) = unsafe {
+        match libc::CMSG_FIRSTHDR(&header).as_ref().map(|message| (message.cmsg_level, message.cmsg_type)) {
+            Some((libc::IPPROTO_IP, libc::IP_PKTINFO)) => {
+                let info = libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::in_pktinfo>().read_unaligned();
+                let (asked, own) = (info.ipi_addr.s_addr, info.ipi_spec_dst.s_addr);
+                (Some(Ipv4Addr::from(asked.to_ne_bytes()).into()), own != 0 && own != asked)
+            }
+            Some((libc::IPPROTO_IPV6, libc::IPV6_PKTINFO)) => {
+                let info = libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::in6_pktinfo>().read_unaligned();
+                let asked = Ipv6Addr::from(info.ipi6_addr.s6_addr);
+                (Some(asked.into()), asked.is_multicast())
+            }
+            _ => (None, false),
+        }
+    };
+    Ok(Datagram { length, client, local, to_many })
+}
+
+pub fn send_datagram(fd: BorrowedFd<'_>, data: &[u8], from: Option<IpAddr>, to: SocketAddr) -> io::Result<()> {
+    let (mut control, name): (Control, _) = (Default::default(), SockAddr::from(to));
+    let mut part = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
+    // SAFETY: all zeros are a valid msghdr.
+    let mut header: libc::msghdr = unsafe { zeroed() };
+    (header.msg_name, header.msg_namelen) = (name.as_ptr().cast_mut().cast(), name.len());
+    (header.msg_iov, header.msg_iovlen) = (&mut part, 1);
+    header.msg_controllen = match from {
+        None => 0,
+        Some(IpAddr::V4(ip)) => {
+            let (ipi_spec_dst, ipi_addr) =
+                (libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) }, libc::in_addr { s_addr: 0 });
+            put(
+                &mut control,
+                libc::IPPROTO_IP,
+                libc::IP_PKTINFO,
+                libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr },
+            )
+        }
+        Some(IpAddr::V6(ip)) => {
+            let info = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
+            put(&mut control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
+        }
+    } as _;
+    header.msg_control = control.as_mut_ptr().cast();
+    // SAFETY: each pointer in `header` is to a live buffer of the length given beside it, which the kernel only reads.
+    checked(unsafe { libc::sendmsg(fd.as_raw_fd(), &header, 0) }).map(drop)
+}
+
+/// Writes one control message and returns the space that it takes.
+fn put<T>(control: &mut Control, level: c_int, kind: c_int, data: T) -> u32 {
+    const { assert!(size_of::<libc::cmsghdr>() + size_of::<T>() + size_of::<usize>() <= size_of::<Control>()) };
+    let message = control.as_mut_ptr().cast::<libc::cmsghdr>();
+    // SAFETY: `control` is aligned for a header, and the assertion shows that the header and the data fit.
+    unsafe {
+        ((*message).cmsg_level, (*message).cmsg_type) = (level, kind);
+        (*message).cmsg_len = libc::CMSG_LEN(size_of::<T>() as u32) as _;
+        libc::CMSG_DATA(message).cast::<T>().write_unaligned(data);
+        libc::CMSG_SPACE(size_of::<T>() as u32)
+    }
+}
