@@ -1,17 +1,189 @@
-//! Wires the parts: start, apply changes, stop.
+//! Wires the parts: start, apply changes, hand over, stop.
 
+mod proxy;
+mod proxy_ports;
+mod services;
+mod world;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::spawn_blocking;
+
+use proxy::{Outcome, Proxy};
+use world::World;
+
+use crate::admin::{self, Admin};
 use crate::config::Settings;
+use crate::handover::{self, Claim, Predecessor, StateDir};
+use crate::intercept::{self, Engine, tuning};
+use crate::source::{api, manifests};
+use crate::{stats, sys};
+
+/// How often a process that has handed over looks whether its successor is still there.
+const STANDBY_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
-#[error("this build has no proxy yet")]
-pub struct Error;
+pub enum Error {
+    #[error(transparent)]
+    Api(#[from] api::Error),
+    #[error(transparent)]
+    Manifests(#[from] manifests::Error),
+    #[error(transparent)]
+    Intercept(#[from] intercept::Error),
+    #[error(transparent)]
+    Admin(#[from] admin::BindError),
+    #[error("cannot take over from the running kube-splice, which goes on serving: {0}")]
+    Handover(#[from] handover::Error),
+    #[error("cannot get the threads or files to start: {0}")]
+    Start(#[from] io::Error),
+}
 
-pub fn run(_: Settings) -> Result<(), Error> {
-    Err(Error)
+/// Serves until SIGTERM or SIGINT.
+pub fn run(settings: Settings) -> Result<(), Error> {
+    settings.ready_file.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    sys::process::raise_file_limit();
+    // While there is one thread, this costs nothing.
+    sys::process::grow_file_table(32 << 10);
+    settings.oom_score_adj.into_iter().for_each(tuning::set_oom_score);
+    stats::node::install();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(live(&settings));
+    runtime.shutdown_background();
+    result
 }
 
 pub fn cleanup() -> Result<(), Error> {
-    Err(Error)
+    intercept::cleanup()?;
+    tracing::info!("kube-splice has nothing left in the kernel");
+    Ok(())
 }
 
-pub fn init_only(_: &Settings) {}
+pub fn init_only(settings: &Settings) {
+    tuning::apply_conntrack(&settings.conntrack);
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Runs blocking work without holding up health checks and watches.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    spawn_blocking(work).await.map_err(io::Error::other)
+}
+
+async fn live(settings: &Settings) -> Result<(), Error> {
+    let mut signals = Signals::new()?;
+    let mut world = World::start(settings).await?;
+    let mut state_dir = StateDir::open(&settings.state_dir).inspect_err(|error| without_state(settings, error)).ok();
+    let mut lock = None;
+    loop {
+        let proxy = tokio::select! {
+            proxy = begin(settings, &mut world, &mut state_dir, lock.take()) => proxy?,
+            () = signals.next() => return Ok(()),
+        };
+        if proxy.serve(&mut world, &mut signals, state_dir.as_ref()).await? == Outcome::Stopped {
+            return Ok(());
+        }
+        // Exiting would make the kubelet start us again, and we would take everything back.
+        while lock.is_none() {
+            tokio::select! {
+                () = signals.next() => return Ok(()),
+                () = world.follow_for(STANDBY_POLL) => {}
+            }
+            if let Some(Ok(Claim::Ours(ours))) = state_dir.as_ref().map(StateDir::claim) {
+                tracing::warn!("our successor has gone; serving again");
+                lock = Some(ours);
+            }
+        }
+    }
+}
+
+fn without_state(settings: &Settings, cause: &dyn std::fmt::Display) {
+    tracing::warn!(
+        "cannot use {}: {cause}; upgrades will end open connections, and explain and top can't reach this process",
+        settings.state_dir.display()
+    );
+}
+
+/// Becomes the node's proxy: afresh if there is none, or else by taking over from it.
+async fn begin<'a>(
+    settings: &'a Settings,
+    world: &mut World,
+    state_dir: &mut Option<StateDir>,
+    mut lock: Option<OwnedFd>,
+) -> Result<Proxy<'a>, Error> {
+    let (mut admin, mut engine, mut waiting_since) = (None, None::<Engine>, Some(Instant::now()));
+    loop {
+        if lock.is_none() {
+            match state_dir.as_ref().map(StateDir::claim) {
+                Some(Ok(Claim::Ours(ours))) => lock = Some(ours),
+                Some(Err(error)) => {
+                    without_state(settings, &error);
+                    *state_dir = None;
+                }
+                Some(Ok(Claim::Taken)) | None => {}
+            }
+        }
+        let owner = state_dir.as_ref().filter(|_| lock.is_none());
+        if owner.is_none() {
+            // Liveness probes pass while the API server is away.
+            let admin = admin.get_or_insert_with(|| Admin::new(settings, world.admin.clone(), Default::default()));
+            proxy::report(settings, admin.reconcile(&world.host))?;
+        }
+        let choice = settings.intercept;
+        let chosen = match engine.take() {
+            Some(engine) => engine,
+            None => off_thread(move || intercept::choose(choice)).await??,
+        };
+        if !world.table.is_complete() {
+            engine = Some(chosen);
+            world.follow_until_complete(Duration::from_secs(1)).await;
+            waiting_since = Some(Instant::now());
+            continue;
+        }
+        let (Some(owner), None) = (owner, &admin) else {
+            let admin = admin.unwrap_or_else(|| Admin::new(settings, world.admin.clone(), Default::default()));
+            return Proxy::afresh(settings, world, chosen, admin, lock);
+        };
+        let offer = match owner.call_owner() {
+            Ok(stream) => off_thread(|| Predecessor::ask(stream)).await?,
+            Err(error) => Err(error.into()),
+        };
+        let taken = match offer {
+            Ok(offer) => Proxy::succeeding(settings, world, chosen, offer),
+            Err(error) => {
+                engine = Some(chosen);
+                Err(error.into())
+            }
+        };
+        match taken {
+            Err(Error::Handover(error @ handover::Error::OtherNetwork)) => {
+                without_state(settings, &format!("another kube-splice has it, but {error}"));
+                *state_dir = None;
+            }
+            // The owner may be starting, stopping or busy with another successor.
+            Err(Error::Handover(handover::Error::Io(error))) => {
+                if waiting_since.take_if(|since| since.elapsed() > Duration::from_secs(5)).is_some() {
+                    tracing::warn!("another kube-splice runs here and does not hand over ({error}); still trying");
+                }
+                world.follow_for(STANDBY_POLL).await;
+            }
+            taken => return taken,
+        }
+    }
+}

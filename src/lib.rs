@@ -1,9 +1,13 @@
 //! A userspace TCP/UDP Service proxy for Kubernetes. `ARCHITECTURE.md` is the map.
 
+mod admin;
 mod balance;
 mod cli;
 mod config;
 mod daemon;
+mod dataplane;
+mod handover;
+mod intercept;
 mod model;
 mod routing;
 mod source;

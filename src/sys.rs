@@ -6,8 +6,8 @@ pub mod process;
 mod raw;
 mod source_filter;
 
-pub use raw::{Datagram, TcpProgress, at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
-pub use raw::{enable_packet_info, share_source_ports, tcp_progress, unacknowledged_bytes};
+pub use raw::{at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
+pub use raw::{enable_packet_info, peer_user, share_source_ports, tcp_progress, unacknowledged_bytes};
 pub use source_filter::source_filter;
 
 use std::io;

@@ -6,9 +6,10 @@ pub mod route;
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -51,12 +52,21 @@ impl Netlink {
     }
 
     /// Sends `request` and gives `each` the body of every answer.
-    fn ask(&mut self, mut request: Message, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    fn ask(&mut self, request: Message, each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.ask_all([request], each)
+    }
+
+    /// The same for messages that go together, of which only one asks for an answer.
+    fn ask_all(&mut self, requests: impl IntoIterator<Item = Message>, mut each: impl FnMut(&[u8])) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let length = request.0.len() as u32;
-        request.0[..4].copy_from_slice(&length.to_ne_bytes());
-        request.0[8..12].copy_from_slice(&self.sequence.to_ne_bytes());
-        net::send(&self.socket, &request.0, SendFlags::empty())?;
+        let mut bytes = Vec::new();
+        for Message(mut request) in requests {
+            let length = request.len() as u32;
+            request[..4].copy_from_slice(&length.to_ne_bytes());
+            request[8..12].copy_from_slice(&self.sequence.to_ne_bytes());
+            bytes.append(&mut request);
+        }
+        net::send(&self.socket, &bytes, SendFlags::empty())?;
         loop {
             let (received, _) = retry_on_intr(|| net::recv(&self.socket, &mut self.buffer[..], RecvFlags::empty()))?;
             let mut rest = &self.buffer[..received];
@@ -97,11 +107,11 @@ impl Notifications {
         }
         any
     }
-}
 
-impl AsFd for Notifications {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+    pub fn wait(&self) {
+        while !self.take() {
+            let _ = poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None);
+        }
     }
 }
 

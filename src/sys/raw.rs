@@ -57,6 +57,13 @@ pub fn share_source_ports(fd: BorrowedFd<'_>) -> io::Result<()> {
     enable(fd, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
 }
 
+/// The user at the other end of a Unix socket. rustix's call needs a process id, and a peer in another pod has none.
+pub fn peer_user(fd: BorrowedFd<'_>) -> io::Result<u32> {
+    let mut credentials = [0; size_of::<libc::ucred>()];
+    read_option(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut credentials)?;
+    Ok(u32::from_ne_bytes([credentials[4], credentials[5], credentials[6], credentials[7]]))
+}
+
 pub struct TcpProgress {
     /// Retransmissions or probes in a row that the peer has not answered.
     pub unanswered: u8,

@@ -1,4 +1,4 @@
-//! Reads nf_tables. Changes go through the `nft` program, but it is slow to poll, and its versions crash on listing
+//! Reads and deletes in nf_tables. Rules are written through the `nft` program, but it is slow to poll, and its versions crash on listing
 //! each other's rules.
 
 use std::io;
@@ -8,8 +8,10 @@ use crate::model::Family;
 
 const SUBSYSTEM: u16 = 10;
 const GET_TABLE: u16 = 1;
+const DELETE_TABLE: u16 = 2;
 const GET_CHAIN: u16 = 4;
 const GET_RULE: u16 = 7;
+const DELETE_RULE: u16 = 8;
 const GET_ELEMENTS: u16 = 13;
 const GET_GENERATION: u16 = 16;
 const HEADER: usize = 4;
@@ -49,6 +51,7 @@ pub struct Rule {
     pub chain: String,
     pub handle: u64,
     pub comment: String,
+    pub jumps_to: Option<String>,
 }
 
 /// Goes up by one with every transaction on any table.
@@ -96,7 +99,12 @@ pub fn rules(netlink: &mut Netlink, table: &Table, chain: Option<&str>) -> io::R
     let parse = |body: &[u8]| {
         // User data is a list of type, length and value; type 0 is the comment, which `nft` writes first.
         let comment = find(body, HEADER, &[7]).filter(|data| data.first() == Some(&0)).and_then(|data| data.get(2..));
+        let mut expressions =
+            attributes(find(body, HEADER, &[4]).unwrap_or_default()).map(|(_, expression)| expression);
+        let verdict =
+            expressions.find(|expression| find(expression, 0, &[1]).is_some_and(|name| text(name) == "immediate"));
         Some(Rule {
+            jumps_to: verdict.and_then(|verdict| find(verdict, 0, &[2, 2, 2, 2])).map(text),
             chain: text(find(body, HEADER, &[2])?),
             handle: u64::from_be_bytes(*find(body, HEADER, &[3])?.first_chunk()?),
             comment: comment.map(text).unwrap_or_default(),
@@ -115,4 +123,18 @@ pub fn elements(netlink: &mut Netlink, table: &Table, set: &str, mut each: impl 
             each(find(element, 0, &[1, 1]).unwrap_or_default(), find(element, 0, &[2, 1]).unwrap_or_default());
         }
     })
+}
+
+pub fn delete_table(netlink: &mut Netlink, table: &Table) -> io::Result<()> {
+    transact(netlink, table.request(DELETE_TABLE, ACK))
+}
+
+pub fn delete_rule(netlink: &mut Netlink, table: &Table, rule: &Rule) -> io::Result<()> {
+    transact(netlink, table.request(DELETE_RULE, ACK).with_text(2, &rule.chain).with(3, &rule.handle.to_be_bytes()))
+}
+
+fn transact(netlink: &mut Netlink, change: Message) -> io::Result<()> {
+    let [begin, end] = [libc::NFNL_MSG_BATCH_BEGIN, libc::NFNL_MSG_BATCH_END]
+        .map(|kind| Message::new(kind as u16, 0, &[0, 0, 0, SUBSYSTEM as u8]));
+    netlink.ask_all([begin, change, end], |_| {})
 }

@@ -1,0 +1,352 @@
+//! The time during which this process is the node's proxy.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver, UnboundedSender};
+
+use super::proxy_ports::ProxyPorts;
+use super::services::Services;
+use super::world::World;
+use super::{Error, Signals, off_thread, without_state};
+use crate::admin::{Admin, BindError};
+use crate::config::Settings;
+use crate::dataplane::{Abilities, Dataplane, Options};
+use crate::handover::{Offer, StateDir, Successor};
+use crate::intercept::{self, Engine, Report, Running, tuning};
+use crate::model::{Family, Way};
+use crate::routing::Changes;
+use crate::stats;
+
+const TICK: Duration = Duration::from_secs(1);
+const DRAIN_POLL: Duration = Duration::from_millis(50);
+/// While the rules keep failing, changes past this many are not timed.
+const MOST_PENDING: usize = 1024;
+
+#[derive(PartialEq, Eq)]
+pub enum Outcome {
+    Stopped,
+    HandedOver,
+}
+
+/// A batch of changes whose rules have yet to be written.
+struct Pending {
+    sequence: u64,
+    started: Instant,
+    triggers: Vec<(Family, SystemTime)>,
+}
+
+pub struct Proxy<'a> {
+    settings: &'a Settings,
+    pub(super) services: Services,
+    admin: Admin,
+    pub(super) rules: Running,
+    pub(super) rule_error: Option<String>,
+    reports: (UnboundedSender<Report>, UnboundedReceiver<Report>),
+    pending: VecDeque<Pending>,
+    lock: Option<OwnedFd>,
+    is_ready: bool,
+    started: SystemTime,
+}
+
+/// Logs listeners that could not be opened, unless `bindAddressHardFail` makes that fatal.
+pub fn report(settings: &Settings, errors: Vec<BindError>) -> Result<(), Error> {
+    for error in errors {
+        if error.is_configured && settings.bind_hard_fail {
+            return Err(error.into());
+        }
+        tracing::warn!("{error}; retrying");
+    }
+    Ok(())
+}
+
+fn services(settings: &Settings, world: &World, engine: &mut Engine) -> io::Result<Services> {
+    let capabilities = engine.capabilities().clone();
+    let redirects = capabilities.way != Way::Direct;
+    let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
+    if preserve_client_ip && capabilities.keep_source.is_empty() {
+        tracing::warn!(
+            "--preserve-client-ip has no effect: it takes connection marks and policy routing, which {} does not have here",
+            capabilities.way
+        );
+    }
+    let abilities =
+        Abilities { redirects, bypass: capabilities.bypass.clone(), keep_source: capabilities.keep_source.clone() };
+    let dataplane = Dataplane::start(
+        Options { workers, splice, udp_idle_timeout, preserve_client_ip },
+        abilities,
+        world.registry.clone(),
+    )?;
+    let translated = redirects.then(intercept::translated_ports).unwrap_or_default();
+    let ports = ProxyPorts::new(settings.proxy_ports.clone(), engine.inherit(), translated);
+    Ok(Services::new(dataplane, capabilities, ports, world.host.clone(), preserve_client_ip))
+}
+
+fn start_rules(settings: &Settings, engine: Engine, reports: &UnboundedSender<Report>) -> io::Result<Running> {
+    let reports = reports.clone();
+    engine.start(settings.sync_period, move |report| drop(reports.send(report)))
+}
+
+impl<'a> Proxy<'a> {
+    pub fn afresh(
+        settings: &'a Settings,
+        world: &mut World,
+        mut engine: Engine,
+        admin: Admin,
+        lock: Option<OwnedFd>,
+    ) -> Result<Self, Error> {
+        world.take_changes();
+        let services = services(settings, world, &mut engine)?;
+        Self::new(settings, services, engine, admin, lock)
+    }
+
+    pub fn succeeding(
+        settings: &'a Settings,
+        world: &mut World,
+        mut engine: Engine,
+        mut offer: Offer,
+    ) -> Result<Self, Error> {
+        world.take_changes();
+        let mut services = services(settings, world, &mut engine)?;
+        let paused = services.dataplane.pause();
+        if let Err(error) = services.adopt(&world.table.ports().cloned().collect::<Vec<_>>(), &mut offer.listeners) {
+            paused.abandon();
+            return Err(error.into());
+        }
+        let count = offer.predecessor.take(&mut services.dataplane, paused)?;
+        tracing::info!("took over from the running kube-splice, with {count} connections and flows");
+        stats::node::handover("received");
+        Self::new(settings, services, engine, Admin::new(settings, world.admin.clone(), offer.admin), Some(offer.lock))
+    }
+
+    fn new(
+        settings: &'a Settings,
+        services: Services,
+        engine: Engine,
+        admin: Admin,
+        lock: Option<OwnedFd>,
+    ) -> Result<Self, Error> {
+        stats::node::intercepting(services.capabilities.way, &services.capabilities.families);
+        let reports = mpsc::unbounded_channel();
+        let rules = start_rules(settings, engine, &reports.0)?;
+        let (pending, started) = (VecDeque::new(), SystemTime::now());
+        Ok(Self {
+            settings,
+            services,
+            admin,
+            rules,
+            rule_error: None,
+            reports,
+            pending,
+            lock,
+            is_ready: false,
+            started,
+        })
+    }
+
+    pub async fn serve(
+        mut self,
+        world: &mut World,
+        signals: &mut Signals,
+        state_dir: Option<&StateDir>,
+    ) -> Result<Outcome, Error> {
+        world.admin.health().families.clone_from(&self.services.capabilities.families);
+        self.sync(world, Changes::default(), true)?;
+        let mut successors = await_successors(self.settings, state_dir);
+        let (mut tick, mut deadline) = (tokio::time::interval(TICK), None);
+        tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                () = world.next() => {
+                    let changes = world.take_changes();
+                    self.sync(world, changes, false)?;
+                }
+                Some(report) = self.reports.1.recv() => self.on_report(world, report)?,
+                _ = tick.tick() => self.on_tick(world)?,
+                Some(successor) = successors.recv() => match self.hand_over(successor).await? {
+                    Some(proxy) => self = proxy,
+                    None => return Ok(if deadline.is_some() { Outcome::Stopped } else { Outcome::HandedOver }),
+                },
+                () = signals.next() => deadline = Some(self.begin_drain(world, deadline.is_some())),
+                () = tokio::time::sleep(DRAIN_POLL), if deadline.is_some() => {}
+            }
+            let open = self.services.dataplane.open_connections();
+            if deadline.is_some_and(|deadline| open == 0 || Instant::now() >= deadline) {
+                self.services.dataplane.pause().reset_all();
+                tracing::info!("stopped, with {open} connections reset; the rules stay in place");
+                return Ok(Outcome::Stopped);
+            }
+        }
+    }
+
+    /// New clients are still served, as nobody else would. A second signal ends the wait.
+    fn begin_drain(&self, world: &World, again: bool) -> Instant {
+        let time = if again { Duration::ZERO } else { self.settings.shutdown_timeout };
+        tracing::info!(
+            "stopping: waiting up to {time:?} for {} open connections",
+            self.services.dataplane.open_connections()
+        );
+        world.admin.health().draining = true;
+        Instant::now() + time
+    }
+
+    fn sync(&mut self, world: &World, mut changes: Changes, everything: bool) -> Result<(), Error> {
+        let started = Instant::now();
+        let host_changed = self.services.set_host(&world.host);
+        if everything || (host_changed && self.services.capabilities.way == Way::Direct) {
+            changes.ports = world.table.ports().cloned().collect();
+            changes.ports.sort_by(|a, b| a.key.cmp(&b.key));
+        }
+        self.services.apply(&changes.ports, &changes.removed);
+        if everything || host_changed || !changes.health_checks.is_empty() {
+            let errors = self.admin.reconcile(&world.host);
+            report(self.settings, errors)?;
+            self.services.set_health_ports(world.admin.health_ports());
+        }
+        changes.triggers.retain(|(_, time)| *time >= self.started);
+        stats::node::queued(&self.services.capabilities.families);
+        if !self.flush(world, started, &mut changes.triggers) && self.pending.is_empty() {
+            stats::node::synced(&self.services.capabilities.families, started.elapsed(), &changes.triggers);
+            if self.rule_error.is_none() {
+                world.admin.health().updated(None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the changes of rules that have piled up, and returns whether there were any.
+    fn flush(&mut self, world: &World, started: Instant, triggers: &mut Vec<(Family, SystemTime)>) -> bool {
+        let Some(batch) = self.services.take_batch() else { return false };
+        if self.pending.len() < MOST_PENDING {
+            self.pending.push_back(Pending { sequence: batch.sequence, started, triggers: std::mem::take(triggers) });
+        }
+        world.admin.health().waiting_since.get_or_insert(started);
+        self.rules.apply(batch);
+        true
+    }
+
+    fn on_report(&mut self, world: &World, report: Report) -> Result<(), Error> {
+        match report {
+            Report::Swept(sequence, pinned) => {
+                self.services.proxy_ports.swept(sequence, &pinned);
+                self.services.retry();
+                self.flush(world, Instant::now(), &mut Vec::new());
+                return Ok(());
+            }
+            Report::Applied(sequence) => {
+                self.services.applied(sequence);
+                while let Some(done) = self.pending.pop_front_if(|pending| pending.sequence <= sequence) {
+                    stats::node::synced(&self.services.capabilities.families, done.started.elapsed(), &done.triggers);
+                }
+                world.admin.health().updated(self.pending.front().map(|pending| pending.started));
+                self.rule_error = None;
+            }
+            Report::Failed(error) => {
+                world.admin.health().waiting_since.get_or_insert_with(Instant::now);
+                self.rule_error = Some(error);
+            }
+        }
+        // Even after a failure: an earlier process's rules may still lead here.
+        if self.services.open() {
+            self.services.apply(&world.table.ports().cloned().collect::<Vec<_>>(), &[]);
+            self.flush(world, Instant::now(), &mut Vec::new());
+        }
+        if !self.is_ready && self.rule_error.is_none() {
+            self.become_ready(world);
+        }
+        Ok(())
+    }
+
+    fn become_ready(&mut self, world: &World) {
+        self.is_ready = true;
+        tracing::info!("serving {} Service ports on {} workers", world.table.ports().count(), self.settings.workers);
+        if self.services.capabilities.way != Way::Direct {
+            tuning::apply_conntrack(&self.settings.conntrack);
+        }
+        if let Some(path) = &self.settings.ready_file
+            && let Err(error) = std::fs::write(path, "")
+        {
+            tracing::warn!("cannot write --ready-file {}: {error}; readiness probes will fail", path.display());
+        }
+    }
+
+    fn on_tick(&mut self, world: &World) -> Result<(), Error> {
+        self.services.dataplane.refresh_file_limit(self.admin.sockets().len());
+        let (used, limit) = self.services.dataplane.files();
+        stats::node::files(used, limit);
+        stats::node::upkeep();
+        self.services.retry();
+        self.flush(world, Instant::now(), &mut Vec::new());
+        if self.admin.has_failures() {
+            report(self.settings, self.admin.reconcile(&world.host))?;
+        }
+        Ok(())
+    }
+
+    /// Returns itself if the successor failed, and everything goes on as before.
+    async fn hand_over(self, successor: Successor) -> Result<Option<Self>, Error> {
+        let admin: io::Result<Vec<_>> =
+            self.admin.sockets().map(|(address, socket)| Ok((address, socket.try_clone_to_owned()?))).collect();
+        let Self { services, rules, lock, .. } = self;
+        let (result, services, engine, lock) = off_thread(move || {
+            // The successor reads the rules back, so they must hold still.
+            let engine = rules.stop();
+            let held = lock
+                .as_ref()
+                .ok_or_else(|| io::Error::from(io::ErrorKind::NotFound))
+                .and_then(|lock| Ok((lock, admin?)));
+            let result = held
+                .map_err(Into::into)
+                .and_then(|(lock, admin)| successor.give(lock.as_fd(), &services.dataplane, &admin));
+            (result, services, engine, lock)
+        })
+        .await?;
+        match result {
+            Ok(pause) => {
+                tracing::info!(
+                    "handed over to a new process; traffic paused for {pause:.1?}. Standing by until SIGTERM"
+                );
+                stats::node::handover("given");
+                Ok(None)
+            }
+            Err(error) => {
+                handover_failed(&error);
+                let engine = engine.ok_or_else(|| io::Error::other("the thread that writes the rules has died"))?;
+                let rules = start_rules(self.settings, engine, &self.reports.0)?;
+                Ok(Some(Self { services, rules, lock, ..self }))
+            }
+        }
+    }
+}
+
+fn handover_failed(error: &crate::handover::Error) {
+    tracing::warn!("a new process did not take over, and we go on serving: {error}");
+    stats::node::handover("failed");
+}
+
+/// Greets those who call, apart from the main loop, so that one who says nothing holds up nobody.
+fn await_successors(settings: &Settings, state_dir: Option<&StateDir>) -> Receiver<Successor> {
+    let (sender, receiver) = mpsc::channel(1);
+    let listener =
+        state_dir.and_then(|dir| dir.listen_for_successors().inspect_err(|error| without_state(settings, error)).ok());
+    let Some(listener) = listener else { return receiver };
+    tokio::spawn(async move {
+        let mut greetings = tokio::task::JoinSet::new();
+        loop {
+            tokio::select! {
+                () = sender.closed() => return,
+                accepted = listener.accept(), if greetings.len() < 4 => match accepted.and_then(|(stream, _)| stream.into_std()) {
+                    Ok(stream) => drop(greetings.spawn_blocking(|| Successor::greet(stream))),
+                    Err(_) => tokio::time::sleep(DRAIN_POLL).await,
+                },
+                Some(Ok(greeted)) = greetings.join_next() => match greeted {
+                    Ok(successor) => drop(sender.send(successor).await),
+                    Err(error) => handover_failed(&error),
+                },
+            }
+        }
+    });
+    receiver
+}

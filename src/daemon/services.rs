@@ -1,0 +1,315 @@
+//! Brings listeners in line with rows of the routing table, and collects the changes of rules that follow.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::mem::take;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use socket2::Socket;
+
+use super::proxy_ports::ProxyPorts;
+use crate::dataplane::{self, Binding, Dataplane};
+use crate::intercept::{Batch, Capabilities, ProxyPort, Reach, Target};
+use crate::model::{
+    Admission, Capture, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Role, ServicePort, TrafficPolicy,
+    Way,
+};
+use crate::routing::{ListenerPlan, plan_bound, plan_redirected};
+use crate::stats;
+
+pub struct Services {
+    pub dataplane: Dataplane,
+    pub capabilities: Capabilities,
+    pub proxy_ports: ProxyPorts,
+    host: Arc<Host>,
+    /// False until the first rules are in place, which keep old flows and outsiders away from the listeners.
+    open: bool,
+    captures: HashMap<PortKey, Box<[(Capture, Target)]>>,
+    /// Why a port is not served in full. These are tried again.
+    faults: BTreeMap<PortKey, Vec<String>>,
+    logged: HashMap<ObjectName, BTreeSet<String>>,
+    /// Listeners that stay until the batch that leads their traffic elsewhere is in force.
+    lingering: BTreeMap<ListenerId, u64>,
+    /// A worker may not have closed a socket yet whose address is wanted again.
+    closing: bool,
+    health_ports: BTreeSet<u16>,
+    batch: Batch,
+}
+
+impl Services {
+    pub fn new(
+        dataplane: Dataplane,
+        capabilities: Capabilities,
+        proxy_ports: ProxyPorts,
+        host: Arc<Host>,
+        keep_source: bool,
+    ) -> Self {
+        dataplane.set_host(host.clone());
+        Self {
+            dataplane,
+            capabilities,
+            proxy_ports,
+            batch: Batch { sequence: 1, host: Some(host.clone()), keep_source, ..Batch::default() },
+            host,
+            open: false,
+            captures: HashMap::new(),
+            faults: BTreeMap::new(),
+            logged: HashMap::new(),
+            lingering: BTreeMap::new(),
+            closing: false,
+            health_ports: BTreeSet::new(),
+        }
+    }
+
+    pub fn plans(&self, row: &ServicePort) -> Vec<ListenerPlan> {
+        match self.capabilities.way {
+            _ if !self.capabilities.families.contains(&row.key.family) => Vec::new(),
+            Way::Direct => plan_bound(row, &self.host),
+            Way::Nftables | Way::Iptables => plan_redirected(row),
+        }
+    }
+
+    /// Takes on a predecessor's listeners without changing their state. Those not wanted are left in `sockets`.
+    pub fn adopt(&mut self, rows: &[Arc<ServicePort>], sockets: &mut BTreeMap<ListenerId, Socket>) -> io::Result<()> {
+        self.open = true;
+        for row in rows {
+            self.set_row(row);
+            for plan in self.plans(row) {
+                let id = ListenerId { port: row.key.clone(), role: plan.role };
+                if let Some(socket) = sockets.remove(&id) {
+                    self.dataplane.add_listener(&id, socket, plan.admission)?;
+                }
+            }
+            for (_, address) in self.dataplane.listeners(&row.key) {
+                self.proxy_ports.mark_used(proxy_port(&row.key, address));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the listeners were closed until now.
+    pub fn open(&mut self) -> bool {
+        !std::mem::replace(&mut self.open, true)
+    }
+
+    /// Returns whether it has changed.
+    pub fn set_host(&mut self, host: &Arc<Host>) -> bool {
+        if Arc::ptr_eq(host, &self.host) {
+            return false;
+        }
+        self.host = host.clone();
+        self.dataplane.set_host(host.clone());
+        self.batch.host = Some(host.clone());
+        true
+    }
+
+    pub fn apply(&mut self, rows: &[Arc<ServicePort>], removed: &[PortKey]) {
+        removed.iter().for_each(|key| self.remove(key));
+        // All that goes is given up first, as another of these rows may be about to take its address.
+        for row in rows {
+            self.set_row(row);
+            let plans = self.plans(row);
+            for (role, _) in self.dataplane.listeners(&row.key) {
+                let id = ListenerId { port: row.key.clone(), role };
+                match (plans.iter().any(|plan| plan.role == role), role) {
+                    (true, _) => drop(self.lingering.remove(&id)),
+                    (false, Role::Bound(_)) => self.close(&id),
+                    (false, _) => drop(self.lingering.entry(id).or_insert(self.batch.sequence)),
+                }
+            }
+        }
+        rows.iter().for_each(|row| self.serve(row));
+    }
+
+    fn set_row(&mut self, row: &Arc<ServicePort>) {
+        let old = self.dataplane.row(&row.key).cloned();
+        if old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, row)) {
+            old.iter().for_each(|old| count_no_local_endpoints(old, -1.0));
+            count_no_local_endpoints(row, 1.0);
+            self.dataplane.set_port(row.clone());
+        }
+    }
+
+    fn remove(&mut self, key: &PortKey) {
+        self.dataplane.row(key).iter().for_each(|old| count_no_local_endpoints(old, -1.0));
+        for (role, _) in self.dataplane.listeners(key) {
+            self.close(&ListenerId { port: key.clone(), role });
+        }
+        self.dataplane.remove_port(key);
+        self.batch.remove.extend(self.captures.remove(key).iter().flatten().map(|(capture, _)| *capture));
+        self.faults.remove(key);
+        self.logged.remove(&key.service);
+    }
+
+    fn close(&mut self, id: &ListenerId) {
+        let sequence = self.lingering.remove(id).unwrap_or(self.batch.sequence);
+        if let Some(address) = self.address_of(id).filter(|_| !matches!(id.role, Role::Bound(_))) {
+            self.proxy_ports.release(proxy_port(&id.port, address), sequence);
+        }
+        self.dataplane.remove_listener(id);
+        self.closing = true;
+    }
+
+    pub fn address_of(&self, id: &ListenerId) -> Option<SocketAddr> {
+        self.dataplane.listeners(&id.port).into_iter().find(|(role, _)| *role == id.role).map(|(_, address)| address)
+    }
+
+    fn serve(&mut self, row: &ServicePort) {
+        let (mut captures, mut faults) = (Vec::new(), Vec::new());
+        for plan in self.plans(row) {
+            let refuses = self.capabilities.way == Way::Direct && plan.admission.gate == Gate::Refuse;
+            match self.listen(&ListenerId { port: row.key.clone(), role: plan.role }, &plan) {
+                Ok(port) => captures.extend(plan.captures.iter().map(|(kind, capture)| {
+                    (*capture, Target { port, is_cluster_ip: *kind == FrontendKind::ClusterIp, refuses })
+                })),
+                Err(cause) => faults.extend(plan.captures.first().map(|(kind, Capture { address, protocol, .. })| {
+                    format!("{kind} {address}/{protocol} is not served: {cause}")
+                })),
+            }
+        }
+        let old = self.captures.insert(row.key.clone(), captures.as_slice().into()).unwrap_or_default();
+        if *old != *captures {
+            self.batch.remove.extend(old.iter().map(|(capture, _)| *capture));
+            self.batch.set.extend(captures);
+        }
+        for problem in faults.iter().cloned().chain(self.limitations(row)) {
+            if self.logged.entry(row.key.service.clone()).or_default().insert(problem.clone()) {
+                tracing::warn!("Service {}: {problem}", row.key.service);
+            }
+        }
+        self.faults.remove(&row.key);
+        self.faults.extend((!faults.is_empty()).then(|| (row.key.clone(), faults)));
+    }
+
+    /// Opens the listener if need be, sets its gate, and returns its port.
+    fn listen(&mut self, id: &ListenerId, plan: &ListenerPlan) -> Result<u16, String> {
+        let port = match (self.address_of(id), id.role) {
+            (Some(address), _) => address.port(),
+            (None, Role::Bound(address)) if !self.can_reach(plan, address) => {
+                return Err(match self.capabilities.reach {
+                    Reach::None => {
+                        "the node does not have the address, and we may not add routes; run with CAP_NET_ADMIN"
+                    }
+                    _ => "this kernel could only take the address with all its ports, which are not ours",
+                }
+                .into());
+            }
+            // A closed port refuses by itself, and a host-network pod may need it in order to become ready.
+            (None, Role::Bound(address)) if plan.admission.gate == Gate::Refuse => return Ok(address.port()),
+            (None, _) => {
+                let (port, socket) = self.bind(id, plan)?;
+                let shut = Admission { gate: Gate::Only([].into()), ..plan.admission.clone() };
+                let admission = if self.open { plan.admission.clone() } else { shut };
+                self.dataplane.add_listener(id, socket, admission).map_err(|error| error.to_string())?;
+                port
+            }
+        };
+        if self.open
+            && let Err(error) = self.dataplane.admit(id, plan.admission.clone())
+        {
+            self.close(id);
+            return Err(format!("cannot listen on port {port}: {error}"));
+        }
+        Ok(port)
+    }
+
+    fn can_reach(&self, plan: &ListenerPlan, address: SocketAddr) -> bool {
+        self.host.owns(address.ip())
+            || match self.capabilities.reach {
+                Reach::Ports => true,
+                Reach::WholeClusterIps => plan.captures.iter().all(|(kind, _)| *kind == FrontendKind::ClusterIp),
+                Reach::None => false,
+            }
+    }
+
+    fn bind(&mut self, id: &ListenerId, plan: &ListenerPlan) -> Result<(u16, Socket), String> {
+        if !self.dataplane.has_room_for_listener() {
+            return Err("no file is left for its listener; raise the limit on open files".into());
+        }
+        let protocol = id.port.protocol;
+        let Role::Bound(address) = id.role else {
+            let ip = id.port.family.unspecified();
+            let bind = |port| dataplane::bind(Binding { protocol, address: (ip, port).into(), transparent: false });
+            return self.proxy_ports.take(plan, bind).map_err(|error| error.to_string());
+        };
+        if take(&mut self.closing) {
+            drop(self.dataplane.pause());
+        }
+        let binding = Binding { protocol, address, transparent: !self.host.owns(address.ip()) };
+        dataplane::bind(binding).map(|socket| (address.port(), socket)).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => format!(
+                "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one address, or give the Service another port",
+                protocol.keyword(),
+                address.port()
+            ),
+            _ => error.to_string(),
+        })
+    }
+
+    /// What this Service asks for that the way in use can't give.
+    fn limitations(&self, row: &ServicePort) -> Vec<String> {
+        let Capabilities { way, families, keep_source, .. } = &self.capabilities;
+        let family = row.key.family;
+        if !families.contains(&family) {
+            return vec![format!(
+                "its {family} addresses are not served: {way} does not work for {family} on this node"
+            )];
+        }
+        let is_local = row.policies.external == TrafficPolicy::Local
+            && row.frontends.iter().any(|f| f.kind != FrontendKind::ClusterIp);
+        let mut found = Vec::new();
+        if is_local && !keep_source.contains(&family) {
+            found.push(format!(
+                "despite externalTrafficPolicy: Local, backends see the node's address: keeping the client's takes connection \
+                 marks and policy routing, which {way} does not have here"
+            ));
+        }
+        if is_local && *way == Way::Direct && self.host.pod_interface.is_some() {
+            found.push("direct can't tell pods by their interface, and goes by the pod CIDRs instead".into());
+        }
+        found
+    }
+
+    /// Everything that keeps a port from being served as its Service asks.
+    pub fn problems(&self, row: &ServicePort) -> Vec<String> {
+        self.faults.get(&row.key).into_iter().flatten().cloned().chain(self.limitations(row)).collect()
+    }
+
+    pub fn retry(&mut self) {
+        let rows: Vec<_> = self.faults.keys().filter_map(|key| self.dataplane.row(key).cloned()).collect();
+        self.apply(&rows, &[]);
+    }
+
+    pub fn set_health_ports(&mut self, ports: BTreeSet<u16>) {
+        if ports != self.health_ports {
+            self.health_ports.clone_from(&ports);
+            self.batch.health_ports = Some(ports);
+        }
+    }
+
+    pub fn take_batch(&mut self) -> Option<Batch> {
+        let next = Batch { sequence: self.batch.sequence + 1, ..Batch::default() };
+        (!self.batch.is_empty()).then(|| std::mem::replace(&mut self.batch, next))
+    }
+
+    pub fn applied(&mut self, sequence: u64) {
+        let done: Vec<_> =
+            self.lingering.iter().filter(|(_, since)| **since <= sequence).map(|(id, _)| id.clone()).collect();
+        done.iter().for_each(|id| self.close(id));
+    }
+}
+
+fn proxy_port(key: &PortKey, address: SocketAddr) -> ProxyPort {
+    ProxyPort { family: key.family, protocol: key.protocol, port: address.port() }
+}
+
+fn count_no_local_endpoints(row: &ServicePort, change: f64) {
+    if row.has_endpoints(TrafficPolicy::Cluster) && !row.has_endpoints(TrafficPolicy::Local) {
+        for (name, policy) in [("internal", row.policies.internal), ("external", row.policies.external)] {
+            if policy == TrafficPolicy::Local {
+                stats::node::no_local_endpoints(name, row.key.family, change);
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! What we know of the cluster and of this node. It is kept current whether or not this process is the one serving.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::sync::mpsc::{self, Receiver};
+
+use super::Error;
+use crate::admin;
+use crate::config::{Settings, Source};
+use crate::model::{Address, Family, Host, Node};
+use crate::routing::{Changes, Event, HostRules, Table};
+use crate::source::{api, manifests};
+use crate::stats::{self, Registry};
+use crate::sys::netlink::{Netlink, Notifications, route};
+
+/// A source that gets this far ahead waits.
+const QUEUED_EVENTS: usize = 1024;
+
+pub struct World {
+    pub table: Table,
+    pub host: Arc<Host>,
+    pub admin: Arc<admin::State>,
+    pub registry: Arc<Registry>,
+    rules: HostRules,
+    node_ip: Option<IpAddr>,
+    events: Receiver<Event>,
+    addresses: Vec<Address>,
+    address_changes: Arc<Notify>,
+}
+
+fn watch_addresses(changed: Arc<Notify>) -> std::io::Result<()> {
+    let notifications = Notifications::of_addresses()?;
+    let relay = move || {
+        loop {
+            notifications.wait();
+            changed.notify_one();
+        }
+    };
+    std::thread::Builder::new().name("addresses".into()).spawn(relay).map(drop)
+}
+
+impl World {
+    pub async fn start(settings: &Settings) -> Result<Self, Error> {
+        let (sender, events) = mpsc::channel(QUEUED_EVENTS);
+        let node_name = settings.node_name.clone();
+        match settings.source.clone() {
+            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender).await?,
+            Source::Manifests(path) => manifests::watch(path, node_name, sender)?,
+        }
+        let registry = Arc::new(Registry::default());
+        let address_changes = Arc::new(Notify::new());
+        if let Err(error) = watch_addresses(address_changes.clone()) {
+            tracing::warn!("changes of the node's addresses will go unnoticed: {error}");
+        }
+        let mut world = Self {
+            table: Table::default(),
+            host: Arc::default(),
+            admin: admin::State::new(settings, registry.clone()).into(),
+            registry,
+            rules: HostRules {
+                node_port_addresses: settings.node_port_addresses.clone(),
+                localhost_node_ports: settings.localhost_node_ports,
+                cluster_cidrs: settings.cluster_cidrs.clone(),
+                pod_detection: settings.pod_detection.clone(),
+            },
+            node_ip: settings.node_ip,
+            events,
+            addresses: Vec::new(),
+            address_changes,
+        };
+        world.apply(Event::Node(Node::default()));
+        world.read_addresses();
+        Ok(world)
+    }
+
+    /// Waits for news, and takes all that there is. Nothing is lost if the wait is given up.
+    pub async fn next(&mut self) {
+        tokio::select! {
+            Some(event) = self.events.recv() => self.apply(event),
+            () = self.address_changes.notified() => self.read_addresses(),
+        }
+        for _ in 0..QUEUED_EVENTS {
+            let Ok(event) = self.events.try_recv() else { break };
+            self.apply(event);
+        }
+    }
+
+    /// Keeps up with the news while there is nothing to apply them to.
+    pub async fn follow_for(&mut self, time: Duration) {
+        let following = async {
+            loop {
+                self.next().await;
+                self.take_changes();
+            }
+        };
+        let _: Result<(), _> = tokio::time::timeout(time, following).await;
+        stats::node::upkeep();
+    }
+
+    pub async fn follow_until_complete(&mut self, at_most: Duration) {
+        let following = async {
+            while !self.table.is_complete() {
+                self.next().await;
+            }
+        };
+        let _ = tokio::time::timeout(at_most, following).await;
+        stats::node::upkeep();
+    }
+
+    fn apply(&mut self, mut event: Event) {
+        let is_node = matches!(event, Event::Node(_));
+        match &mut event {
+            Event::Service(..) => stats::node::services_changed(1),
+            Event::Services(list) => stats::node::services_changed(list.len()),
+            Event::Slice(..) => stats::node::slices_changed(1),
+            Event::Slices(list) => stats::node::slices_changed(list.len()),
+            Event::Node(node) => {
+                self.admin.health().node_is_leaving = node.leaving;
+                if let Some(primary) = self.node_ip {
+                    node.ips.retain(|ip| Family::of(*ip) != Family::of(primary));
+                    node.ips.insert(0, primary);
+                }
+            }
+        }
+        self.table.apply(event);
+        if is_node {
+            self.resolve_host();
+        }
+    }
+
+    fn read_addresses(&mut self) {
+        match Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)) {
+            Ok(addresses) => self.addresses = addresses,
+            Err(error) => {
+                tracing::warn!("cannot list the node's addresses, so node ports may be missing on some: {error}")
+            }
+        }
+        self.resolve_host();
+    }
+
+    fn resolve_host(&mut self) {
+        let host = self.rules.resolve(self.table.node(), &self.addresses);
+        if host != *self.host {
+            self.host = host.into();
+        }
+    }
+
+    /// Brings the table up to date, logs what is wrong with objects, and publishes the health checks.
+    pub fn take_changes(&mut self) -> Changes {
+        let changes = self.table.take_changes().unwrap_or_default();
+        changes.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let mut health = self.admin.health();
+        for (name, check) in &changes.health_checks {
+            health.checks.remove(name);
+            health.checks.extend(check.map(|check| (name.clone(), check)));
+        }
+        changes
+    }
+}

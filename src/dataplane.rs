@@ -1,0 +1,194 @@
+//! Sockets and bytes: accept, balance, dial, relay.
+//!
+//! `Dataplane` is the control side. It owns the listeners and publishes endpoints; workers own all traffic.
+
+mod budget;
+mod dialer;
+mod listener;
+mod poll;
+mod port;
+mod tcp;
+mod transfer;
+mod udp;
+mod worker;
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use socket2::Socket;
+
+use budget::Share;
+pub use dialer::Abilities;
+use dialer::Terrain;
+use listener::Listener;
+pub use listener::{Binding, bind};
+pub use port::Port;
+pub use tcp::{Break, Held, Pipe};
+pub use transfer::{ConnectionState, FlowState, Paused, SideState};
+use worker::{Command, Shared};
+
+use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort};
+use crate::stats::Registry;
+use crate::sys;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub workers: usize,
+    pub splice: bool,
+    pub udp_idle_timeout: Duration,
+    pub preserve_client_ip: bool,
+}
+
+struct Served {
+    port: Arc<Port>,
+    row: Arc<ServicePort>,
+    listeners: Vec<Arc<Listener>>,
+}
+
+pub struct Dataplane {
+    shared: Arc<Shared>,
+    registry: Arc<Registry>,
+    ports: HashMap<PortKey, Served>,
+    shares: HashMap<(ObjectName, Protocol), Weak<Share>>,
+}
+
+impl Dataplane {
+    pub fn start(options: Options, abilities: Abilities, registry: Arc<Registry>) -> io::Result<Self> {
+        let shared = worker::start(options, Terrain::new(abilities))?;
+        let dataplane = Self { shared, registry, ports: HashMap::new(), shares: HashMap::new() };
+        dataplane.refresh_file_limit(0);
+        Ok(dataplane)
+    }
+
+    /// Follows the limit, which can be changed from outside. `others` are the files of HTTP listeners.
+    pub fn refresh_file_limit(&self, others: usize) {
+        let limit = sys::process::file_limit();
+        // For the API, rule updates, health checks and scrapes, which must go on when traffic has taken the rest.
+        let reserve = (limit / 4).min(256) + 4 * self.shared.workers.len() + others;
+        self.shared.files.set_capacity(limit.saturating_sub(reserve));
+    }
+
+    /// The files in use, and those available.
+    pub fn files(&self) -> (usize, usize) {
+        (self.shared.files.used(), self.shared.files.capacity())
+    }
+
+    pub fn open_connections(&self) -> usize {
+        self.shared.workers.iter().map(|worker| worker.connections.load(Relaxed)).sum()
+    }
+
+    pub fn set_host(&self, host: Arc<Host>) {
+        self.shared.terrain_mut().host = host;
+    }
+
+    pub fn port(&self, key: &PortKey) -> Option<&Arc<Port>> {
+        self.ports.get(key).map(|served| &served.port)
+    }
+
+    pub fn row(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
+        self.ports.get(key).map(|served| &served.row)
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.ports.values().map(|served| &served.port)
+    }
+
+    pub fn set_port(&mut self, row: Arc<ServicePort>) {
+        let old = self.ports.remove(&row.key);
+        self.shared.terrain_mut().replace_frontends(old.as_ref().map(|old| &*old.row), Some(&row));
+        let (port, listeners) =
+            old.map_or_else(|| (self.new_port(&row.key), Vec::new()), |old| (old.port, old.listeners));
+        port.balancer.update(&row.endpoints, row.policies, sys::now_millis());
+        port.stats.ready_endpoints.store(row.endpoints.iter().filter(|e| e.ready).count() as u64, Relaxed);
+        self.registry.insert(row.key.clone(), row.label(), port.stats.clone());
+        self.ports.insert(row.key.clone(), Served { port, row, listeners });
+    }
+
+    /// Its open TCP connections go on.
+    pub fn remove_port(&mut self, key: &PortKey) {
+        let Some(Served { port, row, listeners }) = self.ports.remove(key) else { return };
+        listeners.into_iter().for_each(|listener| self.close(listener));
+        port.balancer.update(&[], row.policies, sys::now_millis());
+        self.shared.terrain_mut().replace_frontends(Some(&row), None);
+        self.registry.remove(key);
+    }
+
+    fn new_port(&mut self, key: &PortKey) -> Arc<Port> {
+        if self.shares.len() > 2 * self.ports.len() + 64 {
+            self.shares.retain(|_, share| share.strong_count() > 0);
+        }
+        let owner = (key.service.clone(), key.protocol);
+        // All of a Service's UDP is on one worker, which can then evict any of its flows to admit a new one.
+        let worker = self.shares.hasher().hash_one(&owner) as usize % self.shared.workers.len();
+        let share = self.shares.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| Share::new(&self.shared.files));
+        self.shares.insert(owner, Arc::downgrade(&share));
+        Arc::new(Port::new(key.clone(), share, worker))
+    }
+
+    /// The role and the address of each of a port's listeners.
+    pub fn listeners(&self, key: &PortKey) -> Vec<(Role, SocketAddr)> {
+        let listeners = self.ports.get(key).into_iter().flat_map(|served| &served.listeners);
+        listeners.map(|listener| (listener.role, listener.address)).collect()
+    }
+
+    /// Every listener's socket, for a successor.
+    pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
+        self.ports.values().flat_map(|served| &served.listeners).map(|listener| (listener.id(), &listener.socket))
+    }
+
+    pub fn has_room_for_listener(&self) -> bool {
+        self.shared.files.has_room_for_listener()
+    }
+
+    /// Serves a bound socket, whose state stays as it is until `admit`.
+    pub fn add_listener(&mut self, id: &ListenerId, socket: Socket, admission: Admission) -> io::Result<()> {
+        let served = self.ports.get_mut(&id.port).ok_or(io::ErrorKind::NotFound)?;
+        let listener = Arc::new(Listener::new(served.port.clone(), id.role, socket, admission)?);
+        served.listeners.reserve_exact(1);
+        served.listeners.push(listener.clone());
+        self.shared.files.add(1);
+        self.shared.terrain_mut().set_bound(id.port.protocol, listener.address, true);
+        self.shared.workers[served.port.worker].send(Command::Listen(listener));
+        Ok(())
+    }
+
+    pub fn admit(&self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+        self.listener(id).ok_or(io::ErrorKind::NotFound)?.admit(admission)
+    }
+
+    pub fn remove_listener(&mut self, id: &ListenerId) {
+        let Some(served) = self.ports.get_mut(&id.port) else { return };
+        if let Some(index) = served.listeners.iter().position(|listener| listener.role == id.role) {
+            let listener = served.listeners.swap_remove(index);
+            self.close(listener);
+        }
+    }
+
+    fn listener(&self, id: &ListenerId) -> Option<&Arc<Listener>> {
+        self.ports.get(&id.port)?.listeners.iter().find(|listener| listener.role == id.role)
+    }
+
+    fn close(&self, listener: Arc<Listener>) {
+        self.shared.files.release(1);
+        self.shared.terrain_mut().set_bound(listener.port.key.protocol, listener.address, false);
+        self.shared.workers[listener.port.worker].send(Command::Unlisten(listener));
+    }
+
+    /// Stops every worker between two events, with all commands so far carried out.
+    pub fn pause(&self) -> Paused {
+        Paused::new(&self.shared)
+    }
+}
+
+/// Workers close what they hold without a word on the wire, so sockets that a successor shares are not disturbed.
+impl Drop for Dataplane {
+    fn drop(&mut self) {
+        self.shared.workers.iter().for_each(|worker| worker.send(Command::Stop));
+        self.ports.keys().for_each(|key| self.registry.remove(key));
+    }
+}

@@ -1,0 +1,198 @@
+//! Opens a socket to an endpoint: from which address, and whether that would lead back to us.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::{HashMap, HashSet};
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::port::Port;
+use crate::balance::{Backend, Millis};
+use crate::model::{Family, FrontendKind, Host, Protocol, ServicePort, any_contains, mark};
+use crate::stats::Counter;
+use crate::sys;
+use crate::sys::netlink::{Netlink, route};
+
+/// What the way to intercept does for dials.
+#[derive(Clone, Debug, Default)]
+pub struct Abilities {
+    /// Rules capture frontends whether or not we are bound to them.
+    pub redirects: bool,
+    /// The families whose rules let a socket with `mark::DIAL` pass.
+    pub bypass: Vec<Family>,
+    /// The families in which replies to a client's address come back to us.
+    pub keep_source: Vec<Family>,
+}
+
+/// The addresses that lead to this proxy.
+pub struct Terrain {
+    pub host: Arc<Host>,
+    abilities: Abilities,
+    /// How many ports have each, which is two while it moves between Services. The flag marks a cluster IP.
+    frontends: HashMap<(Protocol, SocketAddr, bool), u32>,
+    bound: HashSet<(Protocol, SocketAddr)>,
+}
+
+#[derive(PartialEq, Eq)]
+enum Path {
+    Clear,
+    /// Ours, but a host-network pod or another machine may have the same address, and a mark gets us there.
+    Shadowed,
+    Loop,
+}
+
+impl Terrain {
+    pub fn new(abilities: Abilities) -> Self {
+        Self { host: Arc::default(), abilities, frontends: HashMap::default(), bound: HashSet::default() }
+    }
+
+    pub fn replace_frontends(&mut self, old: Option<&ServicePort>, new: Option<&ServicePort>) {
+        for (port, change) in [(new, 1), (old, -1)] {
+            for (port, frontend) in port.iter().flat_map(|port| port.frontends.iter().map(move |f| (port, f))) {
+                let key = (port.key.protocol, frontend.address, frontend.kind == FrontendKind::ClusterIp);
+                let count = self.frontends.entry(key).or_default();
+                *count = count.saturating_add_signed(change);
+                if *count == 0 {
+                    self.frontends.remove(&key);
+                }
+            }
+        }
+    }
+
+    pub fn set_bound(&mut self, protocol: Protocol, address: SocketAddr, bound: bool) {
+        if bound {
+            self.bound.insert((protocol, address));
+        } else {
+            self.bound.remove(&(protocol, address));
+        }
+    }
+
+    fn path(&self, port: &Port, client: IpAddr, to: SocketAddr) -> Path {
+        let (protocol, family) = (port.key.protocol, port.key.family);
+        let wildcard = SocketAddr::new(family.unspecified(), to.port());
+        let is_node_port = self.frontends.contains_key(&(protocol, wildcard, false));
+        // Nodes that have each other's node ports as endpoints would pass a connection round for ever.
+        let came_round = || !self.host.owns(client) && port.balancer.backend((client, to.port()).into()).is_some();
+        if self.bound.contains(&(protocol, to))
+            || (self.bound.contains(&(protocol, wildcard)) && self.host.owns(to.ip()))
+            || (self.abilities.redirects && self.frontends.contains_key(&(protocol, to, true)))
+            || (is_node_port && !self.host.owns(to.ip()) && client != to.ip() && came_round())
+        {
+            return Path::Loop;
+        }
+        let captured = self.frontends.contains_key(&(protocol, to, false))
+            || (is_node_port && any_contains(&self.host.node_port_nets, to.ip()));
+        match (captured && self.abilities.redirects, self.abilities.bypass.contains(&family)) {
+            (false, _) => Path::Clear,
+            (true, true) => Path::Shadowed,
+            (true, false) => Path::Loop,
+        }
+    }
+
+    /// Which counter a failure belongs to.
+    fn classify(&self, port: &Port, client: IpAddr, to: SocketAddr, error: &io::Error) -> Counter {
+        match Errno::from_io_error(error) {
+            _ if self.path(port, client, to) != Path::Clear => Counter::DialLoop,
+            Some(Errno::CONNREFUSED | Errno::CONNRESET) => Counter::DialRefused,
+            Some(Errno::TIMEDOUT) => Counter::DialTimeout,
+            Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => Counter::DialLocal,
+            Some(Errno::ADDRNOTAVAIL | Errno::ADDRINUSE | Errno::AGAIN) => Counter::DialLocal,
+            _ => Counter::DialUnreachable,
+        }
+    }
+
+    /// Counts a failed dial, and sets the endpoint aside unless the fault is this node's.
+    pub fn failed(&self, port: &Port, client: IpAddr, backend: &Backend, error: &io::Error, now: Millis) {
+        let counter = self.classify(port, client, backend.address, error);
+        port.stats.count(counter);
+        tracing::debug!("{}: endpoint {} failed: {error}", port.key, backend.address);
+        if counter == Counter::DialLocal {
+            backend.errors.fetch_add(1, Relaxed);
+        } else {
+            backend.failed(now);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub ip: IpAddr,
+    /// From outside the cluster, under `externalTrafficPolicy: Local`.
+    pub outside: bool,
+}
+
+pub struct Dialer {
+    preserve_client_ip: bool,
+    routes: Option<Netlink>,
+}
+
+impl Dialer {
+    pub fn new(preserve_client_ip: bool) -> Self {
+        Self { preserve_client_ip, routes: None }
+    }
+
+    /// A connected UDP socket, or a TCP socket whose connect has begun.
+    pub fn dial(&mut self, terrain: &Terrain, port: &Port, caller: Caller, backend: &Backend) -> io::Result<Socket> {
+        let path = terrain.path(port, caller.ip, backend.address);
+        if path == Path::Loop {
+            return Err(io::Error::other("it leads back to the proxy"));
+        }
+        if self.may_keep_source(terrain, caller, backend)
+            && let Ok(socket) = connect(port, backend.address, Some(caller.ip), true)
+        {
+            return Ok(socket);
+        }
+        connect(port, backend.address, None, path == Path::Shadowed)
+    }
+
+    /// Only where the reply is sure to pass this node's routing: elsewhere it would go straight to the client.
+    fn may_keep_source(&mut self, terrain: &Terrain, caller: Caller, backend: &Backend) -> bool {
+        let (host, client, endpoint) = (&terrain.host, caller.ip, backend.address.ip());
+        let wanted = caller.outside || (self.preserve_client_ip && any_contains(&host.pod_cidrs, client));
+        if !wanted || !terrain.abilities.keep_source.contains(&Family::of(client)) || host.owns(client) {
+            return false;
+        }
+        if host.owns(endpoint) {
+            return !endpoint.is_loopback();
+        }
+        if self.routes.is_none() {
+            self.routes = Netlink::route().ok();
+        }
+        let Some(routes) = &mut self.routes else { return false };
+        let (Ok(to_client), Ok(to_endpoint)) = (route::next_hop(routes, client), route::next_hop(routes, endpoint))
+        else {
+            return false;
+        };
+        // One interface means one bridge, or the client itself.
+        to_client.interface != to_endpoint.interface
+            && if backend.is_local() {
+                to_endpoint.on_link
+            } else {
+                // Other nodes route our pods' addresses to us; hosts outside the pod network may not.
+                to_client.on_link && any_contains(&host.cluster_cidrs, endpoint)
+            }
+    }
+}
+
+fn connect(port: &Port, to: SocketAddr, source: Option<IpAddr>, marked: bool) -> io::Result<Socket> {
+    let socket = sys::socket(port.key.family, port.key.protocol)?;
+    if port.key.protocol == Protocol::Tcp {
+        super::tcp::configure(&socket)?;
+    }
+    if marked {
+        socket.set_mark(mark::DIAL)?;
+    }
+    if let Some(source) = source {
+        sys::set_transparent(&socket, port.key.family)?;
+        let _ = sys::share_source_ports(socket.as_fd()); // Linux 4.2
+        socket.bind(&SocketAddr::new(source, 0).into())?;
+    }
+    match rustix::net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(error) => Err(error.into()),
+    }
+}

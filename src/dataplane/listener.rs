@@ -1,0 +1,113 @@
+//! A listening socket, and the gate that it presents to clients.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use arc_swap::ArcSwap;
+use socket2::Socket;
+
+use super::port::Port;
+use crate::model::{Admission, Family, Gate, ListenerId, Protocol, Role};
+use crate::sys;
+
+/// Room for bursts of datagrams. It is a limit, and costs nothing while the queue is empty.
+const UDP_RECEIVE_BUFFER: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    pub protocol: Protocol,
+    /// Never port 0: the kernel takes back a port that it chose when the socket stops listening.
+    pub address: SocketAddr,
+    /// The node does not have the address.
+    pub transparent: bool,
+}
+
+/// A socket that holds its port and lets nobody in yet.
+pub fn bind(Binding { protocol, address, transparent }: Binding) -> io::Result<Socket> {
+    let family = Family::of(address.ip());
+    let socket = sys::socket(family, protocol)?;
+    if family == Family::V6 {
+        socket.set_only_v6(true)?;
+    }
+    // Without the right to be transparent, a local route will make the address ours once we are bound to it.
+    if transparent && sys::set_transparent(&socket, family).is_err() {
+        socket.set_freebind_v4(true)?; // one flag serves both families
+    }
+    match protocol {
+        // Accepted sockets inherit these.
+        Protocol::Tcp => {
+            socket.set_reuse_address(true)?;
+            super::tcp::configure(&socket)?;
+        }
+        Protocol::Udp => {
+            sys::enable_packet_info(socket.as_fd(), family)?;
+            if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, UDP_RECEIVE_BUFFER).is_err() {
+                let _ = socket.set_recv_buffer_size(UDP_RECEIVE_BUFFER);
+            }
+        }
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+pub struct Listener {
+    pub port: Arc<Port>,
+    pub role: Role,
+    pub socket: Socket,
+    pub address: SocketAddr,
+    pub admission: ArcSwap<Admission>,
+    /// Whether the socket is known to be in the state that `admission` asks for.
+    in_force: AtomicBool,
+}
+
+impl Listener {
+    pub fn new(port: Arc<Port>, role: Role, socket: Socket, admission: Admission) -> io::Result<Self> {
+        let address = match role {
+            Role::Bound(address) => address,
+            // A refusing UDP socket reports the address that it is connected from.
+            _ => (port.key.family.unspecified(), socket.local_addr()?.as_socket().map_or(0, |a| a.port())).into(),
+        };
+        Ok(Self { port, role, socket, address, admission: ArcSwap::from_pointee(admission), in_force: false.into() })
+    }
+
+    pub fn id(&self) -> ListenerId {
+        ListenerId { port: self.port.key.clone(), role: self.role }
+    }
+
+    pub fn admit(&self, admission: Admission) -> io::Result<()> {
+        let gate = admission.gate.clone();
+        if self.admission.swap(Arc::new(admission)).gate == gate && self.in_force.load(Relaxed) {
+            return Ok(());
+        }
+        let result = self.present(&gate);
+        self.in_force.store(result.is_ok(), Relaxed);
+        result
+    }
+
+    fn present(&self, gate: &Gate) -> io::Result<()> {
+        // Workers check each client again, so a filter that the kernel won't take only turns a drop into a reset.
+        if !matches!(gate, Gate::Only(sources) if self.socket.attach_filter(&sys::source_filter(sources)).is_ok()) {
+            let _ = self.socket.detach_filter();
+        }
+        // A socket that does not listen, or is connected elsewhere, keeps its port while the kernel refuses clients.
+        match (self.port.key.protocol, gate) {
+            (Protocol::Tcp, Gate::Refuse) => {
+                let _ = self.socket.shutdown(std::net::Shutdown::Read);
+                self.socket.set_reuse_address(false)
+            }
+            (Protocol::Tcp, _) => {
+                self.socket.set_reuse_address(true)?;
+                self.socket.listen(i32::MAX) // the kernel cuts this to somaxconn
+            }
+            (Protocol::Udp, Gate::Refuse) => {
+                // With loopback down this fails, and workers drop the datagrams instead.
+                let _ = self.socket.connect(&SocketAddr::new(self.port.key.family.loopback(), 1).into());
+                Ok(())
+            }
+            (Protocol::Udp, _) => Ok(rustix::net::connect_unspec(&self.socket)?),
+        }
+    }
+}

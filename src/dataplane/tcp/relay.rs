@@ -1,0 +1,236 @@
+//! Moves bytes from one socket to another. Small messages are copied and bulk is spliced.
+
+use std::os::fd::AsFd;
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::pipe::{SpliceFlags, splice};
+use socket2::Socket;
+
+use super::pipes::{PIPE_SIZE, Pipe, Pipes};
+use crate::sys;
+
+/// A read that fills this much is taken for the start of bulk. Below it, one copy beats two splices.
+const SMALL: usize = 16 << 10;
+/// What one direction may move before other connections get their turn.
+const TURN: usize = PIPE_SIZE;
+
+/// How a socket failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Break {
+    /// Its stream was cut short.
+    Reset,
+    /// Its stream had ended cleanly; it only takes no more.
+    AfterFin,
+}
+
+/// Bytes that were read from one socket and that the other has not taken yet.
+pub enum Held {
+    Bytes { data: Vec<u8>, urgent: bool },
+    Piped { pipe: Pipe, length: usize },
+}
+
+/// A socket, and the state of the stream that is read from it.
+pub struct Side {
+    pub socket: Socket,
+    pub held: Option<Box<Held>>,
+    /// Nothing more will be read.
+    pub ended: bool,
+    /// Everything has been written, and the end passed on.
+    pub done: bool,
+    pub broken: Option<Break>,
+    pub readable: bool,
+    writable: bool,
+    /// The end is queued behind the data, so a short read does not mean that there is nothing more to learn.
+    closing: bool,
+    /// There may be an urgent mark ahead, at which reads stop short and `splice` stops altogether.
+    urgent: bool,
+    bulk: bool,
+    /// Bytes since the socket was last found empty.
+    burst: u32,
+}
+
+/// What one call of `pump` has written.
+#[derive(Default)]
+pub struct Moved {
+    pub bytes: usize,
+    pub spliced: usize,
+    /// The turn ended with work left.
+    pub more: bool,
+}
+
+impl Side {
+    pub fn new(socket: Socket) -> Self {
+        Self {
+            socket,
+            held: None,
+            ended: false,
+            done: false,
+            broken: None,
+            readable: false,
+            writable: false,
+            closing: false,
+            urgent: false,
+            bulk: false,
+            burst: 0,
+        }
+    }
+
+    pub fn note(&mut self, flags: EventFlags) {
+        self.closing |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+        self.readable |= self.closing || flags.intersects(EventFlags::IN | EventFlags::PRI);
+        self.writable |= flags.intersects(EventFlags::OUT | EventFlags::HUP);
+        self.urgent |= flags.contains(EventFlags::PRI);
+        if flags.contains(EventFlags::ERR) {
+            self.check_error();
+        }
+    }
+
+    pub fn check_error(&mut self) {
+        if let Ok(Err(error)) = rustix::net::sockopt::socket_error(&self.socket) {
+            self.fail(error);
+        }
+    }
+
+    /// The kernel reports a reset once, to whichever call comes first; later reads find the data before it and then
+    /// what looks like a clean end.
+    pub fn fail(&mut self, error: Errno) {
+        self.broken.get_or_insert(if error == Errno::PIPE { Break::AfterFin } else { Break::Reset });
+        (self.readable, self.closing) = (true, true);
+    }
+
+    /// The bytes that a write took, if any.
+    fn wrote(&mut self, result: Result<usize, Errno>) -> usize {
+        match result {
+            Ok(count) => return count,
+            Err(Errno::AGAIN) => self.writable = false,
+            Err(Errno::INTR) => {}
+            Err(error) => self.fail(error),
+        }
+        0
+    }
+
+    fn read_failed(&mut self, error: Errno) {
+        match error {
+            Errno::AGAIN => self.drained(),
+            Errno::INTR => {}
+            error => {
+                self.fail(error);
+                self.ended = true;
+            }
+        }
+    }
+
+    fn drained(&mut self) {
+        self.readable = false;
+        self.bulk &= self.burst == 0 || self.burst as usize >= SMALL;
+        self.burst = 0;
+    }
+}
+
+pub fn pump(from: &mut Side, to: &mut Side, buffer: &mut [u8], pipes: &mut Pipes) -> Moved {
+    let mut moved = Moved::default();
+    while to.broken.is_none() {
+        if let Some(mut held) = from.held.take() {
+            let emptied = flush(&mut held, to, &mut moved);
+            match *held {
+                _ if !emptied => {
+                    from.held = Some(held);
+                    break;
+                }
+                Held::Piped { pipe, .. } => pipes.give_back(pipe),
+                Held::Bytes { .. } => {}
+            }
+        }
+        if from.ended || !from.readable {
+            break;
+        }
+        if moved.bytes >= TURN {
+            moved.more = true;
+            break;
+        }
+        match (from.bulk && !from.urgent).then(|| pipes.take()).flatten() {
+            Some(pipe) => splice_once(from, to, pipe, pipes, &mut moved),
+            None => copy_once(from, to, buffer, &mut moved),
+        }
+    }
+    moved
+}
+
+/// Returns whether all of it has been written.
+fn flush(held: &mut Held, to: &mut Side, moved: &mut Moved) -> bool {
+    match held {
+        Held::Bytes { data, urgent } => {
+            let flags = if *urgent { SendFlags::NOSIGNAL | SendFlags::OOB } else { SendFlags::NOSIGNAL };
+            while !data.is_empty() && to.writable && to.broken.is_none() {
+                let count = to.wrote(send(&to.socket, data, flags));
+                data.drain(..count);
+                moved.bytes += count;
+            }
+            data.is_empty()
+        }
+        Held::Piped { pipe, length } => empty_pipe(pipe, length, to, moved),
+    }
+}
+
+fn empty_pipe(pipe: &Pipe, length: &mut usize, to: &mut Side, moved: &mut Moved) -> bool {
+    while *length > 0 && to.writable && to.broken.is_none() {
+        let result = splice(&pipe.read, None, &to.socket, None, *length, SpliceFlags::NONBLOCK);
+        // A pipe that ends before its bytes do would otherwise keep us here for ever.
+        let count = to.wrote(result.and_then(|count| if count == 0 { Err(Errno::IO) } else { Ok(count) }));
+        *length -= count;
+        moved.bytes += count;
+        moved.spliced += count;
+    }
+    *length == 0
+}
+
+/// The pipe is empty, so "would block" can only mean that the socket is.
+fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, moved: &mut Moved) {
+    match splice(&from.socket, None, &pipe.write, None, PIPE_SIZE, SpliceFlags::NONBLOCK) {
+        // The end, or an urgent mark with the end behind it. A read can tell which.
+        Ok(0) => from.urgent = true,
+        // A short count proves nothing here: a pipe can run out of slots before it runs out of room.
+        Ok(mut length) => {
+            from.burst = from.burst.saturating_add(length as u32);
+            if !empty_pipe(&pipe, &mut length, to, moved) {
+                from.held = Some(Box::new(Held::Piped { pipe, length }));
+                return;
+            }
+        }
+        Err(cause @ (Errno::NOSYS | Errno::INVAL | Errno::PERM | Errno::OPNOTSUPP)) => pipes.disable(cause),
+        Err(error) => from.read_failed(error),
+    }
+    pipes.give_back(pipe);
+}
+
+fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) {
+    let at_mark = from.urgent && sys::at_urgent_mark(from.socket.as_fd()).unwrap_or(false);
+    let size = match (at_mark, from.bulk) {
+        (true, _) => 1,
+        (false, false) => SMALL,
+        (false, true) => buffer.len(),
+    };
+    let data = match recv(&from.socket, &mut buffer[..size], RecvFlags::empty()) {
+        Ok((0, _)) => return from.ended = true,
+        Ok((count, _)) => &buffer[..count],
+        Err(error) => return from.read_failed(error),
+    };
+    from.burst = from.burst.saturating_add(data.len() as u32);
+    let mut sent = 0;
+    if at_mark {
+        from.urgent = false;
+    } else {
+        if data.len() == size {
+            from.bulk = true;
+        } else if !from.closing && !from.urgent {
+            from.drained();
+        }
+        sent = to.wrote(send(&to.socket, data, SendFlags::NOSIGNAL));
+        moved.bytes += sent;
+    }
+    if sent < data.len() {
+        from.held = Some(Box::new(Held::Bytes { data: data[sent..].to_vec(), urgent: at_mark }));
+    }
+}

@@ -1,0 +1,230 @@
+//! One UDP flow, and its move to another endpoint when its own refuses.
+
+use std::io;
+use std::mem::take;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use socket2::Socket;
+
+use super::FlowKey;
+use crate::balance::{Lease, Millis};
+use crate::dataplane::dialer::Caller;
+use crate::dataplane::listener::Listener;
+use crate::dataplane::poll::{Kind, Slot, Token};
+use crate::dataplane::port::Ticket;
+use crate::dataplane::worker::Context;
+use crate::model::Selection;
+use crate::stats::Counter;
+use crate::sys;
+
+/// The least time that an answer is waited for. Resolvers wait as long.
+const ANSWER_WAIT: Millis = 5_000;
+/// Datagrams this close together are one request, such as the A and AAAA queries of one lookup.
+const BURST: Millis = 10;
+const MOST_KEPT: usize = 4 << 10;
+
+#[derive(PartialEq, Eq)]
+pub enum Fate {
+    Open,
+    Over,
+}
+
+pub struct Flow {
+    pub slot: Slot,
+    pub key: FlowKey,
+    pub listener: Arc<Listener>,
+    pub socket: Socket,
+    pub lease: Lease,
+    pub last_active: Millis,
+    /// The client spoke last.
+    pub unanswered: bool,
+    /// Its endpoint has left and another flow has taken its place; answers under way are still passed on.
+    pub retired: bool,
+    /// The latest unanswered burst, each datagram behind its length, to send again if the endpoint refuses it.
+    kept: Vec<u8>,
+    kept_at: Millis,
+    /// The endpoints that have refused that burst.
+    refused_by: Vec<SocketAddr>,
+    _ticket: Ticket,
+}
+
+fn token(slot: Slot) -> Token {
+    Token { kind: Kind::Flow, slot, leg: 0 }
+}
+
+/// A socket to an endpoint that is not in `tried`, to which those that fail here are added.
+fn attach(
+    slot: Slot,
+    listener: &Listener,
+    client: SocketAddr,
+    tried: &mut Vec<SocketAddr>,
+    context: &mut Context,
+) -> Option<(Socket, Lease)> {
+    let (port, admission) = (&listener.port, listener.admission.load());
+    let caller = Caller { ip: client.ip(), outside: admission.selection == Selection::Outside };
+    loop {
+        let lease = port.pick(admission.selection.policy(caller.ip), caller.ip, tried, context.now)?;
+        if !tried.is_empty() {
+            port.stats.count(Counter::DialRetries);
+        }
+        let terrain = context.shared.terrain();
+        let socket = context.dialer.dial(&terrain, port, caller, &lease);
+        match socket.and_then(|socket| context.poll.watch_input(&socket, token(slot)).map(|()| socket)) {
+            Ok(socket) => {
+                lease.connections.fetch_add(1, Relaxed);
+                return Some((socket, lease));
+            }
+            Err(error) => terrain.failed(port, caller.ip, &lease, &error, context.now),
+        }
+        tried.push(lease.address);
+    }
+}
+
+impl Flow {
+    pub fn new(slot: Slot, listener: &Arc<Listener>, key: FlowKey, socket: Socket, lease: Lease, now: Millis) -> Self {
+        Self {
+            slot,
+            key,
+            listener: listener.clone(),
+            socket,
+            lease,
+            last_active: now,
+            unanswered: false,
+            retired: false,
+            kept: Vec::new(),
+            kept_at: 0,
+            refused_by: Vec::new(),
+            _ticket: Ticket::new(&listener.port),
+        }
+    }
+
+    pub(super) fn open(
+        slot: Slot,
+        listener: &Arc<Listener>,
+        key: FlowKey,
+        context: &mut Context,
+    ) -> Result<Self, Counter> {
+        let mut tried = Vec::new();
+        match attach(slot, listener, key.client, &mut tried, context) {
+            Some((socket, lease)) => Ok(Self::new(slot, listener, key, socket, lease, context.now)),
+            None if tried.is_empty() => Err(Counter::NoEndpoints),
+            None => Err(Counter::Undeliverable),
+        }
+    }
+
+    pub(super) fn watch(&self, context: &Context) -> io::Result<()> {
+        context.poll.watch_input(&self.socket, token(self.slot))
+    }
+
+    pub(super) fn retire(&mut self, now: Millis) {
+        (self.retired, self.last_active) = (true, now);
+    }
+
+    pub(super) fn awaits_answer(&self, now: Millis) -> bool {
+        self.unanswered && now < self.last_active + ANSWER_WAIT
+    }
+
+    pub(super) fn has_expired(&self, timeout: Millis, now: Millis) -> bool {
+        let life = if self.retired { ANSWER_WAIT } else { timeout };
+        now.saturating_sub(self.last_active) >= life && !self.awaits_answer(now)
+    }
+
+    pub(super) fn send(&mut self, data: &[u8], context: &mut Context) -> Fate {
+        (self.last_active, self.unanswered) = (context.now, true);
+        if context.now > self.kept_at + BURST {
+            self.kept_at = context.now;
+            self.forget_burst();
+        }
+        // A send can fail with the ICMP error of an earlier datagram, and then this one has not been sent.
+        let mut sent = send(&self.socket, data, SendFlags::empty());
+        if let Err(error) = sent.map(drop).or_else(|error| if error == Errno::AGAIN { Ok(()) } else { Err(error) }) {
+            self.on_error(error, context);
+            sent = send(&self.socket, data, SendFlags::empty());
+        }
+        if sent.is_err() {
+            self.listener.port.stats.count(Counter::Undeliverable);
+            return if self.refused_by.contains(&self.lease.address) { Fate::Over } else { Fate::Open };
+        }
+        self.count(Counter::BytesToBackend, data.len());
+        self.keep(data);
+        Fate::Open
+    }
+
+    fn keep(&mut self, data: &[u8]) {
+        if self.kept.len() + data.len() > MOST_KEPT {
+            self.kept.clear();
+        }
+        if data.len() <= MOST_KEPT {
+            self.kept.extend((data.len() as u16).to_ne_bytes());
+            self.kept.extend_from_slice(data);
+        }
+    }
+
+    fn forget_burst(&mut self) {
+        self.kept.clear();
+        self.refused_by.clear();
+    }
+
+    pub(super) fn receive(&mut self, context: &mut Context) -> Fate {
+        match recv(&self.socket, &mut context.buffer[..], RecvFlags::empty()) {
+            Ok((length, _)) => {
+                if !self.retired {
+                    self.last_active = context.now;
+                }
+                self.unanswered = false;
+                self.forget_burst();
+                self.lease.answered();
+                let (data, FlowKey { local, client, .. }) = (&context.buffer[..length], self.key);
+                match sys::send_datagram(self.listener.socket.as_fd(), data, local, client) {
+                    Ok(()) => self.count(Counter::BytesToClient, length),
+                    Err(_) => self.listener.port.stats.count(Counter::Undeliverable),
+                }
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) if self.retired => return Fate::Over,
+            Err(error) => self.on_error(error, context),
+        }
+        Fate::Open
+    }
+
+    /// Moves to another endpoint, if there is one, and gives it the burst that this one refused.
+    fn on_error(&mut self, error: Errno, context: &mut Context) {
+        // Path MTU discovery and a full queue say nothing about the endpoint.
+        if matches!(error, Errno::MSGSIZE | Errno::NOBUFS) {
+            return;
+        }
+        let port = &self.listener.port;
+        context.shared.terrain().failed(port, self.key.client.ip(), &self.lease, &error.into(), context.now);
+        if !self.refused_by.contains(&self.lease.address) {
+            self.refused_by.push(self.lease.address);
+        }
+        let Some((socket, lease)) = attach(self.slot, &self.listener, self.key.client, &mut self.refused_by, context)
+        else {
+            self.kept.clear();
+            return port.stats.count(Counter::Undeliverable);
+        };
+        port.balancer.settle(self.key.client.ip(), lease.address, context.now);
+        (self.socket, self.lease) = (socket, lease);
+        let kept = take(&mut self.kept);
+        let mut rest = kept.as_slice();
+        while let Some((length, tail)) = rest.split_first_chunk() {
+            let (data, tail) = tail.split_at(u16::from_ne_bytes(*length).into());
+            if let Err(error) = send(&self.socket, data, SendFlags::empty()) {
+                self.kept = kept;
+                return self.on_error(error, context);
+            }
+            rest = tail;
+        }
+        self.kept = kept;
+    }
+
+    fn count(&self, direction: Counter, bytes: usize) {
+        self.listener.port.stats.add(direction, bytes as u64);
+        self.lease.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+}

@@ -1,0 +1,61 @@
+//! Runs `nft` and the iptables programs.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::{Error, failed_to};
+
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// Returns the program's output. No shell is involved.
+pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String, Error> {
+    let (succeeded, output, errors) = capture(program, arguments, input).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => Error::Missing(program.into()),
+        _ => failed_to(format!("run {program}"))(error),
+    })?;
+    if succeeded {
+        return Ok(output);
+    }
+    let lines = errors.lines().map(str::trim).filter(|line| line.chars().any(char::is_alphanumeric));
+    let message: String =
+        lines.take(2).collect::<Vec<_>>().join(": ").chars().filter(|c| !c.is_control()).take(400).collect();
+    Err(Error::Failed {
+        program: program.into(),
+        message: if message.is_empty() { "it gave no reason".into() } else { message },
+    })
+}
+
+/// Files in memory stand in for pipes, so nothing can block on a full one.
+fn capture(program: &str, arguments: &[&str], input: &str) -> io::Result<(bool, String, String)> {
+    let file = || memfd_create("rules", MemfdFlags::CLOEXEC).map(File::from);
+    let (mut stdin, stdout, stderr) = (file()?, file()?, file()?);
+    stdin.write_all(input.as_bytes())?;
+    stdin.rewind()?;
+    let mut child = Command::new(program)
+        .args(arguments)
+        .stdin(stdin)
+        .stdout(stdout.try_clone()?)
+        .stderr(stderr.try_clone()?)
+        .spawn()?;
+    let started = Instant::now();
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if started.elapsed() > TIME_LIMIT {
+            child.kill()?;
+            child.wait()?;
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+    };
+    let read = |mut file: File| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| String::from_utf8_lossy(&bytes).into_owned())
+    };
+    Ok((status.success(), read(stdout)?, read(stderr)?))
+}
