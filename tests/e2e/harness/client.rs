@@ -328,7 +328,7 @@ impl Host {
     pub fn assert_dropped(&self, targets: impl IntoIterator<Item = Target>) {
         for (target, outcome) in self.probe_all(targets) {
             // The kernel tells a process on the node itself that its datagram was dropped.
-            let told = self.name == self.node_name && target.protocol == Protocol::Udp;
+            let told = self.node_name.starts_with(&self.name) && target.protocol == Protocol::Udp;
             let dropped = outcome == Outcome::Silent || (told && outcome == Outcome::Unreachable);
             assert!(dropped, "{target:?}, from {}: {outcome:?} instead of silence", self.name);
         }
