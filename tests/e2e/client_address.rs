@@ -77,26 +77,23 @@ fn the_local_policy_serves_with_strict_rp_filter(c: &Cluster) {
 }
 
 /// WireGuard and Calico set `src_valid_mark`, which makes the reverse path check follow our routing rule.
-/// The client must be served, and if its address is lost the log must say why.
-fn assert_served_despite_valid_marks(c: &Cluster, client: &Host, targets: Vec<Target>) {
-    c.node.sysctl("ipv4/conf/all/rp_filter", 1);
-    c.node.sysctl("ipv4/conf/all/src_valid_mark", 1);
-    let proxy = c.proxy().flag(PRESERVE).start();
-    for target in targets {
-        if !client.ips().contains(&client.ask(target).client) && c.way != Way::Direct {
-            proxy.await_log(&["src_valid_mark"]);
-        }
-    }
+fn check_paths_strictly_by_mark(node: &Host) {
+    node.sysctl("ipv4/conf/all/rp_filter", 1);
+    node.sysctl("ipv4/conf/all/src_valid_mark", 1);
 }
 
 fn the_local_policy_serves_with_strict_rp_filter_and_valid_marks(c: &Cluster) {
+    check_paths_strictly_by_mark(&c.node);
     let web = c.service("web").with_node_ports().external_local().to(&[&c.red]).apply();
-    assert_served_despite_valid_marks(c, &c.outside, web.node_ports(&c.node.ips()));
+    let _proxy = c.start();
+    assert_seen_as(&c.outside, web.node_ports(&c.node.ips()), kept(c, &c.outside, bridge()));
 }
 
 fn preserving_serves_with_strict_rp_filter_and_valid_marks(c: &Cluster) {
+    check_paths_strictly_by_mark(&c.node);
     let web = c.service("web").to(&[&c.blue]).apply();
-    assert_served_despite_valid_marks(c, &c.pod, web.cluster_ips());
+    let _proxy = c.proxy().flag(PRESERVE).start();
+    assert_seen_as(&c.pod, web.cluster_ips(), kept(c, &c.pod, c.node.ips()));
 }
 
 fn preserving_shows_pods_wherever_the_reply_passes_the_node(c: &Cluster) {

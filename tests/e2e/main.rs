@@ -15,6 +15,7 @@ mod endpoints;
 mod firewalls;
 mod frontends;
 mod handover;
+mod handover_faults;
 mod kernels;
 mod monitoring;
 mod overload;

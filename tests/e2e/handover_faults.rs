@@ -1,0 +1,271 @@
+//! Successors that die, hang or may not take over. Both processes are real; the test stands between them on the
+//! handover socket and decides which message is the last to get through.
+
+use std::fs::{self, Permissions};
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::thread;
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::Uid;
+use serde_json::{Value, json};
+
+use crate::handover::Clients;
+use crate::harness::{Cluster, PATIENCE, Proxy, eventually};
+
+/// The messages in order. The new process sends the first, and then they take turns.
+const STEPS: [&str; 6] = ["hello", "listeners", "prepared", "traffic", "restored", "commit"];
+const FILES_AT_ONCE: usize = 253;
+const FAILED: &str = "kube_splice_handovers_total result=failed";
+
+struct Frame {
+    json: Value,
+    files: Vec<OwnedFd>,
+}
+
+impl Frame {
+    fn read(mut stream: &UnixStream) -> Self {
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut length = [0; 4];
+        stream.read_exact(&mut length).expect("reading a handover message");
+        let json: Value = serde_json::from_reader(stream.take(u32::from_be_bytes(length).into())).unwrap();
+        let mut files = Vec::new();
+        while (files.len() as u64) < json["files"].as_u64().unwrap() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            let received = recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
+            assert_eq!(received.unwrap().bytes, 1, "the files were cut off");
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(group) = message {
+                    files.extend(group);
+                }
+            }
+        }
+        Self { json, files }
+    }
+
+    fn write(&self, mut stream: &UnixStream) {
+        let text = self.json.to_string();
+        stream.write_all(&[&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()).unwrap();
+        for group in self.files.chunks(FILES_AT_ONCE) {
+            let group: Vec<_> = group.iter().map(AsFd::as_fd).collect();
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            assert!(control.push(SendAncillaryMessage::ScmRights(&group)));
+            sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).unwrap();
+        }
+    }
+}
+
+fn socket_path(c: &Cluster) -> PathBuf {
+    c.proxy().state_dir().join("handover.sock")
+}
+
+/// The test's connections to both processes.
+struct Between {
+    new: UnixStream,
+    old: UnixStream,
+}
+
+impl Between {
+    /// Starts a successor whose first call comes to the test. Any later one goes to the old process.
+    fn start(c: &Cluster) -> (Self, Proxy) {
+        let (path, aside) = (socket_path(c), socket_path(c).with_extension("aside"));
+        fs::rename(&path, &aside).unwrap();
+        let listener = UnixListener::bind(&path).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let successor = c.proxy().spawn();
+        let mut call = None;
+        eventually("the successor calls", || {
+            call = listener.accept().ok();
+            call.is_some()
+        });
+        fs::rename(aside, &path).unwrap();
+        (Self { new: call.unwrap().0, old: UnixStream::connect(path).unwrap() }, successor)
+    }
+
+    /// Passes messages on until the one of this name, which it keeps.
+    fn until(&self, last: &str) -> Frame {
+        for (step, (from, to)) in STEPS.into_iter().zip([(&self.new, &self.old), (&self.old, &self.new)].repeat(3)) {
+            let frame = Frame::read(from);
+            let message = &frame.json["message"];
+            assert!(message == step || message.get(step).is_some(), "expected {step}, got {message}");
+            if step == last {
+                return frame;
+            }
+            frame.write(to);
+        }
+        panic!("the protocol has no step {last}");
+    }
+}
+
+fn serving() -> (Cluster, Proxy, Clients) {
+    let c = Cluster::new();
+    let services = Clients::publish(&c);
+    let old = c.start();
+    let clients = Clients::open(&c, services);
+    (c, old, clients)
+}
+
+/// Checks that the old process has all that it had, still follows changes, and can hand over later.
+#[track_caller]
+fn assert_carries_on(c: &Cluster, old: &Proxy, clients: &Clients) {
+    old.await_metric(FAILED, 1);
+    clients.assert_unharmed(c);
+    old.settle();
+    let _next = c.start();
+    old.stop();
+    clients.assert_unharmed(c);
+}
+
+fn dies_before(step: &str) {
+    let (c, old, clients) = serving();
+    clients.busy_during(&c, || {
+        let (between, new) = Between::start(&c);
+        between.until(step);
+        new.kill();
+    });
+    assert_carries_on(&c, &old, &clients);
+}
+
+/// The old process gives up waiting. When the new one wakes, it finds that and starts over.
+fn hangs_before(step: &str) {
+    let (c, old, clients) = serving();
+    let new = clients.busy_during(&c, || {
+        let (between, new) = Between::start(&c);
+        between.until(step);
+        new.freeze();
+        old.await_metric(FAILED, 1);
+        new
+    });
+    clients.assert_unharmed(&c);
+    clients.busy_during(&c, || {
+        new.thaw();
+        new.await_ready();
+        old.stop();
+    });
+    clients.assert_unharmed(&c);
+}
+
+macro_rules! at_each_step {
+    ($test:ident: $($step:ident),+) => {
+        mod $test {$(
+            #[test]
+            fn $step() {
+                super::$test(stringify!($step));
+            }
+        )+}
+    };
+}
+
+at_each_step!(dies_before: hello, listeners, prepared, traffic, restored);
+at_each_step!(hangs_before: hello, listeners, prepared, traffic, restored);
+
+#[test]
+fn a_successor_that_dies_right_after_its_last_word_costs_nothing() {
+    let (c, old, clients) = serving();
+    let (between, new) = Between::start(&c);
+    let restored = between.until("restored");
+    old.freeze();
+    restored.write(&between.old);
+    new.kill();
+    drop(between);
+    old.thaw();
+    assert_carries_on(&c, &old, &clients);
+}
+
+#[test]
+fn a_successor_that_is_slow_to_hear_the_commit_loses_nothing() {
+    let (c, old, clients) = serving();
+    let _new = clients.busy_during(&c, || {
+        let (between, new) = Between::start(&c);
+        let commit = between.until("commit");
+        old.stop();
+        commit.write(&between.new);
+        new.await_ready();
+        new
+    });
+    clients.assert_unharmed(&c);
+}
+
+#[test]
+fn a_successor_of_another_version_is_refused_and_says_so() {
+    let (c, old, clients) = serving();
+    let (between, new) = Between::start(&c);
+    let mut hello = between.until("hello");
+    hello.json["message"]["hello"]["versions"] = json!([9999]);
+    hello.write(&between.old);
+    let refusal = Frame::read(&between.old);
+    assert!(refusal.files.is_empty());
+    refusal.write(&between.new);
+    assert!(!new.wait().success() && !new.is_ready());
+    new.await_log(&["version", "9999"]);
+    assert_carries_on(&c, &old, &clients);
+}
+
+#[test]
+fn a_later_release_that_also_speaks_this_version_may_take_over() {
+    let (c, _old, _clients) = serving();
+    let (between, _new) = Between::start(&c);
+    let mut hello = between.until("hello");
+    hello.json["message"]["hello"]["versions"] = json!([1, 2]);
+    hello.json["message"]["hello"]["addedLater"] = json!(true);
+    hello.write(&between.old);
+    assert_eq!(Frame::read(&between.old).json["message"]["listeners"]["version"], 1);
+}
+
+#[test]
+fn a_successor_with_too_few_files_gives_up() {
+    let (c, old, clients) = serving();
+    let new = c.proxy().max_files(200).spawn();
+    assert!(!new.wait().success());
+    new.await_log(&["limit", "200"]);
+    assert_carries_on(&c, &old, &clients);
+}
+
+#[test]
+fn nonsense_on_the_socket_harms_nothing() {
+    let (c, old, clients) = serving();
+    let messages = [&b"\xff\xff\xff\xff"[..], b"\0\0\0\x02{}", b"\0\0\0\x14{\"message\":\"commit\"}", b"\0\0"];
+    for message in messages {
+        UnixStream::connect(socket_path(&c)).unwrap().write_all(message).unwrap();
+    }
+    old.await_metric(FAILED, messages.len());
+    clients.assert_unharmed(&c);
+}
+
+#[test]
+fn another_user_gets_nothing_even_if_the_socket_is_opened_to_all() {
+    let (c, old, clients) = serving();
+    let path = socket_path(&c);
+    let call_as_nobody = || {
+        let call = || {
+            rustix::thread::set_thread_uid(Uid::from_raw(65_534)).unwrap();
+            UnixStream::connect(&path)
+        };
+        thread::scope(|scope| scope.spawn(call).join().unwrap())
+    };
+    assert_eq!(call_as_nobody().unwrap_err().kind(), ErrorKind::PermissionDenied);
+
+    fs::set_permissions(&path, Permissions::from_mode(0o666)).unwrap();
+    let mut stream = call_as_nobody().unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0, "it should hang up without a word");
+    old.await_log(&["user 65534"]);
+    assert_carries_on(&c, &old, &clients);
+}
+
+/// As in kind and k3d, where the nodes are containers that may share a folder.
+#[test]
+fn a_proxy_in_another_network_namespace_takes_nothing() {
+    let (c, old, clients) = serving();
+    let shared = format!("--state-dir={}", c.proxy().state_dir().display());
+    let other = c.proxy_on(&c.peer).flag(&shared).start();
+    other.await_log(&["network namespace", "--state-dir"]);
+    assert_carries_on(&c, &old, &clients);
+}
