@@ -43,8 +43,8 @@ fn host_daemons_do_not_answer_on_service_ips(c: &Cluster) {
     let balancer = c.external_ips(1);
     let web = c.service("web").load_balancer(&balancer).to(&[&c.red]).apply();
     let _proxy = c.start();
-    let daemon = |ip| [Target::tcp(ip, Service::BACKEND_PORT), Target::udp(ip, Service::BACKEND_PORT)];
-    c.pod.assert_reaches(daemon(c.node.ip), &[&c.node]);
+    let daemon = |on| [Target::tcp(on, Service::BACKEND_PORT), Target::udp(on, Service::BACKEND_PORT)];
+    c.pod.assert_reaches(daemon(ip("10.244.1.1")), &[&c.node]);
     for client in [&c.pod, &c.node] {
         client.assert_unserved([web.ip, web.ip6].into_iter().flat_map(daemon));
     }
@@ -74,7 +74,7 @@ fn a_node_port_that_a_daemon_holds_spoils_nothing_else(c: &Cluster) {
     c.outside.assert_reaches(other.node_ports(&c.node.ips()), &[&c.green]);
     assert_eq!(proxy.health("/healthz"), 200);
     if c.way == Way::Direct {
-        proxy.await_log(&["default/web", &web.node_port.to_string(), "in use"]);
+        proxy.await_log(&["default/web", &web.node_port.to_string(), "another program"]);
         drop(daemon);
     }
     c.outside.await_backend(node_ports[0], &c.red);
@@ -85,11 +85,11 @@ fn a_daemon_on_the_number_of_a_service_port_keeps_its_own_addresses(c: &Cluster)
     let _resolver = c.node.serve(53);
     let dns = c.service("dns").to(&[&c.red]).apply();
     let proxy = c.start();
-    c.pod.assert_reaches([Target::udp(c.node.ip, 53)], &[&c.node]);
+    c.pod.assert_reaches([Target::udp(ip("10.244.1.1"), 53)], &[&c.node]);
     c.pod.assert_reaches([dns.tcp()], &[&c.red]);
     if c.way == Way::Direct {
         c.pod.assert_unserved([dns.udp()]);
-        proxy.await_log(&["default/dns", "53", "in use"]);
+        proxy.await_log(&["default/dns", "53", "another program"]);
     } else {
         c.pod.assert_reaches([dns.udp()], &[&c.red]);
     }

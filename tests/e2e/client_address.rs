@@ -63,9 +63,13 @@ fn the_local_policy_shows_the_outside_client(c: &Cluster) {
 /// The reply of a process on the node itself never comes in through an interface.
 fn the_local_policy_serves_a_host_network_endpoint(c: &Cluster) {
     let web = c.service("web").with_node_ports().external_local().to(&[&c.node]).apply();
+    // The test's UDP backend answers from the address that faces the client, so pods need that one as the endpoint.
+    let mut facing_pods = c.node.clone();
+    [facing_pods.ip, facing_pods.ip6] = bridge();
+    let for_pods = c.service("for-pods").to(&[&facing_pods]).apply();
     let _proxy = c.proxy().flag(PRESERVE).start();
     assert_seen_as(&c.outside, web.node_ports(&c.node.ips()), kept(c, &c.outside, c.node.ips()));
-    c.pod.assert_reaches(web.cluster_ips(), &[&c.node]);
+    assert_seen_as(&c.pod, for_pods.cluster_ips(), kept(c, &c.pod, bridge()));
     c.node.assert_reaches(web.cluster_ips(), &[&c.node]);
 }
 
@@ -121,7 +125,7 @@ fn preserving_shows_pods_to_their_routed_neighbours(c: &Cluster) {
 /// A NetworkPolicy as CNIs enforce it: in FORWARD on the backend's node, only `allowed` may open a connection.
 fn allow_only(node: &Host, backend: &Host, allowed: &Host) {
     node.nft(&format!(
-        "table ip policy {{
+        "table ip cni {{
             chain forward {{
                 type filter hook forward priority filter;
                 ip daddr {} ct state new ip saddr != {} reject

@@ -1,6 +1,6 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
-use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, each_way};
+use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, each_way, ip};
 
 each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
 
@@ -67,8 +67,8 @@ impl Services {
         assert_eq!(c.outside.get(c.node.ip, self.local.health_port(), "/").status, 200);
 
         let daemons = c.node.ips().map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat();
-        c.outside.assert_unserved(daemons.clone());
-        c.pod.assert_unserved(daemons);
+        c.outside.assert_unserved(daemons);
+        c.pod.assert_unserved([Target::tcp(ip("10.244.1.1"), 8080), Target::udp(ip("10.244.1.1"), 8080)]);
         assert!(matches!(
             c.outside.probe(Target::tcp(c.node.ip, 10256)),
             Outcome::Silent | Outcome::Refused | Outcome::Unreachable

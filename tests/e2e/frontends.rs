@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Outcome, Service, Target, each_way, eventually, ip};
+use crate::harness::{Cluster, Outcome, Service, Target, Way, each_way, eventually, ip};
 
 each_way!(
     node_ports_serve_everyone_on_every_address,
@@ -27,7 +27,14 @@ fn node_ports_serve_everyone_on_every_address(c: &Cluster) {
         client.assert_reaches(web.node_ports(&addresses), &[&c.blue]);
     }
     c.pod.assert_reaches(web.node_ports(&[ip("10.244.1.1")]), &[&c.blue]);
-    c.node.assert_reaches(web.node_ports(&["127.0.0.1", "127.0.0.9", "::1"].map(ip)), &[&c.blue]);
+    c.node.assert_reaches(web.node_ports(&["127.0.0.1", "::1"].map(ip)), &[&c.blue]);
+    // `direct` binds each address that an interface has, and so not the rest of 127.0.0.0/8.
+    let rest_of_loopback = web.node_ports(&[ip("127.0.0.9")]);
+    if c.way == Way::Direct {
+        c.assert_refused(&c.node, rest_of_loopback);
+    } else {
+        c.node.assert_reaches(rest_of_loopback, &[&c.blue]);
+    }
     // The same number on another host is none of this node's business.
     c.assert_refused(&c.pod, web.node_ports(&c.peer.ips()));
 }

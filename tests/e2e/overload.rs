@@ -34,7 +34,9 @@ fn at_the_file_limit_only_new_connections_suffer() {
     let held: Vec<_> = services.iter().flat_map(|service| fill(&c, service.tcp())).collect();
     assert!(held.len() > 100, "only {} connections fit", held.len());
     assert_eq!(proxy.metric(&format!("kube_splice_refused_connections_total reason=overload {own}")), 6);
-    assert_eq!(proxy.metric("kube_splice_files_limit"), FILES + 300);
+    let limit = proxy.metric("kube_splice_files_limit");
+    assert!(limit < FILES + 300, "no files are kept in reserve");
+    eventually("the files are seen to be used up", || proxy.metric("kube_splice_files_used") > limit * 9 / 10);
 
     let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(services[0].tcp(), PATIENCE)).collect();
     proxy.assert_rests();

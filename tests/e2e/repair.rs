@@ -62,7 +62,7 @@ fn services_come_back_after_a_flush(c: &Cluster) {
 fn services_come_back_after_a_partial_loss(c: &Cluster) {
     assert_repairs(c, |flavour| match c.way {
         Way::Direct => {
-            "ip rule | sed -n 's/.* to .* lookup \\([0-9]*\\).*/\\1/p' | sort -u | xargs -n1 ip route flush table"
+            "ip rule | sed -n 's/.* dport .* lookup \\([0-9]*\\).*/\\1/p' | sort -u | xargs -n1 ip route flush table"
                 .into()
         }
         Way::Nftables => "nft flush table ip kube-splice".into(),

@@ -15,7 +15,7 @@ use super::api_server::{self, ApiServer};
 use super::link::Link;
 use super::process::enter_sandbox;
 use super::source::{self, Source, merge, replace_file};
-use super::{Host, Launch, Outcome, Protocol, Proxy, Server, Service, Target, Way, ip};
+use super::{Host, Launch, Outcome, Protocol, Proxy, Server, Service, Target, Way, eventually, ip};
 
 /// Make it on the test's own thread, before anything else: that thread moves into a sandbox, with a `/run` that
 /// is the test's to write in.
@@ -205,6 +205,12 @@ impl Cluster {
     #[track_caller]
     pub fn assert_refused(&self, client: &Host, targets: impl IntoIterator<Item = Target>) {
         for target in targets {
+            // The kernel limits the rate of a router's ICMP errors, and no datagram is sent again by itself.
+            if self.way == Way::Direct && target.protocol == Protocol::Udp {
+                let what = format!("{} is refused at {target:?}", client.name);
+                eventually(&what, || matches!(client.probe(target), Outcome::Refused | Outcome::Unreachable));
+                continue;
+            }
             let outcome = client.outcome(target);
             let refused = outcome == Outcome::Refused || (self.way == Way::Direct && outcome == Outcome::Unreachable);
             assert!(refused, "{target:?}, from {}: {outcome:?} instead of a refusal", client.name);
