@@ -229,3 +229,25 @@ fn of_two_successors_at_once_one_ends_up_with_everything() {
     clients.assert_unharmed(&c);
     rivals[0].settle();
 }
+
+/// With `--nocapture` it shows how long traffic paused.
+#[test]
+fn five_thousand_connections_are_handed_over() {
+    let c = Cluster::new();
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    let old = c.start();
+    let pairs: Vec<_> = (0..5000).map(|_| backend.pair(&c.pod, web.tcp())).collect();
+    let new = c.start();
+    old.stop();
+    println!("{}", old.logged(&["handed over"]).concat());
+    assert_eq!(new.metric("kube_splice_active_connections service=web"), pairs.len());
+    for (number, (client, server)) in (0u16..).zip(&pairs) {
+        client.send(&number.to_be_bytes());
+        server.send(&number.to_le_bytes());
+    }
+    for (number, (client, server)) in (0u16..).zip(&pairs) {
+        assert_eq!(server.receive(2), number.to_be_bytes());
+        assert_eq!(client.receive(2), number.to_le_bytes());
+    }
+}

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way};
+use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way, eventually};
 
 each_way!(no_ipv6_is_needed, no_right_to_change_settings_is_needed);
 
@@ -131,6 +131,23 @@ fn a_sandbox_without_netfilter_or_transparent_sockets_gets_local_routes_and_a_wa
     let c = Cluster::new();
     let proxy = assert_serves(&c, c.proxy().lacking(&[Lack::Nftables, Lack::Xtables, Lack::Transparency]), "direct");
     proxy.await_log(&["WARN", "daemons"]);
+}
+
+/// No rule, route or routing rule can be added, so only the node's own addresses are left.
+#[test]
+fn without_the_right_to_change_the_network_node_ports_are_served() {
+    let c = Cluster::new();
+    let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
+    let proxy = c.proxy().through("setpriv", &["--bounding-set=-net_admin,-net_raw"]).start();
+    c.outside.assert_reaches(web.node_ports(&c.node.ips()), &[&c.blue]);
+    proxy.await_log(&["WARN", "default/web", &web.ip.to_string()]);
+
+    for (hosts, backend) in [(vec![], None), (vec![&c.red], Some("red"))] {
+        web.to(&hosts).apply();
+        for target in web.node_ports(&c.node.ips()) {
+            eventually(&format!("{target:?} leads to {backend:?}"), || c.outside.probe(target).backend() == backend);
+        }
+    }
 }
 
 #[test]
