@@ -180,6 +180,14 @@ spec:
             nodeSelectorTerms:
               - matchExpressions:
                   - { key: kube-splice/node, operator: NotIn, values: [cleanup] }
+        # The cleanup pod's own rule has the same effect, but then the scheduler takes minutes to notice that it has gone.
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: kube-splice
+                  app.kubernetes.io/component: cleanup
       containers:
         # No ports: they would keep the new pod off the node while the old one is there.
         # No liveness probe: a restart ends every connection, and mends nothing that makes /livez fail.

@@ -77,3 +77,14 @@ securityContext:
     path: /run/xtables.lock
     type: FileOrCreate
 {{- end }}
+
+{{/* Keeps a pod off a node until the given component has left it. */}}
+{{- define "kube-splice.apartFrom" -}}
+podAntiAffinity:
+  requiredDuringSchedulingIgnoredDuringExecution:
+    - topologyKey: kubernetes.io/hostname
+      labelSelector:
+        matchLabels:
+          app.kubernetes.io/name: kube-splice
+          app.kubernetes.io/component: {{ . }}
+{{- end }}

@@ -27,13 +27,7 @@ spec:
         kube-splice/node: cleanup
       # Wait until the proxy has drained and gone, or it would put its rules back.
       affinity:
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  app.kubernetes.io/name: kube-splice
-                  app.kubernetes.io/component: proxy
+        {{- include "kube-splice.apartFrom" "proxy" | nindent 8 }}
       initContainers:
         - name: cleanup
           {{- include "kube-splice.image" . | nindent 10 }}
