@@ -5,11 +5,12 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Way, eventually, program};
+use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Way, enter_sandbox, eventually, program};
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 const MANIFEST: &str = include_str!("../../deploy/kube-splice.yaml");
 
+/// Call it from a sandbox. Outside one, another test's sandbox can copy the pipes, and the output never ends.
 fn helm(arguments: &[&str]) -> Output {
     Command::new(program("helm")).args(arguments).output().unwrap()
 }
@@ -85,6 +86,7 @@ pub fn as_pod(cluster: &Cluster, node: &Host, node_ip: &str, daemon_set: &Value)
 
 #[test]
 fn the_plain_manifest_is_the_rendered_chart() {
+    enter_sandbox();
     let path = format!("{}:{}", program("helm").parent().unwrap().display(), env::var("PATH").unwrap());
     let rendered = succeeded(Command::new(format!("{CHART}/../render")).env("PATH", path).output().unwrap());
     assert!(rendered == MANIFEST, "run `deploy/render >deploy/kube-splice.yaml`");
@@ -98,12 +100,14 @@ fn the_chart_has_the_crates_version() {
 
 #[test]
 fn the_chart_passes_helms_lint() {
+    enter_sandbox();
     let all = "image=a,apiServer.host=b,monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
     succeeded(helm(&["lint", "--strict", CHART, "--set", all]));
 }
 
 #[test]
 fn a_bad_value_is_named() {
+    enter_sandbox();
     for (values, complaint) in [
         ("apiServer.host=b", "set `image`"),
         ("image=a", "set `apiServer.host`"),
@@ -121,6 +125,7 @@ fn a_bad_value_is_named() {
 
 #[test]
 fn values_reach_the_pod_as_text() {
+    enter_sandbox();
     let objects =
         render("default", r#"apiServer.host=[fd00::1],extraArgs[0]=--a: "b" #c,nodeSelector.kube-splice/node=enabled"#);
     let pod = &find(&objects, "DaemonSet")["spec"]["template"]["spec"];

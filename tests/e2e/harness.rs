@@ -20,7 +20,7 @@ pub use client::{Connection, Flow, Outcome, Protocol, Target, noise};
 pub use cluster::Cluster;
 pub use host::{Host, ip};
 pub use kernel::{Lack, Programs, Way};
-pub use process::{Process, mortal, program};
+pub use process::{Process, enter_sandbox, mortal, program};
 pub use proxy::{Launch, Proxy};
 pub use service::Service;
 pub use wait::{PATIENCE, eventually, throughout, within};

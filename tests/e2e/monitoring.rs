@@ -6,7 +6,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::deploy::{CHART, as_pod, find, items, render, succeeded};
-use crate::harness::{API_ADDRESS, Cluster, Host, Process, Proxy, Service, eventually, ip, mortal, program};
+use crate::harness::{
+    API_ADDRESS, Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program,
+};
 
 const EVERYTHING: &str = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
 
@@ -216,6 +218,7 @@ fn the_metrics_pass_promtool_and_are_all_in_the_manual() {
 
 #[test]
 fn the_alert_rules_pass_their_unit_tests() {
+    enter_sandbox();
     let tests = format!("{CHART}/monitoring/alerts_test.yaml");
     succeeded(Command::new(program("promtool")).args(["test", "rules", &tests]).output().unwrap());
 }
