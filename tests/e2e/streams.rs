@@ -150,40 +150,34 @@ fn a_fin_follows_the_data_and_leaves_the_other_direction_open(b: &Bench) {
     b.proxy.await_metric("kube_splice_active_connections service=stream", 0);
 }
 
+/// One end sends `length` bytes and resets, while `unwanted` bytes for it wait at the proxy.
+fn assert_last_words_arrive(b: &Bench, warm_up: usize, length: usize, unwanted: usize) {
+    b.both_ways(|aborting, other| {
+        carry(&aborting, &other, warm_up);
+        carry(&other, &aborting, warm_up);
+        let last_words = noise(2, length);
+        b.frozen(|| {
+            other.send(&noise(3, unwanted));
+            aborting.send(&last_words);
+            await_acknowledged(b, &aborting);
+            aborting.reset();
+        });
+        let (received, end) = other.rest();
+        assert_eq!((received.len(), end), (length, Outcome::Reset));
+        assert!(received == last_words, "the bytes differ");
+    });
+}
+
 fn a_reset_follows_the_data(b: &Bench) {
     for (warm_up, length) in [(1, 0), (1, 100), (BULK, 40_000)] {
-        b.both_ways(|aborting, other| {
-            carry(&aborting, &other, warm_up);
-            let last_words = noise(2, length);
-            b.frozen(|| {
-                aborting.send(&last_words);
-                await_acknowledged(b, &aborting);
-                aborting.reset();
-            });
-            let (received, end) = other.rest();
-            assert_eq!((received.len(), end), (length, Outcome::Reset));
-            assert!(received == last_words, "the bytes differ");
-        });
+        assert_last_words_arrive(b, warm_up, length, 0);
     }
 }
 
 /// A server that rejects an upload: its answer must arrive, although forwarding the upload fails.
 fn a_reset_follows_the_data_even_if_a_write_fails_first(b: &Bench) {
     for (warm_up, length) in [(1, 100), (BULK, 40_000)] {
-        b.both_ways(|aborting, other| {
-            carry(&aborting, &other, warm_up);
-            carry(&other, &aborting, warm_up);
-            let last_words = noise(2, length);
-            b.frozen(|| {
-                other.send(&noise(3, length));
-                aborting.send(&last_words);
-                await_acknowledged(b, &aborting);
-                aborting.reset();
-            });
-            let (received, end) = other.rest();
-            assert_eq!((received.len(), end), (length, Outcome::Reset));
-            assert!(received == last_words, "the bytes differ");
-        });
+        assert_last_words_arrive(b, warm_up, length, length);
     }
 }
 
