@@ -20,7 +20,7 @@ use crate::model::{Family, Host, NodePortAddresses};
 #[derive(Debug, thiserror::Error)]
 #[error("cannot serve {purpose} on {address}: {source}; find the port's owner with `ss -ltnp 'sport = :{}'`", address.port())]
 pub struct BindError {
-    purpose: &'static str,
+    purpose: String,
     address: SocketAddr,
     source: io::Error,
     /// It is `healthzBindAddress` or `metricsBindAddress`, for which `bindAddressHardFail` holds.
@@ -82,7 +82,7 @@ impl Admin {
                 }
                 Err(source) if self.failing.insert(address) => {
                     errors.push(BindError {
-                        purpose: purpose.name(),
+                        purpose: self.state.describe(purpose, address.port()),
                         address,
                         source,
                         is_configured: purpose != Purpose::ServiceHealth,
@@ -92,6 +92,13 @@ impl Admin {
             }
         }
         errors
+    }
+
+    /// The health-check ports that are ours. Opening the firewall for one that another program holds would expose that.
+    pub fn health_ports(&self) -> BTreeSet<u16> {
+        let mut ports = self.state.health_ports();
+        ports.retain(|port| !self.failing.iter().any(|address| address.port() == *port));
+        ports
     }
 
     pub fn has_failures(&self) -> bool {

@@ -28,7 +28,7 @@ pub struct Balancer {
 }
 
 /// Each list is sorted by address.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Pools {
     policies: Policies,
     /// With those that have left and still have connections, so that one that returns is the same backend.
@@ -89,6 +89,21 @@ impl Balancer {
         find(&self.pools.load().all, address).cloned()
     }
 
+    /// A lease for a connection that another process has dialled. `left_at` counts if the endpoint serves no more.
+    pub fn resume(&self, address: SocketAddr, left_at: Millis) -> Lease {
+        let known = self.backend(address);
+        let serves = known.as_ref().is_some_and(|backend| backend.left_at().is_none());
+        let backend = known.unwrap_or_else(|| {
+            let (backend, mut pools) = (Backend::new(address), Pools::clone(&self.pools.load()));
+            let (before, after) = pools.all.split_at(pools.all.partition_point(|other| other.address < address));
+            pools.all = [before, std::slice::from_ref(&backend), after].concat().into();
+            self.pools.store(pools.into());
+            backend
+        });
+        backend.set_serving(serves, left_at.max(1));
+        Lease::new(backend)
+    }
+
     /// `None` when the set that applies has nothing left to try. `random(n)` gives a number below `n`.
     pub fn pick(&self, request: Request<'_>, random: impl FnMut(usize) -> usize) -> Option<Lease> {
         let pools = self.pools.load();
@@ -100,7 +115,9 @@ impl Balancer {
         let mut affinity = self.affinity();
         let own = affinity.get(request.client, timeout, request.now).and_then(|address| find(set, address));
         let own = own.filter(|own| {
-            !own.is_set_aside(request.now) || set.iter().all(|backend| backend.is_set_aside(request.now))
+            own.is_on_trial()
+                || !own.is_set_aside(request.now)
+                || set.iter().all(|backend| backend.is_set_aside(request.now))
         });
         let chosen = match own {
             Some(own) if !request.tried.contains(&own.address) => own,

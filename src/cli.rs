@@ -88,7 +88,7 @@ fn proxy(args: ProxyArgs) -> ExitCode {
     if let Some(path) = args.write_config_to() {
         logged(loaded.settings.write_config(path))
     } else if args.cleanup {
-        logged(daemon::cleanup())
+        logged(daemon::cleanup(&loaded.settings))
     } else if args.init_only {
         daemon::init_only(&loaded.settings);
         ExitCode::SUCCESS

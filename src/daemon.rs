@@ -24,6 +24,7 @@ use crate::{stats, sys};
 
 /// How often a process that has handed over looks whether its successor is still there.
 const STANDBY_POLL: Duration = Duration::from_millis(200);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,14 +56,18 @@ pub fn run(settings: Settings) -> Result<(), Error> {
     result
 }
 
-pub fn cleanup() -> Result<(), Error> {
+pub fn cleanup(settings: &Settings) -> Result<(), Error> {
     intercept::cleanup()?;
-    tracing::info!("kube-splice has nothing left in the kernel");
+    if StateDir::remove(&settings.state_dir) {
+        tracing::info!("kube-splice has nothing left in the kernel");
+    } else {
+        tracing::warn!("a kube-splice is running and will put its rules back; stop it and run --cleanup again");
+    }
     Ok(())
 }
 
 pub fn init_only(settings: &Settings) {
-    tuning::apply_conntrack(&settings.conntrack);
+    tuning::apply(&settings.conntrack);
 }
 
 struct Signals([Signal; 2]);
@@ -105,11 +110,16 @@ async fn live(settings: &Settings) -> Result<(), Error> {
                 () = signals.next() => return Ok(()),
                 () = world.follow_for(STANDBY_POLL) => {}
             }
-            if let Some(Ok(Claim::Ours(ours))) = state_dir.as_ref().map(StateDir::claim) {
-                tracing::warn!("our successor has gone; serving again");
-                lock = Some(ours);
-            }
+            lock = freed_lock(state_dir.as_ref());
         }
+        tracing::warn!("our successor has gone; serving again");
+    }
+}
+
+fn freed_lock(state_dir: Option<&StateDir>) -> Option<OwnedFd> {
+    match state_dir?.claim() {
+        Ok(Claim::Ours(lock)) => Some(lock),
+        Ok(Claim::Taken) | Err(_) => None,
     }
 }
 
@@ -128,6 +138,7 @@ async fn begin<'a>(
     mut lock: Option<OwnedFd>,
 ) -> Result<Proxy<'a>, Error> {
     let (mut admin, mut engine, mut waiting_since) = (None, None::<Engine>, Some(Instant::now()));
+    let mut backoff = STANDBY_POLL;
     loop {
         if lock.is_none() {
             match state_dir.as_ref().map(StateDir::claim) {
@@ -143,7 +154,11 @@ async fn begin<'a>(
         if owner.is_none() {
             // Liveness probes pass while the API server is away.
             let admin = admin.get_or_insert_with(|| Admin::new(settings, world.admin.clone(), Default::default()));
-            proxy::report(settings, admin.reconcile(&world.host))?;
+            let mut errors = admin.reconcile(&world.host);
+            if let Some(index) = errors.iter().position(|error| error.is_configured && settings.bind_hard_fail) {
+                return Err(errors.swap_remove(index).into());
+            }
+            proxy::report(errors);
         }
         let choice = settings.intercept;
         let chosen = match engine.take() {
@@ -165,7 +180,11 @@ async fn begin<'a>(
             Err(error) => Err(error.into()),
         };
         let taken = match offer {
-            Ok(offer) => Proxy::succeeding(settings, world, chosen, offer),
+            Ok(offer) => {
+                // Each of these tries pauses all traffic.
+                backoff = (backoff * 4).min(LONGEST_BACKOFF);
+                Proxy::succeeding(settings, world, chosen, offer)
+            }
             Err(error) => {
                 engine = Some(chosen);
                 Err(error.into())
@@ -181,7 +200,11 @@ async fn begin<'a>(
                 if waiting_since.take_if(|since| since.elapsed() > Duration::from_secs(5)).is_some() {
                     tracing::warn!("another kube-splice runs here and does not hand over ({error}); still trying");
                 }
-                world.follow_for(STANDBY_POLL).await;
+                let since = Instant::now();
+                while since.elapsed() < backoff && lock.is_none() {
+                    world.follow_for(STANDBY_POLL).await;
+                    lock = freed_lock(state_dir.as_ref());
+                }
             }
             taken => return taken,
         }

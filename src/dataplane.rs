@@ -112,7 +112,7 @@ impl Dataplane {
     /// Its open TCP connections go on.
     pub fn remove_port(&mut self, key: &PortKey) {
         let Some(Served { port, row, listeners }) = self.ports.remove(key) else { return };
-        listeners.into_iter().for_each(|listener| self.close(listener));
+        listeners.into_iter().for_each(|listener| self.close(listener, Command::Unlisten));
         port.balancer.update(&[], row.policies, sys::now_millis());
         self.shared.terrain_mut().replace_frontends(Some(&row), None);
         self.registry.remove(key);
@@ -157,26 +157,31 @@ impl Dataplane {
         Ok(())
     }
 
-    pub fn admit(&self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+    pub fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+        if let Some(socket) = self.listener(id).ok_or(io::ErrorKind::NotFound)?.replacement(&admission.gate)? {
+            self.take_listener(id).into_iter().for_each(|old| self.close(old, Command::Retire));
+            self.add_listener(id, socket, admission.clone())?;
+        }
         self.listener(id).ok_or(io::ErrorKind::NotFound)?.admit(admission)
     }
 
     pub fn remove_listener(&mut self, id: &ListenerId) {
-        let Some(served) = self.ports.get_mut(&id.port) else { return };
-        if let Some(index) = served.listeners.iter().position(|listener| listener.role == id.role) {
-            let listener = served.listeners.swap_remove(index);
-            self.close(listener);
-        }
+        self.take_listener(id).into_iter().for_each(|listener| self.close(listener, Command::Unlisten));
+    }
+
+    fn take_listener(&mut self, id: &ListenerId) -> Option<Arc<Listener>> {
+        let listeners = &mut self.ports.get_mut(&id.port)?.listeners;
+        Some(listeners.swap_remove(listeners.iter().position(|listener| listener.role == id.role)?))
     }
 
     fn listener(&self, id: &ListenerId) -> Option<&Arc<Listener>> {
         self.ports.get(&id.port)?.listeners.iter().find(|listener| listener.role == id.role)
     }
 
-    fn close(&self, listener: Arc<Listener>) {
+    fn close(&self, listener: Arc<Listener>, how: fn(Arc<Listener>) -> Command) {
         self.shared.files.release(1);
         self.shared.terrain_mut().set_bound(listener.port.key.protocol, listener.address, false);
-        self.shared.workers[listener.port.worker].send(Command::Unlisten(listener));
+        self.shared.workers[listener.port.worker].send(how(listener));
     }
 
     /// Stops every worker between two events, with all commands so far carried out.

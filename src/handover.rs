@@ -101,14 +101,16 @@ impl Successor {
         self.0.send(&Message::Listeners { version: VERSION, listeners, admin, files_in_use }, &files)?;
         let (Message::Prepared, _) = self.0.receive()? else { return unexpected("prepared") };
 
-        let (started, paused) = (Instant::now(), dataplane.pause());
+        let (started, mut paused) = (Instant::now(), dataplane.pause());
+        paused.note_copies();
         let (traffic, files) = traffic::capture(dataplane, &paused);
         self.0.allow(PAUSE + PAUSE_PER_THOUSAND * (files.len() / 1000) as u32);
         self.0.send(&Message::Traffic(traffic), &files)?;
         let (Message::Restored, _) = self.0.receive()? else { return unexpected("restored") };
-        self.0.allow(STEP);
+        self.0.allow(6 * STEP);
         self.0.send(&Message::Commit, &[])?;
         let pause = started.elapsed();
+        self.0.confirm_read()?;
         paused.abandon();
         Ok(pause)
     }

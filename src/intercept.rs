@@ -76,8 +76,13 @@ trait Interceptor: Send {
     fn capabilities(&self) -> &Capabilities;
 
     /// The routes and routing rules that it relies on.
-    fn routing(&self, wanted: &Wanted) -> policy_routing::Routing {
+    fn routing(&mut self, wanted: &Wanted, _present: &policy_routing::Routing) -> policy_routing::Routing {
         keep_source::routing(if wanted.keep_source { &self.capabilities().keep_source } else { &[] })
+    }
+
+    /// Whether `routing` may give another answer later, although nothing else changes.
+    fn routing_is_provisional(&self) -> bool {
+        false
     }
 
     /// The captures that are in force in the kernel now, each with its listener's port.
@@ -119,6 +124,12 @@ pub fn choose(choice: Intercept) -> Result<Engine, Error> {
         tracing::warn!(
             "this kernel has no routing rules by port, so each cluster IP becomes a local address as a whole, and \
              host daemons that listen on all addresses answer on it too"
+        );
+    }
+    if *way == Way::Direct && *reach == Reach::Ports {
+        tracing::warn!(
+            "a UDP fragment has no port to route by, so fragmented datagrams to a cluster IP that has a UDP port can \
+             also reach host daemons that listen on all addresses"
         );
     }
     Ok(Engine::new(interceptor, true))

@@ -23,6 +23,7 @@ pub enum Entry<T> {
     /// Deleted, or not ours to serve: headless, ExternalName, or meant for another proxy.
     Absent,
     /// Unusable for this reason, which is reported once. The last good version stays in force.
+    /// A place in parentheses may end it, and can change without a new report.
     Invalid(String),
 }
 

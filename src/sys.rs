@@ -5,6 +5,7 @@ pub mod process;
 #[allow(unsafe_code)]
 mod raw;
 mod source_filter;
+pub mod tcp_table;
 
 pub use raw::{at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
 pub use raw::{enable_packet_info, peer_user, share_source_ports, tcp_progress, unacknowledged_bytes};

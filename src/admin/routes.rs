@@ -23,16 +23,6 @@ pub enum Purpose {
     ServiceHealth,
 }
 
-impl Purpose {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Health => "health checks",
-            Self::Metrics => "metrics",
-            Self::ServiceHealth => "a healthCheckNodePort",
-        }
-    }
-}
-
 pub struct State {
     health: Mutex<Health>,
     health_timeout: Duration,
@@ -57,7 +47,15 @@ impl State {
         self.health.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn health_ports(&self) -> BTreeSet<u16> {
+    pub(super) fn describe(&self, purpose: Purpose, port: u16) -> String {
+        match (purpose, self.health().checks.iter().find(|(_, check)| check.node_port == port)) {
+            (Purpose::Metrics, _) => "metrics".into(),
+            (Purpose::ServiceHealth, Some((name, _))) => format!("the healthCheckNodePort of Service {name}"),
+            _ => "health checks".into(),
+        }
+    }
+
+    pub(super) fn health_ports(&self) -> BTreeSet<u16> {
         self.health().checks.values().map(|check| check.node_port).collect()
     }
 

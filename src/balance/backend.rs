@@ -31,7 +31,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub fn new(address: SocketAddr) -> Arc<Self> {
+    pub(super) fn new(address: SocketAddr) -> Arc<Self> {
         Arc::new(Self {
             address,
             local: false.into(),
@@ -59,7 +59,7 @@ impl Backend {
         Some(self.left_at.load(Relaxed)).filter(|time| *time != 0)
     }
 
-    pub fn set_serving(&self, serving: bool, now: Millis) {
+    pub(super) fn set_serving(&self, serving: bool, now: Millis) {
         self.left_at.store(if serving { 0 } else { self.left_at().map_or(now, |time| time.min(now)) }, Relaxed);
     }
 
@@ -69,6 +69,10 @@ impl Backend {
 
     pub fn is_set_aside(&self, now: Millis) -> bool {
         now < self.aside_until.load(Relaxed)
+    }
+
+    pub(super) fn is_on_trial(&self) -> bool {
+        self.on_trial.load(Relaxed)
     }
 
     pub fn failed(&self, now: Millis) {
@@ -107,7 +111,7 @@ impl Backend {
 pub struct Lease(Arc<Backend>);
 
 impl Lease {
-    pub fn new(backend: Arc<Backend>) -> Self {
+    pub(super) fn new(backend: Arc<Backend>) -> Self {
         backend.active.fetch_add(1, Relaxed);
         Self(backend)
     }

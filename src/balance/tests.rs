@@ -141,3 +141,20 @@ fn an_endpoint_that_returns_keeps_its_connections() {
     balancer.update(&endpoints([1]), Policies::default(), 7);
     assert_eq!(lease.left_at(), None);
 }
+
+#[test]
+fn so_does_one_that_left_before_a_handover() {
+    let balancer = balancer(1, Policies::default());
+    let (present, departed) = (balancer.resume(address(1), 5), balancer.resume(address(2), 5));
+    assert_eq!((present.left_at(), departed.left_at()), (None, Some(5)));
+    balancer.update(&endpoints([1, 2]), Policies::default(), 7);
+    assert_eq!(departed.left_at(), None);
+}
+
+#[test]
+fn a_trial_moves_no_sticky_client() {
+    let balancer = balancer(2, STICKY);
+    assert_eq!(pick(&balancer, request(1, 1)), 1);
+    fail(&balancer, 1, 2);
+    assert_eq!([2_000, 2_001].map(|now| pick(&balancer, request(1, now))), [1, 1]);
+}

@@ -12,7 +12,7 @@ use super::services::Services;
 use super::world::World;
 use super::{Error, Signals, off_thread, without_state};
 use crate::admin::{Admin, BindError};
-use crate::config::Settings;
+use crate::config::{Intercept, Settings};
 use crate::dataplane::{Abilities, Dataplane, Options};
 use crate::handover::{Offer, StateDir, Successor};
 use crate::intercept::{self, Engine, Report, Running, tuning};
@@ -51,15 +51,8 @@ pub struct Proxy<'a> {
     started: SystemTime,
 }
 
-/// Logs listeners that could not be opened, unless `bindAddressHardFail` makes that fatal.
-pub fn report(settings: &Settings, errors: Vec<BindError>) -> Result<(), Error> {
-    for error in errors {
-        if error.is_configured && settings.bind_hard_fail {
-            return Err(error.into());
-        }
-        tracing::warn!("{error}; retrying");
-    }
-    Ok(())
+pub fn report(errors: Vec<BindError>) {
+    errors.iter().for_each(|error| tracing::warn!("{error}; retrying"));
 }
 
 fn services(settings: &Settings, world: &World, engine: &mut Engine) -> io::Result<Services> {
@@ -153,7 +146,7 @@ impl<'a> Proxy<'a> {
         state_dir: Option<&StateDir>,
     ) -> Result<Outcome, Error> {
         world.admin.health().families.clone_from(&self.services.capabilities.families);
-        self.sync(world, Changes::default(), true)?;
+        self.sync(world, Changes::default(), true);
         let mut successors = await_successors(self.settings, state_dir);
         let (mut tick, mut deadline) = (tokio::time::interval(TICK), None);
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -161,10 +154,10 @@ impl<'a> Proxy<'a> {
             tokio::select! {
                 () = world.next() => {
                     let changes = world.take_changes();
-                    self.sync(world, changes, false)?;
+                    self.sync(world, changes, false);
                 }
-                Some(report) = self.reports.1.recv() => self.on_report(world, report)?,
-                _ = tick.tick() => self.on_tick(world)?,
+                Some(report) = self.reports.1.recv() => self.on_report(world, report),
+                _ = tick.tick() => self.on_tick(world),
                 Some(successor) = successors.recv() => match self.hand_over(successor).await? {
                     Some(proxy) => self = proxy,
                     None => return Ok(if deadline.is_some() { Outcome::Stopped } else { Outcome::HandedOver }),
@@ -192,7 +185,7 @@ impl<'a> Proxy<'a> {
         Instant::now() + time
     }
 
-    fn sync(&mut self, world: &World, mut changes: Changes, everything: bool) -> Result<(), Error> {
+    fn sync(&mut self, world: &World, mut changes: Changes, everything: bool) {
         let started = Instant::now();
         let host_changed = self.services.set_host(&world.host);
         if everything || (host_changed && self.services.capabilities.way == Way::Direct) {
@@ -201,9 +194,7 @@ impl<'a> Proxy<'a> {
         }
         self.services.apply(&changes.ports, &changes.removed);
         if everything || host_changed || !changes.health_checks.is_empty() {
-            let errors = self.admin.reconcile(&world.host);
-            report(self.settings, errors)?;
-            self.services.set_health_ports(world.admin.health_ports());
+            self.reconcile_admin(world);
         }
         changes.triggers.retain(|(_, time)| *time >= self.started);
         stats::node::queued(&self.services.capabilities.families);
@@ -213,7 +204,11 @@ impl<'a> Proxy<'a> {
                 world.admin.health().updated(None);
             }
         }
-        Ok(())
+    }
+
+    fn reconcile_admin(&mut self, world: &World) {
+        report(self.admin.reconcile(&world.host));
+        self.services.set_health_ports(self.admin.health_ports());
     }
 
     /// Sends the changes of rules that have piled up, and returns whether there were any.
@@ -227,13 +222,13 @@ impl<'a> Proxy<'a> {
         true
     }
 
-    fn on_report(&mut self, world: &World, report: Report) -> Result<(), Error> {
+    fn on_report(&mut self, world: &World, report: Report) {
         match report {
             Report::Swept(sequence, pinned) => {
                 self.services.proxy_ports.swept(sequence, &pinned);
                 self.services.retry();
                 self.flush(world, Instant::now(), &mut Vec::new());
-                return Ok(());
+                return;
             }
             Report::Applied(sequence) => {
                 self.services.applied(sequence);
@@ -256,33 +251,27 @@ impl<'a> Proxy<'a> {
         if !self.is_ready && self.rule_error.is_none() {
             self.become_ready(world);
         }
-        Ok(())
     }
 
     fn become_ready(&mut self, world: &World) {
         self.is_ready = true;
         tracing::info!("serving {} Service ports on {} workers", world.table.ports().count(), self.settings.workers);
-        if self.services.capabilities.way != Way::Direct {
-            tuning::apply_conntrack(&self.settings.conntrack);
+        if self.settings.intercept != Intercept::LocalAddresses {
+            tuning::apply(&self.settings.conntrack);
         }
-        if let Some(path) = &self.settings.ready_file
-            && let Err(error) = std::fs::write(path, "")
-        {
-            tracing::warn!("cannot write --ready-file {}: {error}; readiness probes will fail", path.display());
-        }
+        write_ready_file(self.settings);
     }
 
-    fn on_tick(&mut self, world: &World) -> Result<(), Error> {
+    fn on_tick(&mut self, world: &World) {
         self.services.dataplane.refresh_file_limit(self.admin.sockets().len());
         let (used, limit) = self.services.dataplane.files();
         stats::node::files(used, limit);
         stats::node::upkeep();
         self.services.retry();
-        self.flush(world, Instant::now(), &mut Vec::new());
         if self.admin.has_failures() {
-            report(self.settings, self.admin.reconcile(&world.host))?;
+            self.reconcile_admin(world);
         }
-        Ok(())
+        self.flush(world, Instant::now(), &mut Vec::new());
     }
 
     /// Returns itself if the successor failed, and everything goes on as before.
@@ -309,6 +298,7 @@ impl<'a> Proxy<'a> {
                     "handed over to a new process; traffic paused for {pause:.1?}. Standing by until SIGTERM"
                 );
                 stats::node::handover("given");
+                write_ready_file(self.settings);
                 Ok(None)
             }
             Err(error) => {
@@ -318,6 +308,14 @@ impl<'a> Proxy<'a> {
                 Ok(Some(Self { services, rules, lock, ..self }))
             }
         }
+    }
+}
+
+fn write_ready_file(settings: &Settings) {
+    if let Some(path) = &settings.ready_file
+        && let Err(error) = std::fs::write(path, "")
+    {
+        tracing::warn!("cannot write --ready-file {}: {error}; readiness probes will fail", path.display());
     }
 }
 

@@ -101,6 +101,10 @@ impl ProxyPorts {
             .then_some(port)
     }
 
+    pub fn is_earlier(&self, port: &ProxyPort) -> bool {
+        self.earlier_counts.contains_key(port)
+    }
+
     pub fn mark_used(&mut self, port: ProxyPort) {
         self.resting.remove(&port);
         self.used.insert(port);

@@ -12,8 +12,8 @@ use super::proxy_ports::ProxyPorts;
 use crate::dataplane::{self, Binding, Dataplane};
 use crate::intercept::{Batch, Capabilities, ProxyPort, Reach, Target};
 use crate::model::{
-    Admission, Capture, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Role, ServicePort, TrafficPolicy,
-    Way,
+    Admission, Capture, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort,
+    TrafficPolicy, Way,
 };
 use crate::routing::{ListenerPlan, plan_bound, plan_redirected};
 use crate::stats;
@@ -23,7 +23,7 @@ pub struct Services {
     pub capabilities: Capabilities,
     pub proxy_ports: ProxyPorts,
     host: Arc<Host>,
-    /// False until the first rules are in place, which keep old flows and outsiders away from the listeners.
+    /// False until our first rules are in place. An earlier process's may lead flows to a port that it has left us.
     open: bool,
     captures: HashMap<PortKey, Box<[(Capture, Target)]>>,
     /// Why a port is not served in full. These are tried again.
@@ -46,6 +46,7 @@ impl Services {
         keep_source: bool,
     ) -> Self {
         dataplane.set_host(host.clone());
+        stats::node::reset_no_local_endpoints(&capabilities.families);
         Self {
             dataplane,
             capabilities,
@@ -157,17 +158,28 @@ impl Services {
 
     fn serve(&mut self, row: &ServicePort) {
         let (mut captures, mut faults) = (Vec::new(), Vec::new());
-        for plan in self.plans(row) {
-            let refuses = self.capabilities.way == Way::Direct && plan.admission.gate == Gate::Refuse;
+        let mut unguarded = Vec::new();
+        for mut plan in self.plans(row) {
+            let refuses = self.refuses_by_route(&plan);
+            // While connections are open the route must stay, and then a reset is the only way to turn a client away.
+            if refuses && row.key.protocol == Protocol::Tcp {
+                let is_balanced = plan.captures.iter().any(|(kind, _)| *kind == FrontendKind::LoadBalancerIp);
+                plan.admission.gate = row.source_ranges.clone().filter(|_| is_balanced).map_or(Gate::Open, Gate::Only);
+            }
             match self.listen(&ListenerId { port: row.key.clone(), role: plan.role }, &plan) {
                 Ok(port) => captures.extend(plan.captures.iter().map(|(kind, capture)| {
                     (*capture, Target { port, is_cluster_ip: *kind == FrontendKind::ClusterIp, refuses })
                 })),
-                Err(cause) => faults.extend(plan.captures.first().map(|(kind, Capture { address, protocol, .. })| {
-                    format!("{kind} {address}/{protocol} is not served: {cause}")
-                })),
+                Err(cause) => {
+                    faults.extend(plan.captures.first().map(|(kind, Capture { address, protocol, .. })| {
+                        format!("{kind} {address}/{protocol} is not served: {cause}")
+                    }));
+                    unguarded.extend(plan.captures.iter().filter(|(_, c)| c.outside).map(|(_, c)| c.address));
+                }
             }
         }
+        // Outsiders would otherwise fall through to the listener that their policy keeps them from.
+        captures.retain(|(capture, _)| !unguarded.contains(&capture.address));
         let old = self.captures.insert(row.key.clone(), captures.as_slice().into()).unwrap_or_default();
         if *old != *captures {
             self.batch.remove.extend(old.iter().map(|(capture, _)| *capture));
@@ -180,6 +192,13 @@ impl Services {
         }
         self.faults.remove(&row.key);
         self.faults.extend((!faults.is_empty()).then(|| (row.key.clone(), faults)));
+    }
+
+    /// Over IPv4 the kernel sends no refusal from an address that the node does not have.
+    fn refuses_by_route(&self, plan: &ListenerPlan) -> bool {
+        let is_foreign =
+            matches!(plan.role, Role::Bound(address) if address.is_ipv4() && !self.host.owns(address.ip()));
+        is_foreign && self.capabilities.reach == Reach::Ports && plan.admission.gate == Gate::Refuse
     }
 
     /// Opens the listener if need be, sets its gate, and returns its port.
@@ -196,22 +215,29 @@ impl Services {
                 .into());
             }
             // A closed port refuses by itself, and a host-network pod may need it in order to become ready.
-            (None, Role::Bound(address)) if plan.admission.gate == Gate::Refuse => return Ok(address.port()),
+            (None, Role::Bound(address)) if plan.admission.gate == Gate::Refuse && self.host.owns(address.ip()) => {
+                return Ok(address.port());
+            }
             (None, _) => {
                 let (port, socket) = self.bind(id, plan)?;
                 let shut = Admission { gate: Gate::Only([].into()), ..plan.admission.clone() };
-                let admission = if self.open { plan.admission.clone() } else { shut };
+                let admission = if self.may_open(id, port) { plan.admission.clone() } else { shut };
                 self.dataplane.add_listener(id, socket, admission).map_err(|error| error.to_string())?;
                 port
             }
         };
-        if self.open
+        if self.may_open(id, port)
             && let Err(error) = self.dataplane.admit(id, plan.admission.clone())
         {
             self.close(id);
             return Err(format!("cannot listen on port {port}: {error}"));
         }
         Ok(port)
+    }
+
+    fn may_open(&self, id: &ListenerId, port: u16) -> bool {
+        self.open
+            || !self.proxy_ports.is_earlier(&ProxyPort { family: id.port.family, protocol: id.port.protocol, port })
     }
 
     fn can_reach(&self, plan: &ListenerPlan, address: SocketAddr) -> bool {
@@ -236,7 +262,7 @@ impl Services {
         if take(&mut self.closing) {
             drop(self.dataplane.pause());
         }
-        let binding = Binding { protocol, address, transparent: !self.host.owns(address.ip()) };
+        let binding = Binding { protocol, address, transparent: self.capabilities.reach != Reach::None };
         dataplane::bind(binding).map(|socket| (address.port(), socket)).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => format!(
                 "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one address, or give the Service another port",

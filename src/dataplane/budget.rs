@@ -99,6 +99,24 @@ impl Share {
     }
 }
 
+/// One file beyond a connection's two, for a dial that races another.
+pub struct ExtraFile(Arc<Share>);
+
+impl ExtraFile {
+    pub fn new(share: &Arc<Share>) -> Self {
+        share.used.fetch_add(1, Relaxed);
+        share.budget.add(1);
+        Self(share.clone())
+    }
+}
+
+impl Drop for ExtraFile {
+    fn drop(&mut self) {
+        self.0.used.fetch_sub(1, Relaxed);
+        self.0.budget.release(1);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -43,6 +43,8 @@ enum Path {
     /// Ours, but a host-network pod or another machine may have the same address, and a mark gets us there.
     Shadowed,
     Loop,
+    /// Another node's node port, for a client that is one too. They would pass it back and forth for ever.
+    RoundTrip,
 }
 
 impl Terrain {
@@ -75,14 +77,14 @@ impl Terrain {
         let (protocol, family) = (port.key.protocol, port.key.family);
         let wildcard = SocketAddr::new(family.unspecified(), to.port());
         let is_node_port = self.frontends.contains_key(&(protocol, wildcard, false));
-        // Nodes that have each other's node ports as endpoints would pass a connection round for ever.
-        let came_round = || !self.host.owns(client) && port.balancer.backend((client, to.port()).into()).is_some();
         if self.bound.contains(&(protocol, to))
             || (self.bound.contains(&(protocol, wildcard)) && self.host.owns(to.ip()))
             || (self.abilities.redirects && self.frontends.contains_key(&(protocol, to, true)))
-            || (is_node_port && !self.host.owns(to.ip()) && client != to.ip() && came_round())
         {
             return Path::Loop;
+        }
+        if is_node_port && !self.host.owns(to.ip()) && self.is_node_among_endpoints(port, (client, to.port()).into()) {
+            return Path::RoundTrip;
         }
         let captured = self.frontends.contains_key(&(protocol, to, false))
             || (is_node_port && any_contains(&self.host.node_port_nets, to.ip()));
@@ -91,6 +93,12 @@ impl Terrain {
             (true, true) => Path::Shadowed,
             (true, false) => Path::Loop,
         }
+    }
+
+    fn is_node_among_endpoints(&self, port: &Port, address: SocketAddr) -> bool {
+        let (host, ip) = (&self.host, address.ip());
+        let is_pod = any_contains(&host.cluster_cidrs, ip) || any_contains(&host.pod_cidrs, ip);
+        !is_pod && !host.owns(ip) && port.balancer.backend(address).is_some_and(|backend| !backend.is_local())
     }
 
     /// Which counter a failure belongs to.
@@ -105,12 +113,12 @@ impl Terrain {
         }
     }
 
-    /// Counts a failed dial, and sets the endpoint aside unless the fault is this node's.
+    /// Counts a failed dial, and sets the endpoint aside unless the fault is this node's or this client's.
     pub fn failed(&self, port: &Port, client: IpAddr, backend: &Backend, error: &io::Error, now: Millis) {
         let counter = self.classify(port, client, backend.address, error);
         port.stats.count(counter);
         tracing::debug!("{}: endpoint {} failed: {error}", port.key, backend.address);
-        if counter == Counter::DialLocal {
+        if counter == Counter::DialLocal || self.path(port, client, backend.address) == Path::RoundTrip {
             backend.errors.fetch_add(1, Relaxed);
         } else {
             backend.failed(now);
@@ -138,7 +146,7 @@ impl Dialer {
     /// A connected UDP socket, or a TCP socket whose connect has begun.
     pub fn dial(&mut self, terrain: &Terrain, port: &Port, caller: Caller, backend: &Backend) -> io::Result<Socket> {
         let path = terrain.path(port, caller.ip, backend.address);
-        if path == Path::Loop {
+        if matches!(path, Path::Loop | Path::RoundTrip) {
             return Err(io::Error::other("it leads back to the proxy"));
         }
         if self.may_keep_source(terrain, caller, backend)

@@ -13,20 +13,27 @@ use super::port::Port;
 use crate::model::{Admission, Family, Gate, ListenerId, Protocol, Role};
 use crate::sys;
 
-/// Room for bursts of datagrams. It is a limit, and costs nothing while the queue is empty.
-const UDP_RECEIVE_BUFFER: usize = 2 << 20;
+/// Room for bursts of queries, and for replies that wait on a client that has vanished without holding up the others.
+/// It is a limit, and costs nothing while the queues are empty.
+const UDP_BUFFER: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Binding {
     pub protocol: Protocol,
     /// Never port 0: the kernel takes back a port that it chose when the socket stops listening.
     pub address: SocketAddr,
-    /// The node does not have the address.
+    /// The node does not have the address, or may lose it.
     pub transparent: bool,
 }
 
 /// A socket that holds its port and lets nobody in yet.
-pub fn bind(Binding { protocol, address, transparent }: Binding) -> io::Result<Socket> {
+pub fn bind(binding: Binding) -> io::Result<Socket> {
+    let socket = prepare(binding)?;
+    socket.bind(&binding.address.into())?;
+    Ok(socket)
+}
+
+fn prepare(Binding { protocol, address, transparent }: Binding) -> io::Result<Socket> {
     let family = Family::of(address.ip());
     let socket = sys::socket(family, protocol)?;
     if family == Family::V6 {
@@ -44,12 +51,14 @@ pub fn bind(Binding { protocol, address, transparent }: Binding) -> io::Result<S
         }
         Protocol::Udp => {
             sys::enable_packet_info(socket.as_fd(), family)?;
-            if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, UDP_RECEIVE_BUFFER).is_err() {
-                let _ = socket.set_recv_buffer_size(UDP_RECEIVE_BUFFER);
+            if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, UDP_BUFFER).is_err() {
+                let _ = socket.set_recv_buffer_size(UDP_BUFFER);
+            }
+            if rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, UDP_BUFFER).is_err() {
+                let _ = socket.set_send_buffer_size(UDP_BUFFER);
             }
         }
     }
-    socket.bind(&address.into())?;
     Ok(socket)
 }
 
@@ -75,6 +84,21 @@ impl Listener {
 
     pub fn id(&self) -> ListenerId {
         ListenerId { port: self.port.key.clone(), role: self.role }
+    }
+
+    /// An IPv6 UDP socket remembers its peer after a disconnect, so one that has refused can never serve again.
+    /// Returns a new socket on its port, if `gate` needs one.
+    pub fn replacement(&self, gate: &Gate) -> io::Result<Option<Socket>> {
+        let (protocol, address) = (self.port.key.protocol, self.address);
+        if protocol != Protocol::Udp || address.is_ipv4() || *gate == Gate::Refuse || self.socket.peer_addr().is_err() {
+            return Ok(None);
+        }
+        let socket = prepare(Binding { protocol, address, transparent: matches!(self.role, Role::Bound(_)) })?;
+        self.socket.set_reuse_address(true)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        socket.set_reuse_address(false)?;
+        Ok(Some(socket))
     }
 
     pub fn admit(&self, admission: Admission) -> io::Result<()> {
@@ -107,7 +131,8 @@ impl Listener {
                 let _ = self.socket.connect(&SocketAddr::new(self.port.key.family.loopback(), 1).into());
                 Ok(())
             }
-            (Protocol::Udp, _) => Ok(rustix::net::connect_unspec(&self.socket)?),
+            (Protocol::Udp, _) if self.socket.peer_addr().is_ok() => Ok(rustix::net::connect_unspec(&self.socket)?),
+            (Protocol::Udp, _) => Ok(()),
         }
     }
 }

@@ -28,14 +28,12 @@ use crate::model::TrafficPolicy;
 /// What both legs need from their first byte on.
 pub fn configure(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
+    // Every close is a reset, our own death included, until both streams have ended cleanly. A FIN would make a stream
+    // that was cut off look whole.
+    socket.set_linger(Some(Duration::ZERO))?;
     // Otherwise a read that passes an urgent byte loses it. Some sandboxes have no urgent data at all.
     let _ = socket.set_out_of_band_inline(true);
     Ok(())
-}
-
-/// Makes the close that follows a reset. A clean end would look like a complete answer.
-pub fn reset(socket: &Socket) {
-    let _ = socket.set_linger(Some(Duration::ZERO));
 }
 
 /// A client that has been let in.
@@ -116,15 +114,18 @@ impl Connections {
     }
 
     pub fn sweep(&mut self, context: &mut Context) {
-        self.slab.retain(|_, connection| connection.sweep(context) != Next::Close);
+        self.slab.retain(|_, connection| {
+            let next = connection.sweep(context);
+            !connection.end(next, context)
+        });
         if self.slab.is_empty() {
             self.slab.shrink_to_fit();
         }
     }
 
-    pub fn reset_all(&mut self) {
+    pub fn reset_all(&mut self, context: &Context) {
         for connection in self.slab.drain() {
-            connection.abort();
+            connection.end(Next::Reset, context);
         }
     }
 
@@ -140,7 +141,7 @@ impl Connections {
                 connection.ticking = true;
                 self.ticking.push(slot);
             }
-            Next::Close => drop(self.slab.remove(index)),
+            next if connection.end(next, context) => drop(self.slab.remove(index)),
             _ => {}
         }
     }

@@ -14,7 +14,7 @@ use super::port::{Port, Ticket};
 use super::tcp::{Arrival, Break, Connection, Held, Link, Side, Upstream};
 use super::udp::{Flow, FlowKey};
 use super::worker::{Command, Shared, Worker};
-use crate::balance::{Backend, Lease, Millis};
+use crate::balance::Millis;
 use crate::model::{ListenerId, PortKey, TrafficPolicy};
 
 /// One socket of a connection and the stream that is read from it. Borrowed on the way out, owned on the way in.
@@ -74,6 +74,11 @@ impl Paused {
         self.0.iter_mut().for_each(|(worker, _)| drop(worker.obey()));
     }
 
+    /// Says that the sockets are about to be shared with a process that may never take them over.
+    pub fn note_copies(&mut self) {
+        self.0.iter_mut().for_each(|(worker, _)| worker.context.others_have_copies = true);
+    }
+
     /// Ends the workers without letting them run again.
     pub fn abandon(mut self) {
         self.0.clear();
@@ -81,7 +86,7 @@ impl Paused {
 
     /// The same, with a reset for each connection.
     pub fn reset_all(mut self) {
-        self.0.iter_mut().for_each(|(worker, _)| worker.connections.reset_all());
+        self.0.iter_mut().for_each(|(worker, _)| worker.connections.reset_all(&worker.context));
         self.abandon();
     }
 
@@ -137,8 +142,11 @@ impl Paused {
                 connection
             }
             ConnectionState::Up { sides: [client, backend], endpoint, left_at, armed } => {
-                let upstream =
-                    Upstream { side: own(backend), lease: lease(port, endpoint, left_at.unwrap_or(now)), leg: 1 };
+                let upstream = Upstream {
+                    side: own(backend),
+                    lease: port.balancer.resume(endpoint, left_at.unwrap_or(now)),
+                    leg: 1,
+                };
                 let mut connection = Connection::new(slot, ticket, own(client), Link::Up(upstream), now);
                 connection.armed = armed;
                 connection
@@ -154,7 +162,7 @@ impl Paused {
         let (worker, _) = self.0.get_mut(listener.port.worker).ok_or(io::ErrorKind::NotFound)?;
         worker.flows.restore(&mut worker.context, |slot| {
             let key = FlowKey::new(listener, state.client, state.local);
-            let lease = lease(&listener.port, state.endpoint, state.last_active);
+            let lease = listener.port.balancer.resume(state.endpoint, state.last_active);
             let mut flow = Flow::new(slot, listener, key, state.socket, lease, state.last_active);
             (flow.unanswered, flow.retired) = (state.unanswered, state.retired);
             flow
@@ -193,13 +201,4 @@ fn own(state: SideState<Socket, Held>) -> Side {
     let mut side = Side::new(state.socket);
     (side.held, side.ended, side.done, side.broken) = (state.held.map(Box::new), state.ended, state.done, state.broken);
     side
-}
-
-/// `left_at` counts only if the endpoint does not serve any more.
-fn lease(port: &Port, endpoint: SocketAddr, left_at: Millis) -> Lease {
-    let known = port.balancer.backend(endpoint);
-    let serves = known.as_ref().is_some_and(|backend| backend.left_at().is_none());
-    let backend = known.unwrap_or_else(|| Backend::new(endpoint));
-    backend.set_serving(serves, left_at.max(1));
-    Lease::new(backend)
 }

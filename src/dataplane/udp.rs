@@ -1,6 +1,7 @@
 //! A worker's UDP flows: one for each client socket, with a connected socket of its own to an endpoint.
 
 mod flow;
+mod resting;
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,6 +14,7 @@ use slab::Slab;
 
 use flow::Fate;
 pub use flow::Flow;
+pub use resting::Resting;
 
 use super::listener::Listener;
 use super::poll::Slot;
@@ -109,13 +111,13 @@ impl Flows {
                 self.open(listener, key, context)?
             }
         };
-        self.drive(slot, |flow| flow.send(data, context));
+        self.drive(slot, context, |flow, context| flow.send(data, context));
         Ok(())
     }
 
     fn open(&mut self, listener: &Arc<Listener>, key: FlowKey, context: &mut Context) -> Result<Slot, Counter> {
         // One eviction makes room. The second lets a Service shrink to its share once others need files too.
-        let evicted = (0..2).take_while(|_| !listener.port.has_room() && self.evict(listener, context.now)).count();
+        let evicted = (0..2).take_while(|_| !listener.port.has_room() && self.evict(listener, context)).count();
         if evicted == 0 && !listener.port.has_room() {
             return Err(Counter::Overload);
         }
@@ -141,58 +143,68 @@ impl Flows {
     }
 
     /// Ends the oldest flow of the listener's own Service.
-    fn evict(&mut self, listener: &Listener, now: Millis) -> bool {
+    fn evict(&mut self, listener: &Listener, context: &mut Context) -> bool {
         let Some(ages) = self.ages.get_mut(&service_of(listener)) else { return false };
         let mut spared = 0;
         while let Some((slot, seen)) = ages.pop_front() {
             let Some(flow) = live(&mut self.slab, slot) else { continue };
             // An answer soon after the query is part of the same use.
-            if spared < MOST_SPARED && (flow.last_active > seen + 100 || flow.awaits_answer(now)) {
+            if spared < MOST_SPARED && (flow.last_active > seen + 100 || flow.awaits_answer(context.now)) {
                 spared += 1;
                 ages.push_back((slot, flow.last_active));
                 continue;
             }
             flow.listener.port.stats.count(Counter::EvictedFlows);
-            self.remove(slot);
+            self.remove(slot, context);
             return true;
         }
         false
     }
 
     pub fn on_reply(&mut self, slot: Slot, context: &mut Context) {
-        self.drive(slot, |flow| flow.receive(context));
+        self.drive(slot, context, Flow::receive);
     }
 
-    fn drive(&mut self, slot: Slot, step: impl FnOnce(&mut Flow) -> Fate) {
-        if live(&mut self.slab, slot).map(step) == Some(Fate::Over) {
-            self.remove(slot);
+    fn drive(&mut self, slot: Slot, context: &mut Context, step: impl FnOnce(&mut Flow, &mut Context) -> Fate) {
+        if live(&mut self.slab, slot).map(|flow| step(flow, context)) == Some(Fate::Over) {
+            self.remove(slot, context);
         }
     }
 
-    fn remove(&mut self, slot: Slot) {
+    fn remove(&mut self, slot: Slot, context: &mut Context) {
         let flow = self.slab.remove(slot.index as usize);
+        flow.let_go(context);
         if !flow.retired {
             self.by_key.remove(&flow.key);
         }
     }
 
-    pub fn close_listener(&mut self, listener: &Arc<Listener>) {
-        if self.ages.contains_key(&service_of(listener)) {
-            self.retain(|flow| !Arc::ptr_eq(&flow.listener, listener));
+    pub fn retire_listener(&mut self, listener: &Arc<Listener>, now: Millis) {
+        for (_, flow) in self.slab.iter_mut().filter(|(_, flow)| Arc::ptr_eq(&flow.listener, listener)) {
+            self.by_key.remove(&flow.key);
+            flow.retire(now);
         }
     }
 
-    pub fn sweep(&mut self, context: &Context) {
+    pub fn close_listener(&mut self, listener: &Arc<Listener>, context: &mut Context) {
+        if self.ages.contains_key(&service_of(listener)) {
+            self.retain(context, |flow| !Arc::ptr_eq(&flow.listener, listener));
+        }
+    }
+
+    pub fn sweep(&mut self, context: &mut Context) {
+        let now = context.now;
+        context.resting.sweep(now);
         let timeout = context.shared.options.udp_idle_timeout.as_millis() as Millis;
-        self.retain(|flow| !flow.has_expired(timeout, context.now));
+        self.retain(context, |flow| !flow.has_expired(timeout, now));
         if self.slab.is_empty() {
             *self = Self::default();
         }
     }
 
-    fn retain(&mut self, keep: impl Fn(&Flow) -> bool) {
+    fn retain(&mut self, context: &mut Context, keep: impl Fn(&Flow) -> bool) {
         let over: Vec<_> = self.iter().filter(|flow| !keep(flow)).map(|flow| flow.slot).collect();
-        over.into_iter().for_each(|slot| self.remove(slot));
+        over.into_iter().for_each(|slot| self.remove(slot, context));
         self.ages.retain(|_, ages| {
             ages.retain(|(slot, _)| live(&mut self.slab, *slot).is_some());
             !ages.is_empty()

@@ -23,8 +23,8 @@ use super::dialer::{Caller, Dialer, Terrain};
 use super::listener::Listener;
 use super::poll::{Kind, Poll, Slot, Token};
 use super::port::Ticket;
-use super::tcp::{self, Arrival, Connections, Pipes};
-use super::udp::Flows;
+use super::tcp::{Arrival, Connections, Pipes};
+use super::udp::{Flows, Resting};
 use crate::balance::Millis;
 use crate::model::{Protocol, Selection};
 use crate::stats::Counter;
@@ -39,6 +39,8 @@ const ACCEPTS_PER_TURN: usize = 32;
 pub enum Command {
     Listen(Arc<Listener>),
     Unlisten(Arc<Listener>),
+    /// The same, but its flows still pass on the answers that are under way.
+    Retire(Arc<Listener>),
     Adopt(Arrival),
     /// Lend yourself out, and go on when you are given back.
     Pause(Sender<Box<Worker>>, Receiver<Box<Worker>>),
@@ -89,6 +91,9 @@ pub struct Context {
     /// Holds the largest datagram. Only what is touched is resident.
     pub buffer: Box<[u8]>,
     pub now: Millis,
+    pub resting: Resting,
+    /// A successor that failed may hang on with copies of our sockets, and then closing one has no effect.
+    pub others_have_copies: bool,
 }
 
 pub struct Worker {
@@ -140,6 +145,8 @@ impl Worker {
             pipes: Pipes::new(shared.options.splice, shared.files.clone()),
             buffer: vec![0; 1 << 16].into(),
             now: sys::now_millis(),
+            resting: Resting::default(),
+            others_have_copies: false,
         };
         Ok(Self {
             index,
@@ -179,9 +186,12 @@ impl Worker {
             match command {
                 Command::Listen(listener) => self.listen(listener),
                 Command::Unlisten(listener) => {
-                    self.context.poll.forget(&listener.socket);
-                    self.listeners.remove(&number_of(&listener));
-                    self.flows.close_listener(&listener);
+                    self.unlisten(&listener);
+                    self.flows.close_listener(&listener, &mut self.context);
+                }
+                Command::Retire(listener) => {
+                    self.unlisten(&listener);
+                    self.flows.retire_listener(&listener, self.context.now);
                 }
                 Command::Adopt(arrival) => self.connections.start(arrival, &mut self.context),
                 Command::Pause(..) | Command::Stop => return Some(command),
@@ -202,6 +212,11 @@ impl Worker {
             tracing::error!("{} is not served: {error}; raise fs.epoll.max_user_watches", listener.port.key);
         }
         self.listeners.insert(index, listener);
+    }
+
+    fn unlisten(&mut self, listener: &Listener) {
+        self.context.poll.forget(&listener.socket);
+        self.listeners.remove(&number_of(listener));
     }
 
     fn timeout(&self) -> Option<Millis> {
@@ -258,7 +273,7 @@ impl Worker {
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP;
             self.connections.sweep(&mut self.context);
-            self.flows.sweep(&self.context);
+            self.flows.sweep(&mut self.context);
             self.context.pipes.sweep();
         }
     }
@@ -287,7 +302,7 @@ impl Worker {
                 Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(_) => {
                     self.spare = None;
-                    let shed = next().map(|(socket, _)| tcp::reset(&socket.into()));
+                    let shed = next().map(drop);
                     self.spare = File::open("/").ok();
                     match shed {
                         Ok(()) => listener.port.stats.count(Counter::Overload),
@@ -305,8 +320,8 @@ impl Worker {
         let (port, admission) = (&listener.port, listener.admission.load());
         let allowed = admission.gate.admits(peer.ip());
         if !allowed || !port.has_room() {
-            port.stats.count(if allowed { Counter::Overload } else { Counter::NotAllowed });
-            return tcp::reset(&socket);
+            // Dropping the socket resets it.
+            return port.stats.count(if allowed { Counter::Overload } else { Counter::NotAllowed });
         }
         port.stats.count(Counter::Connections);
         let caller = Caller { ip: peer.ip(), outside: admission.selection == Selection::Outside };

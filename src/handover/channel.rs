@@ -70,6 +70,15 @@ impl Channel {
         Ok(())
     }
 
+    /// Waits for the peer to close, and fails if it did so without reading all that we sent, which the kernel reports
+    /// as a reset. A peer that outlasts the deadline may still read it.
+    pub fn confirm_read(&mut self) -> Result<(), Error> {
+        match self.read_exact(&mut [0]) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
     pub fn receive(&mut self) -> Result<(Message, Vec<OwnedFd>), Error> {
         let mut length = [0; 4];
         self.read_exact(&mut length)?;

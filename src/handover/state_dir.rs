@@ -55,6 +55,19 @@ impl StateDir {
         self.listen(HANDOVER_SOCKET)
     }
 
+    /// Removes the folder's files, and the folder unless it is a mount point. Returns false if a proxy is using them.
+    pub fn remove(path: &Path) -> bool {
+        let lock = File::open(path.join("lock"));
+        if lock.as_ref().is_ok_and(|lock| lock.try_lock().is_err()) {
+            return false;
+        }
+        for name in [HANDOVER_SOCKET, "control.sock", "new.sock", "lock"] {
+            let _ = fs::remove_file(path.join(name));
+        }
+        let _ = fs::remove_dir(path);
+        true
+    }
+
     pub fn call_owner(&self) -> io::Result<UnixStream> {
         UnixStream::connect(self.0.join(HANDOVER_SOCKET))
     }

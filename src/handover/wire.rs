@@ -79,7 +79,7 @@ pub enum Connection {
         /// How long ago the endpoint left.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         left: Option<u64>,
-        /// Keepalive is on, and a close would reset.
+        /// Keepalive is on.
         armed: bool,
     },
 }

@@ -3,10 +3,11 @@
 //! The kernel walks routing rules one by one, so there is one for each protocol and port number, not for each Service.
 //! It leads to a table that holds the addresses with that port.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::policy_routing::{FIRST_PRIORITY, FIRST_TABLE, Routing, takes_rule};
+use super::policy_routing::{FIRST_PRIORITY, FIRST_TABLE, Routing, takes_route, takes_rule};
 use super::{Capabilities, Delta, Error, Interceptor, Reach, Wanted};
 use crate::model::{Capture, Family, Protocol, Way};
 use crate::sys;
@@ -16,17 +17,28 @@ const BY_PORT: u32 = FIRST_PRIORITY + 3;
 const FRAGMENTS: u32 = FIRST_PRIORITY + 4;
 const FRAGMENT_TABLE: u32 = FIRST_TABLE + 2;
 
-pub struct Direct(Capabilities);
+pub struct Direct {
+    capabilities: Capabilities,
+    /// Some route is kept only for the connections that still use it.
+    is_holding: bool,
+}
 
 impl Direct {
     pub fn probe(families: &[Family]) -> Self {
         let family = families.first().copied().unwrap_or(Family::V4);
         let is_transparent = sys::socket(family, Protocol::Tcp).is_ok_and(|s| sys::set_transparent(&s, family).is_ok());
         if is_transparent && takes_rule(family, Some(1)) {
-            let families = families.iter().copied().filter(|other| *other == family || takes_rule(*other, Some(1)));
+            let families = families
+                .iter()
+                .copied()
+                .filter(|other| *other == family || (takes_rule(*other, Some(1)) && takes_route(*other)));
             Self::new(families.collect(), Reach::Ports, "routing rules by port")
         } else if takes_route(family) {
-            Self::new(families.to_vec(), Reach::WholeClusterIps, "local routes")
+            Self::new(
+                families.iter().copied().filter(|family| takes_route(*family)).collect(),
+                Reach::WholeClusterIps,
+                "local routes",
+            )
         } else {
             Self::new(families.to_vec(), Reach::None, "only the node's own addresses, as routes can't be added")
         }
@@ -38,15 +50,10 @@ impl Direct {
 
     fn new(families: Vec<Family>, reach: Reach, detail: &str) -> Self {
         let (way, detail) = (Way::Direct, detail.into());
-        Self(Capabilities { way, detail, families, reach, bypass: vec![], keep_source: vec![], marks_input: false })
+        let capabilities =
+            Capabilities { way, detail, families, reach, bypass: vec![], keep_source: vec![], marks_input: false };
+        Self { capabilities, is_holding: false }
     }
-}
-
-/// Tried on an address that is local anyway.
-fn takes_route(family: Family) -> bool {
-    let key = RouteKey { table: FIRST_TABLE, to: family.pick([127, 107, 107, 107].into(), family.loopback()).into() };
-    let with = Routing { routes: [(key, RouteKind::Local { source: None })].into(), ..Routing::default() };
-    with.write(&Routing::default()).and_then(|()| Routing::default().write(&with)).is_ok()
 }
 
 fn table_of(protocol: Protocol, port: u16) -> u32 {
@@ -69,8 +76,8 @@ fn routing(reach: Reach, wanted: &Wanted) -> Routing {
         let rule =
             |priority, ports, action| Rule { protocol: Some(protocol), ports, ..Rule::new(family, priority, action) };
         let table = table_of(protocol, port);
-        // The kernel can't send a reset from an address that the node does not have.
-        routing.routes.insert(key(table), if target.refuses { RouteKind::Unreachable } else { local });
+        let refusal = if protocol == Protocol::Tcp { RouteKind::Unreachable } else { RouteKind::Prohibited };
+        routing.routes.insert(key(table), if target.refuses { refusal } else { local });
         routing.rules.insert(rule(BY_PORT, Some((port, port)), Action::Lookup(table)));
         // A fragment has no port to match. Those for a cluster IP can be meant for nobody else; an external IP's can.
         if protocol == Protocol::Udp && target.is_cluster_ip && !target.refuses {
@@ -85,14 +92,49 @@ fn routing(reach: Reach, wanted: &Wanted) -> Routing {
     routing
 }
 
+/// Keeps each route that is to go for as long as connections need it, and returns whether there is one. Unlike
+/// conntrack, a route steers every packet and not just the first.
+fn hold(
+    routing: &mut Routing,
+    present: &Routing,
+    wanted: &Wanted,
+    busy: impl FnOnce() -> BTreeSet<SocketAddr>,
+) -> bool {
+    let is_local = |kind: Option<&RouteKind>| matches!(kind, Some(RouteKind::Local { .. }));
+    let going = present.routes.iter().filter(|(key, kind)| is_local(Some(kind)) && !is_local(routing.routes.get(key)));
+    let (going, busy) = (going.map(|(key, _)| *key).collect::<Vec<_>>(), LazyCell::new(busy));
+    let mut any = false;
+    for key in going {
+        let ip = key.to.addr();
+        let mut ports = busy.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX)).map(SocketAddr::port);
+        if ports.any(|port| [LOCAL_TABLE, table_of(Protocol::Tcp, port)].contains(&key.table)) {
+            routing.routes.insert(key, RouteKind::Local { source: wanted.host.anchor(Family::of(ip)) });
+            routing.rules.extend(
+                present
+                    .rules
+                    .iter()
+                    .filter(|rule| rule.family == Family::of(ip) && rule.action == Action::Lookup(key.table)),
+            );
+            any = true;
+        }
+    }
+    any
+}
+
 /// All its state is routing, which the engine keeps for every way.
 impl Interceptor for Direct {
     fn capabilities(&self) -> &Capabilities {
-        &self.0
+        &self.capabilities
     }
 
-    fn routing(&self, wanted: &Wanted) -> Routing {
-        routing(self.0.reach, wanted)
+    fn routing(&mut self, wanted: &Wanted, present: &Routing) -> Routing {
+        let mut routing = routing(self.capabilities.reach, wanted);
+        self.is_holding = hold(&mut routing, present, wanted, sys::tcp_table::busy_addresses);
+        routing
+    }
+
+    fn routing_is_provisional(&self) -> bool {
+        self.is_holding
     }
 
     fn read_back(&mut self) -> BTreeMap<Capture, u16> {
@@ -122,6 +164,15 @@ impl Interceptor for Direct {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_route_outlives_its_service_only_for_open_connections() {
+        let (present, mut next) = (routing(Reach::Ports, &Wanted::example()), Routing::default());
+        assert!(!hold(&mut next, &present, &Wanted::default(), BTreeSet::new));
+        assert!(hold(&mut next, &present, &Wanted::default(), || ["10.96.0.10:80".parse().unwrap()].into()));
+        let kept: Vec<_> = next.routes.keys().map(|key| (key.table, key.to.to_string())).collect();
+        assert_eq!((kept, next.rules.len()), (vec![(table_of(Protocol::Tcp, 80), "10.96.0.10/32".into())], 1));
+    }
 
     #[test]
     fn routes_and_rules() {

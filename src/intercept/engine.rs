@@ -214,17 +214,23 @@ impl Engine {
         }
     }
 
+    fn route(&mut self, afresh: bool) -> Result<(), Error> {
+        self.routing.set(|present| self.interceptor.routing(&self.wanted, present), afresh)
+    }
+
     fn install(&mut self) -> Result<(), Error> {
-        let routed = self.routing.set(self.interceptor.routing(&self.wanted), true);
+        let routed = self.route(true);
         self.interceptor.install(&self.wanted).and(routed)?;
         self.firewall.open(self.interceptor.capabilities());
+        // The same damage again would otherwise look like no change.
+        self.fingerprint = Fingerprint::default();
         // Flows that began while the rules were away were not translated.
         self.sweep_at = Some(self.no_sweep_before);
         Ok(())
     }
 
     fn update(&mut self, delta: &Delta) -> Result<(), Error> {
-        self.routing.set(self.interceptor.routing(&self.wanted), false)?;
+        self.route(false)?;
         let generation = |netlink: &mut Option<Netlink>| nftables::generation(netlink.as_mut()?).ok();
         let before = generation(&mut self.netlink);
         self.interceptor.update(&self.wanted, delta)?;
@@ -252,6 +258,7 @@ impl Engine {
                 if suspect {
                     self.firewall.open(self.interceptor.capabilities());
                 }
+                self.in_step = !self.interceptor.routing_is_provisional() || self.route(false).is_ok();
                 return;
             }
             tracing::warn!("something has changed or flushed our rules; putting them back");

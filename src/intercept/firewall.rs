@@ -103,6 +103,11 @@ pub fn obstacles(families: &[Family]) -> Vec<Obstacle> {
     found
 }
 
+/// Without the program, a chain with iptables' names is one that was written with `nft`.
+fn has_iptables(family: Family) -> bool {
+    program::exists(&format!("{}-restore", Xtables { flavour: Flavour::Nft, family }.program()))
+}
+
 fn in_nftables(families: &[Family]) -> io::Result<Vec<Obstacle>> {
     let (mut netlink, mut found) = (Netlink::netfilter()?, Vec::new());
     for chain in
@@ -114,7 +119,7 @@ fn in_nftables(families: &[Family]) -> io::Result<Vec<Obstacle>> {
         }
         match chain.table.family {
             Some(family) if !families.contains(&family) => {}
-            Some(family) if chain.name == JUMP.from && chain.table.name == JUMP.table => {
+            Some(family) if chain.name == JUMP.from && chain.table.name == JUMP.table && has_iptables(family) => {
                 let has_jump = rules.iter().any(|rule| rule.jumps_to.as_deref() == Some(ACCEPT_CHAIN));
                 if !has_jump || nftables::rules(&mut netlink, &chain.table, Some(ACCEPT_CHAIN))?.is_empty() {
                     found.push(Obstacle::Iptables { tool: Xtables { flavour: Flavour::Nft, family }, has_jump });

@@ -148,6 +148,8 @@ impl Interceptor for Iptables {
 
     fn is_intact(&mut self, _: &Wanted, suspect: bool) -> bool {
         !suspect
-            || self.stacks.iter().all(|stack| stack.read(&stack.written).is_ok_and(|found| stack.written.is_in(&found)))
+            || self.stacks.iter().all(|stack| {
+                stack.read(&stack.written).is_ok_and(|found| stack.written.is_in(stack.tool.family, &found))
+            })
     }
 }

@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 
-use super::policy_routing::{FIRST_PRIORITY, FIRST_TABLE, Routing, takes_rule};
+use super::policy_routing::{FIRST_PRIORITY, FIRST_TABLE, Routing, takes_route, takes_rule};
 use crate::model::Family;
 use crate::model::mark::{DELIVER, DIAL};
 use crate::sys::netlink::route::{Action, MAIN_TABLE, RouteKey, RouteKind, Rule};
@@ -11,7 +11,9 @@ pub const TABLE: u32 = FIRST_TABLE + 1;
 
 pub fn is_possible(family: Family) -> bool {
     let is_transparent = |socket| crate::sys::set_transparent(&socket, family).is_ok();
-    crate::sys::socket(family, crate::model::Protocol::Udp).is_ok_and(is_transparent) && takes_rule(family, None)
+    crate::sys::socket(family, crate::model::Protocol::Udp).is_ok_and(is_transparent)
+        && takes_rule(family, None)
+        && takes_route(family)
 }
 
 pub fn routing(families: &[Family]) -> Routing {

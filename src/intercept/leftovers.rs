@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::firewall::{ACCEPT_CHAIN, COMMENT};
 use super::policy_routing::Routing;
 use super::xtables::{Chains, Flavour, OUR_PREFIX, Script, Xtables, legacy_tables, target_of};
-use super::{Capabilities, Error, ProxyPort, failed_to, iptables, nftables::TABLE, stale_flows};
+use super::{Capabilities, Error, ProxyPort, Reach, failed_to, iptables, nftables::TABLE, stale_flows};
 use crate::model::{Family, Way};
 use crate::sys::netlink::nftables::{self, Table};
 use crate::sys::netlink::{Netlink, route};
@@ -68,8 +68,12 @@ pub fn stacks_with(of_interest: impl Fn(&str) -> bool) -> Vec<Xtables> {
 /// Returns whether there was one.
 fn delete_table(family: Family, name: &str) -> Result<bool, Error> {
     let (Ok(mut netlink), table) = (Netlink::netfilter(), Table::new(family, name)) else { return Ok(false) };
-    if !matches!(nftables::is_active(&mut netlink, &table), Ok(Some(_))) {
-        return Ok(false);
+    match nftables::is_active(&mut netlink, &table) {
+        Ok(Some(_)) => {}
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+            return Err(failed_to("read the rules without CAP_NET_ADMIN")(error));
+        }
+        Ok(None) | Err(_) => return Ok(false),
     }
     nftables::delete_table(&mut netlink, &table)
         .map_err(failed_to(format!("delete the table {} {name}", table.family_keyword())))?;
@@ -80,10 +84,18 @@ fn remove_firewall_rules() -> Result<(), Error> {
     let Ok(mut netlink) = Netlink::netfilter() else { return Ok(()) };
     for chain in nftables::chains(&mut netlink).unwrap_or_default().into_iter().filter(|chain| chain.filters_input) {
         let rules = nftables::rules(&mut netlink, &chain.table, Some(&chain.name)).unwrap_or_default();
-        for rule in rules.iter().filter(|rule| rule.comment == COMMENT) {
+        // By netlink, as iptables passes over a table in which `nft` has written something that it can't read.
+        for rule in
+            rules.iter().filter(|rule| rule.comment == COMMENT || rule.jumps_to.as_deref() == Some(ACCEPT_CHAIN))
+        {
             let action = format!("delete our rule from the chain {:?}", chain.name);
             nftables::delete_rule(&mut netlink, &chain.table, rule).map_err(failed_to(action))?;
         }
+    }
+    for chain in
+        nftables::chains(&mut netlink).unwrap_or_default().into_iter().filter(|chain| chain.name == ACCEPT_CHAIN)
+    {
+        nftables::delete_chain(&mut netlink, &chain).map_err(failed_to(format!("delete the chain {ACCEPT_CHAIN}")))?;
     }
     Ok(())
 }
@@ -97,6 +109,9 @@ pub fn ipvs_warning() -> Option<&'static str> {
 
 /// Called once our own rules are in place. What can't be removed is reported, and spoils nothing else.
 pub fn take_over(ours: &Capabilities) {
+    if ours.reach == Reach::None {
+        return;
+    }
     let report = |owner: &str, result: Result<bool, Error>| match result {
         Ok(true) => tracing::info!("removed the rules of {owner}"),
         Ok(false) => {}
@@ -127,7 +142,8 @@ pub fn take_over(ours: &Capabilities) {
         report(&format!("kube-proxy in {}", tool.program()), restore(kube_proxy_removal(&found)));
         // The plain programs are one of the two flavours, and we can't tell which.
         let program = Xtables { family: Family::V4, ..tool }.program();
-        let in_use = ours.way == Way::Iptables && (ours.detail == program || ours.detail == "iptables");
+        let in_use = ours.way == Way::Iptables
+            && (ours.detail == program || ours.detail == "iptables" || tool.flavour == Flavour::Plain);
         let mut script = Script::default();
         script.remove(&found, |_, chain| {
             (iptables::is_ours(chain) && !in_use) || (chain == ACCEPT_CHAIN && !ours.marks_input)

@@ -7,7 +7,7 @@ use std::io;
 use std::ops::Range;
 
 use super::{Error, failed_to};
-use crate::model::{Family, Protocol};
+use crate::model::{Family, Protocol, mark};
 use crate::sys::netlink::route::{self, Action, LOCAL_TABLE, RouteKey, RouteKind, Rule};
 use crate::sys::netlink::{Netlink, Notifications};
 
@@ -16,7 +16,8 @@ pub const FIRST_PRIORITY: u32 = 70;
 const PROBE_PRIORITY: u32 = FIRST_PRIORITY + 9;
 const PRIORITIES: Range<u32> = FIRST_PRIORITY..PROBE_PRIORITY;
 pub const FIRST_TABLE: u32 = 0x6b00_0000;
-const TABLES: Range<u32> = FIRST_TABLE..FIRST_TABLE + (1 << 24);
+/// The first is for probes, which a running proxy must not take for damage.
+const TABLES: Range<u32> = FIRST_TABLE + 1..FIRST_TABLE + (1 << 24);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Routing {
@@ -29,6 +30,7 @@ pub fn takes_rule(family: Family, port: Option<u16>) -> bool {
     let rule = Rule {
         protocol: port.map(|_| Protocol::Tcp),
         ports: port.map(|port| (port, port)),
+        mark: Some(mark::DELIVER),
         ..Rule::new(family, PROBE_PRIORITY, Action::Lookup(FIRST_TABLE))
     };
     let attempt = |mut netlink: Netlink| {
@@ -37,6 +39,13 @@ pub fn takes_rule(family: Family, port: Option<u16>) -> bool {
         route::delete_rule(&mut netlink, &rule).and(kept)
     };
     Netlink::route().and_then(attempt).unwrap_or(false)
+}
+
+/// Tried on an address that is local anyway. It fails for IPv6 where a sysctl has turned that off.
+pub fn takes_route(family: Family) -> bool {
+    let key = RouteKey { table: FIRST_TABLE, to: family.pick([127, 107, 107, 107].into(), family.loopback()).into() };
+    let with = Routing { routes: [(key, RouteKind::Local { source: None })].into(), ..Routing::default() };
+    with.write(&Routing::default()).and_then(|()| Routing::default().write(&with)).is_ok()
 }
 
 impl Routing {
@@ -90,10 +99,12 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn set(&mut self, wanted: Routing, afresh: bool) -> Result<(), Error> {
+    /// `wanted` is given what is there now.
+    pub fn set(&mut self, wanted: impl FnOnce(&Routing) -> Routing, afresh: bool) -> Result<(), Error> {
         if afresh {
             self.written = Routing::read().unwrap_or_default();
         }
+        let wanted = wanted(&self.written);
         if self.changes.is_none() && wanted != Routing::default() {
             self.changes = Notifications::of_routes_and_rules().ok();
         }

@@ -11,6 +11,10 @@ use super::{Error, failed_to};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
+pub fn exists(program: &str) -> bool {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
+
 /// Returns the program's output. No shell is involved.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String, Error> {
     let (succeeded, output, errors) = capture(program, arguments, input).map_err(|error| match error.kind() {

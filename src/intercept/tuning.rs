@@ -1,4 +1,4 @@
-//! The kernel settings that kube-proxy applies. None of them is needed, so none is fatal.
+//! Kernel settings: kube-proxy's, and one of our own. None of them is needed, so none is fatal.
 
 use std::fs;
 
@@ -18,8 +18,14 @@ pub fn set_oom_score(adjustment: i32) {
     write("/proc/self/oom_score_adj", adjustment);
 }
 
-/// The files exist once conntrack is loaded, which our first rules see to.
-pub fn apply_conntrack(settings: &Conntrack) {
+/// Conntrack's files exist once it is loaded, which our first rules see to.
+pub fn apply(settings: &Conntrack) {
+    // All dials come from one address, and a closed one holds its port for a minute: without this, an endpoint can
+    // take about 470 connections a second. 2 is the default, for loopback only; a 0 is somebody's choice.
+    const TIME_WAIT_REUSE: &str = "/proc/sys/net/ipv4/tcp_tw_reuse";
+    if fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "2") {
+        write(TIME_WAIT_REUSE, 1);
+    }
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
     let path = |name| format!("/proc/sys/net/netfilter/nf_conntrack_{name}");
     let wanted = (u64::from(settings.max_per_core) * cores).max(settings.min.into());

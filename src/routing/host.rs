@@ -43,11 +43,7 @@ impl HostRules {
             NodePortAddresses::Primary => node.ips.contains(&ip),
             NodePortAddresses::Cidrs(cidrs) => any_contains(cidrs, ip) || !cidrs.iter().any(|net| family.holds(net)),
         };
-        let serves = |ip: &IpAddr| match ip {
-            _ if ip.is_loopback() => self.localhost_node_ports,
-            IpAddr::V6(ip) => !ip.is_unicast_link_local(),
-            IpAddr::V4(_) => true,
-        };
+        let serves = |ip: &IpAddr| self.localhost_node_ports || !ip.is_loopback();
         let ips = addresses.iter().map(|address| address.ip).filter(|ip| Family::of(*ip) == family);
         let mut nets: Vec<_> = ips.filter(|ip| serves(ip) && allows(*ip)).map(IpNet::from).collect();
         let loopback = family.loopback_net();

@@ -250,13 +250,17 @@ fn accept<T>(
         Entry::Present(object) => Some(Some(object)),
         Entry::Absent => Some(None),
         Entry::Invalid(cause) => {
-            if earlier.as_ref() != Some(&cause) {
+            if earlier.as_deref().map(without_place) != Some(without_place(&cause)) {
                 notices.push(format!("{kind} {name} is skipped: {cause}"));
             }
             invalid.insert(name.clone(), cause);
             None
         }
     }
+}
+
+fn without_place(cause: &str) -> &str {
+    cause.rsplit_once(" (").filter(|_| cause.ends_with(')')).map_or(cause, |(cause, _)| cause)
 }
 
 fn fresh(object: std::fmt::Arguments<'_>, [old, new]: [&[String]; 2]) -> Vec<String> {

@@ -142,6 +142,12 @@ pub fn synced(families: &[Family], took: Duration, triggers: &[(Family, SystemTi
     }
 }
 
+pub fn reset_no_local_endpoints(families: &[Family]) {
+    for (policy, family) in families.iter().flat_map(|family| [("internal", family), ("external", family)]) {
+        gauge!(NO_LOCAL_ENDPOINTS, "traffic_policy" => policy, "ip_family" => family.name()).set(0);
+    }
+}
+
 pub fn no_local_endpoints(traffic_policy: &'static str, family: Family, change: f64) {
     gauge!(NO_LOCAL_ENDPOINTS, "traffic_policy" => traffic_policy, "ip_family" => family.name()).increment(change);
 }

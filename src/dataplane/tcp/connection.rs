@@ -9,9 +9,9 @@ use std::time::Duration;
 use rustix::event::epoll::EventFlags;
 use socket2::TcpKeepalive;
 
+use super::Arrival;
 use super::dial::Dial;
 use super::relay::{Break, Side, pump};
-use super::{Arrival, reset};
 use crate::balance::{Lease, Millis};
 use crate::dataplane::poll::{Kind, Slot, Token};
 use crate::dataplane::port::Ticket;
@@ -20,7 +20,7 @@ use crate::stats::Counter;
 use crate::sys;
 
 /// Most connections end sooner, and never pay for the system calls of `arm`.
-const ARM_AFTER: Millis = 500;
+const ARM_AFTER: Millis = 2_000;
 /// Together a minute, which also outruns conntrack's timeout for half-closed connections.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
@@ -38,6 +38,7 @@ pub enum Next {
     Again,
     Tick,
     Close,
+    Reset,
 }
 
 pub enum Link {
@@ -56,6 +57,7 @@ pub struct Connection {
     pub ticket: Ticket,
     pub client: Side,
     pub link: Link,
+    /// Keepalive is on.
     pub armed: bool,
     pub(super) queued: bool,
     pub(super) ticking: bool,
@@ -138,8 +140,7 @@ impl Connection {
             lease.bytes.fetch_add((up.bytes + down.bytes) as u64, Relaxed);
             (self.wrote, self.progress) = (true, None);
         }
-        pass_on_end(client, backend);
-        pass_on_end(backend, client);
+        self.wrote |= pass_on_end(client, backend) | pass_on_end(backend, client);
         let is_whole = backend.broken.is_none() && client.broken.is_none();
         // A write that has just failed leaves that side's last bytes to be read.
         if up.more || down.more || (was_whole && !is_whole) {
@@ -147,7 +148,7 @@ impl Connection {
         } else if !is_whole {
             self.wind_down(context.now)
         } else if client.done && backend.done {
-            self.close()
+            Next::Close
         } else {
             Next::Wait
         }
@@ -156,13 +157,13 @@ impl Connection {
     pub(super) fn tick(&mut self, context: &mut Context) -> Next {
         let Link::Dialling(dial) = &mut self.link else { return self.wind_down(context.now) };
         if self.client.broken.is_some() && rustix::io::ioctl_fionread(&self.client.socket).unwrap_or(0) == 0 {
-            return Next::Close;
+            return Next::Reset;
         }
         match dial.advance(&self.ticket, self.slot, context) {
             Ok(()) => Next::Tick,
             Err(reason) => {
                 self.ticket.stats.count(reason);
-                self.abort()
+                Next::Reset
             }
         }
     }
@@ -173,7 +174,7 @@ impl Connection {
         let Link::Up(Upstream { side: backend, .. }) = &self.link else { return Next::Wait };
         let (cause, dead, alive) = match (self.client.broken, backend.broken) {
             (None, None) => return Next::Wait,
-            (Some(_), Some(_)) => return Next::Close,
+            (Some(_), Some(_)) => return Next::Reset,
             (Some(cause), None) => (cause, &self.client, backend),
             (None, Some(cause)) => (cause, backend, &self.client),
         };
@@ -181,12 +182,11 @@ impl Connection {
         let since = self.progress.filter(|(before, _)| *before == unacknowledged).map_or(now, |(_, since)| since);
         let is_writing = || rustix::io::ioctl_fionread(&alive.socket).is_ok_and(|unread| unread > 0);
         let stalled = now - since;
-        if dead.done && unacknowledged == 0 {
-            // After a FIN, a plain close does what the dead peer did: it resets only if more is sent.
-            return if cause == Break::Reset { self.abort() } else { self.close() };
-        }
-        if (stalled >= PATIENCE && cause == Break::Reset) || (stalled >= PATIENCE_WITH_A_WRITER && is_writing()) {
-            return self.abort();
+        if (dead.done && unacknowledged == 0)
+            || (stalled >= PATIENCE && cause == Break::Reset)
+            || (stalled >= PATIENCE_WITH_A_WRITER && is_writing())
+        {
+            return Next::Reset;
         }
         self.progress = Some((unacknowledged, since));
         if stalled < 1_000 { Next::Tick } else { Next::Wait }
@@ -198,24 +198,22 @@ impl Connection {
             && let Some(timeout) = self.ticket.balancer.policies().drain_timeout
             && u128::from(context.now.saturating_sub(left)) >= timeout.as_millis()
         {
-            return self.abort();
+            return Next::Reset;
         }
         if context.now >= self.next_check {
             self.next_check = context.now + CHECK_EVERY;
             self.arm();
             if self.wrote && self.has_lost_a_peer() {
-                return self.abort();
+                return Next::Reset;
             }
         }
         self.wind_down(context.now)
     }
 
-    /// Turns keepalive on, and makes our own death a reset, so that a cut stream does not pass for a whole one.
     fn arm(&mut self) {
         if !std::mem::replace(&mut self.armed, true) {
             for side in self.sides() {
                 let _ = side.socket.set_tcp_keepalive(&KEEPALIVE);
-                reset(&side.socket);
             }
         }
     }
@@ -235,33 +233,37 @@ impl Connection {
         lost
     }
 
-    fn close(&self) -> Next {
-        for side in self.sides().filter(|_| self.armed) {
-            let _ = side.socket.set_linger(None);
+    /// Prepares the sockets to be dropped if `next` says so, and returns whether it does.
+    pub(super) fn end(&self, next: Next, context: &Context) -> bool {
+        for Side { socket, .. } in self.sides() {
+            let _ = match (next, context.others_have_copies) {
+                (Next::Close, false) => socket.set_linger(None),
+                // Only the last close of a socket does anything on the wire.
+                (Next::Close, true) => socket.set_linger(None).and_then(|()| socket.shutdown(Shutdown::Write)),
+                (Next::Reset, true) => rustix::net::connect_unspec(socket).map_err(Into::into),
+                _ => break,
+            };
         }
-        Next::Close
+        matches!(next, Next::Close | Next::Reset)
     }
 
     pub(super) fn shed(&self) -> Next {
         self.ticket.stats.count(Counter::Overload);
-        self.abort()
-    }
-
-    pub(super) fn abort(&self) -> Next {
-        self.sides().for_each(|side| reset(&side.socket));
-        Next::Close
+        Next::Reset
     }
 }
 
 /// Forwards the FIN only once nothing is held. Any sooner, the rest could never be sent, and the peer would take a
-/// cut-off stream for a whole one.
-fn pass_on_end(from: &mut Side, to: &mut Side) {
-    if from.ended && from.held.is_none() && !from.done {
-        from.done = true;
-        // With the other direction over too, the close that follows sends the FIN.
-        let closes_now = to.done && from.broken.is_none();
-        if from.broken != Some(Break::Reset) && !closes_now && to.socket.shutdown(Shutdown::Write).is_err() {
-            to.check_error();
-        }
+/// cut-off stream for a whole one. Returns whether the stream has just ended.
+fn pass_on_end(from: &mut Side, to: &mut Side) -> bool {
+    if !from.ended || from.held.is_some() || from.done {
+        return false;
     }
+    from.done = true;
+    // With the other direction over too, the close that follows sends the FIN.
+    let closes_now = to.done && from.broken.is_none();
+    if from.broken != Some(Break::Reset) && !closes_now && to.socket.shutdown(Shutdown::Write).is_err() {
+        to.check_error();
+    }
+    true
 }

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use socket2::Socket;
 
 use crate::balance::{Lease, Millis};
+use crate::dataplane::budget::ExtraFile;
 use crate::dataplane::dialer::Caller;
 use crate::dataplane::poll::{Kind, Slot, Token};
 use crate::dataplane::port::Port;
@@ -27,6 +28,7 @@ pub struct Attempt {
     pub lease: Lease,
     pub leg: u8,
     started: Millis,
+    _file: Option<ExtraFile>,
 }
 
 pub struct Dial {
@@ -67,7 +69,7 @@ impl Dial {
             }
             self.tried.push(lease.address);
             // The first attempt always runs on: its backend may be merely slow.
-            if self.attempts.len() >= MAX_RACING || (self.attempts.len() > 1 && !context.shared.files.has_plenty()) {
+            if self.attempts.len() >= MAX_RACING {
                 let silent = self.attempts.remove(1);
                 self.failed(port, &silent.lease, &Errno::TIMEDOUT.into(), context);
             }
@@ -75,7 +77,10 @@ impl Dial {
             let socket = context.dialer.dial(&context.shared.terrain(), port, self.caller, &lease);
             let token = Token { kind: Kind::Connection, slot, leg };
             match socket.and_then(|socket| context.poll.watch_edges(&socket, token).map(|()| socket)) {
-                Ok(socket) => return self.attempts.push(Attempt { socket, lease, leg, started: context.now }),
+                Ok(socket) => {
+                    let _file = (!self.attempts.is_empty()).then(|| ExtraFile::new(&port.share));
+                    return self.attempts.push(Attempt { socket, lease, leg, started: context.now, _file });
+                }
                 Err(error) => self.failed(port, &lease, &error, context),
             }
         }

@@ -143,7 +143,7 @@ pub fn pump(from: &mut Side, to: &mut Side, buffer: &mut [u8], pipes: &mut Pipes
                 Held::Bytes { .. } => {}
             }
         }
-        if from.ended || !from.readable {
+        if from.ended || !from.readable || !to.writable {
             break;
         }
         if moved.bytes >= TURN {
@@ -152,6 +152,7 @@ pub fn pump(from: &mut Side, to: &mut Side, buffer: &mut [u8], pipes: &mut Pipes
         }
         match (from.bulk && !from.urgent).then(|| pipes.take()).flatten() {
             Some(pipe) => splice_once(from, to, pipe, pipes, &mut moved),
+            None if from.bulk && !from.urgent => peek_once(from, to, buffer, &mut moved),
             None => copy_once(from, to, buffer, &mut moved),
         }
     }
@@ -205,13 +206,24 @@ fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, mo
     pipes.give_back(pipe);
 }
 
+/// Bulk without a pipe. Only what the other socket has taken is consumed, so a stalled stream holds no memory of ours.
+fn peek_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) {
+    let count = match recv(&from.socket, &mut *buffer, RecvFlags::PEEK) {
+        Ok((0, _)) => return from.ended = true,
+        Ok((count, _)) => count,
+        Err(error) => return from.read_failed(error),
+    };
+    let sent = to.wrote(send(&to.socket, &buffer[..count], SendFlags::NOSIGNAL));
+    if sent > 0 && recv(&from.socket, &mut buffer[..sent], RecvFlags::TRUNC).map(|(count, _)| count) != Ok(sent) {
+        from.read_failed(Errno::IO);
+    }
+    from.burst = from.burst.saturating_add(sent as u32);
+    moved.bytes += sent;
+}
+
 fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) {
     let at_mark = from.urgent && sys::at_urgent_mark(from.socket.as_fd()).unwrap_or(false);
-    let size = match (at_mark, from.bulk) {
-        (true, _) => 1,
-        (false, false) => SMALL,
-        (false, true) => buffer.len(),
-    };
+    let size = if at_mark { 1 } else { SMALL };
     let data = match recv(&from.socket, &mut buffer[..size], RecvFlags::empty()) {
         Ok((0, _)) => return from.ended = true,
         Ok((count, _)) => &buffer[..count],

@@ -27,6 +27,8 @@ const ANSWER_WAIT: Millis = 5_000;
 /// Datagrams this close together are one request, such as the A and AAAA queries of one lookup.
 const BURST: Millis = 10;
 const MOST_KEPT: usize = 4 << 10;
+/// Tries to get a source port that is not resting.
+const MOST_DIALS: usize = 16;
 
 #[derive(PartialEq, Eq)]
 pub enum Fate {
@@ -57,6 +59,10 @@ fn token(slot: Slot) -> Token {
     Token { kind: Kind::Flow, slot, leg: 0 }
 }
 
+fn source_port(socket: &Socket) -> Option<u16> {
+    Some(socket.local_addr().ok()?.as_socket()?.port())
+}
+
 /// A socket to an endpoint that is not in `tried`, to which those that fail here are added.
 fn attach(
     slot: Slot,
@@ -73,7 +79,10 @@ fn attach(
             port.stats.count(Counter::DialRetries);
         }
         let terrain = context.shared.terrain();
-        let socket = context.dialer.dial(&terrain, port, caller, &lease);
+        let dials = std::iter::repeat_with(|| context.dialer.dial(&terrain, port, caller, &lease)).take(MOST_DIALS);
+        let is_resting = |socket: &Socket| context.resting.holds(|| source_port(socket), lease.address, context.now);
+        let socket = dials.into_iter().find(|socket| !socket.as_ref().is_ok_and(is_resting));
+        let socket = socket.unwrap_or_else(|| Err(Errno::ADDRINUSE.into()));
         match socket.and_then(|socket| context.poll.watch_input(&socket, token(slot)).map(|()| socket)) {
             Ok(socket) => {
                 lease.connections.fetch_add(1, Relaxed);
@@ -119,6 +128,17 @@ impl Flow {
 
     pub(super) fn watch(&self, context: &Context) -> io::Result<()> {
         context.poll.watch_input(&self.socket, token(self.slot))
+    }
+
+    /// Comes before its socket is closed.
+    pub(super) fn let_go(&self, context: &mut Context) {
+        let until = self.last_active + ANSWER_WAIT;
+        if context.now < until {
+            context.resting.add(|| source_port(&self.socket), self.lease.address, until, !self.unanswered);
+        }
+        if context.others_have_copies {
+            context.poll.forget(&self.socket);
+        }
     }
 
     pub(super) fn retire(&mut self, now: Millis) {
@@ -209,6 +229,7 @@ impl Flow {
             return port.stats.count(Counter::Undeliverable);
         };
         port.balancer.settle(self.key.client.ip(), lease.address, context.now);
+        self.let_go(context);
         (self.socket, self.lease) = (socket, lease);
         let kept = take(&mut self.kept);
         let mut rest = kept.as_slice();

@@ -63,8 +63,8 @@ fn set_mark(bits: u32) -> String {
 /// The rules for incoming and for outgoing packets that mark replies to dials with a client's address.
 fn keep_source_rules() -> [Vec<String>; 2] {
     let reply = |bits| format!("-m connmark --mark {DIAL:#x}/{DIAL:#x} -m conntrack --ctdir REPLY {}", set_mark(bits));
-    let dial = format!("{} -m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark {DIAL:#x}/{DIAL:#x}", has_mark(DIAL));
-    [vec![reply(DELIVER)], vec![dial, reply(DIAL | DELIVER)]]
+    let save = format!("{} -m conntrack --ctdir ORIGINAL -j CONNMARK --set-xmark {DIAL:#x}/{DIAL:#x}", has_mark(DIAL));
+    [vec![reply(DELIVER)], vec![format!("-p tcp {save}"), format!("-p udp {save}"), reply(DIAL | DELIVER)]]
 }
 
 /// Rules by table that the kernel takes only if it has these features.
@@ -110,7 +110,12 @@ impl Ruleset {
         };
         let to_guard = match features.address_type {
             true => vec![format!("-m addrtype --dst-type LOCAL -j {GUARD}")],
-            false => host.local_nets(family).iter().map(|net| format!("-d {net} -j {GUARD}")).collect(),
+            false => {
+                let nets = host.local_nets(family).into_iter().map(|net| net.to_string());
+                nets.chain(family.pick(None, Some("fe80::/10".into())))
+                    .map(|net| format!("-d {net} -j {GUARD}"))
+                    .collect()
+            }
         };
         let mut prerouting = vec![
             format!("-d {} -j RETURN", family.loopback_net()),
@@ -184,9 +189,11 @@ impl Ruleset {
         script
     }
 
-    /// Each version of iptables prints a rule in its own words, so rules are counted rather than compared.
-    pub fn is_in(&self, found: &Chains) -> bool {
-        self.jumps.iter().all(|jump| jump.is_in(found))
+    /// Each version of iptables prints a rule in its own words, so captures are compared by their meaning and other
+    /// rules are counted.
+    pub fn is_in(&self, family: Family, found: &Chains) -> bool {
+        captures_in(family, found) == captures_in(family, &self.chains)
+            && self.jumps.iter().all(|jump| jump.is_in(found))
             && self.chains.iter().all(|(key, rules)| found.get(key).map(Vec::len) == Some(rules.len()))
     }
 }

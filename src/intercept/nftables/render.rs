@@ -144,7 +144,10 @@ fn input_chains(health_ports: &BTreeSet<u16>) -> [Chain; 2] {
 /// Marks the replies to dials that bear a client's address, for the routing rules of `keep_source`.
 fn keep_source_chains() -> [Chain; 2] {
     let reply = |bits: u32| format!("ct mark & {DIAL:#x} != 0 ct direction reply meta mark set meta mark | {bits:#x}");
-    let dial = format!("meta mark & {DIAL:#x} != 0 ct direction original ct mark set ct mark | {DIAL:#x}");
+    // A tunnel's outer packet inherits the mark. If its entry got it, all that comes through would look like a reply.
+    let dial = format!(
+        "meta mark & {DIAL:#x} != 0 meta l4proto {{ tcp, udp }} ct direction original ct mark set ct mark | {DIAL:#x}"
+    );
     [
         Chain { name: "replies", hook: hook("filter", "prerouting", -140), rules: vec![reply(DELIVER)] },
         Chain { name: "dials", hook: hook("route", "output", -140), rules: vec![dial, reply(DIAL | DELIVER)] },

@@ -105,7 +105,7 @@ fn policies_give_each_kind_of_client_its_gate() {
 }
 
 fn host(node_port_addresses: NodePortAddresses, localhost_node_ports: bool) -> Host {
-    let addresses = ["127.0.0.1", "::1", "192.0.2.1", "203.0.113.1", "fd00::1", "fe80::1"].map(|ip| Address {
+    let addresses = ["127.0.0.1", "::1", "192.0.2.1", "203.0.113.1", "fd00::1"].map(|ip| Address {
         ip: ip.parse().unwrap(),
         interface: 1,
         routable: true,

@@ -10,6 +10,7 @@ const SUBSYSTEM: u16 = 10;
 const GET_TABLE: u16 = 1;
 const DELETE_TABLE: u16 = 2;
 const GET_CHAIN: u16 = 4;
+const DELETE_CHAIN: u16 = 5;
 const GET_RULE: u16 = 7;
 const DELETE_RULE: u16 = 8;
 const GET_ELEMENTS: u16 = 13;
@@ -127,6 +128,11 @@ pub fn elements(netlink: &mut Netlink, table: &Table, set: &str, mut each: impl 
 
 pub fn delete_table(netlink: &mut Netlink, table: &Table) -> io::Result<()> {
     transact(netlink, table.request(DELETE_TABLE, ACK))
+}
+
+pub fn delete_chain(netlink: &mut Netlink, chain: &Chain) -> io::Result<()> {
+    transact(netlink, chain.table.request(DELETE_RULE, ACK).with_text(2, &chain.name))?;
+    transact(netlink, chain.table.request(DELETE_CHAIN, ACK).with_text(3, &chain.name))
 }
 
 pub fn delete_rule(netlink: &mut Netlink, table: &Table, rule: &Rule) -> io::Result<()> {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::{ACK, CREATE, DUMP, EXCLUSIVE, Message, Netlink, Notifications, REPLACE};
 use super::{address_family, find, ip, native_u32, text};
-use crate::model::{Address, Family, Protocol};
+use crate::model::{Address, Family, Protocol, mark};
 
 /// Stands on every route and rule of ours, as `proto 107`.
 const OWNER: u8 = 107;
@@ -41,7 +41,8 @@ impl Notifications {
     }
 }
 
-/// In the kernel's order, which has each interface's primary address first.
+/// In the kernel's order, which has each interface's primary address first. IPv6 link-local addresses are left out:
+/// they serve no Service, and one comes and goes with every pod.
 pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
     let mut found = Vec::new();
     netlink.ask(Message::new(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER]), |body| {
@@ -49,6 +50,7 @@ pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
         let own = [libc::IFA_LOCAL, libc::IFA_ADDRESS].iter().find_map(|kind| find(body, ADDRESS_HEADER, &[*kind]));
         if let (Some(ip), Some(interface)) = (own.and_then(ip), body.get(4..).and_then(native_u32))
             && u32::from(body[2]) & libc::IFA_F_TENTATIVE == 0
+            && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
         {
             found.push(Address { ip, interface, routable: body[3] == libc::RT_SCOPE_UNIVERSE && !ip.is_loopback() });
         }
@@ -98,6 +100,8 @@ pub enum RouteKind {
         source: Option<IpAddr>,
     },
     Unreachable,
+    /// The same with an ICMP code that a UDP socket reports as an error.
+    Prohibited,
 }
 
 fn route_message(kind: u16, flags: u16, key: RouteKey, scope: u8, route_type: u8) -> Message {
@@ -112,6 +116,7 @@ pub fn set_route(netlink: &mut Netlink, key: RouteKey, kind: RouteKind) -> io::R
     let new = |scope, route_type| route_message(libc::RTM_NEWROUTE, CREATE | REPLACE, key, scope, route_type);
     let message = match kind {
         RouteKind::Unreachable => new(libc::RT_SCOPE_UNIVERSE, libc::RTN_UNREACHABLE),
+        RouteKind::Prohibited => new(libc::RT_SCOPE_UNIVERSE, libc::RTN_PROHIBIT),
         RouteKind::Local { source } => {
             let message = new(libc::RT_SCOPE_HOST, libc::RTN_LOCAL).with(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes());
             source.into_iter().fold(message, |message, source| message.with_ip(libc::RTA_PREFSRC, source))
@@ -143,6 +148,7 @@ fn parse_route(body: &[u8]) -> Option<(RouteKey, RouteKind)> {
     let kind = match header[7] {
         libc::RTN_LOCAL => RouteKind::Local { source: address(libc::RTA_PREFSRC) },
         libc::RTN_UNREACHABLE => RouteKind::Unreachable,
+        libc::RTN_PROHIBIT => RouteKind::Prohibited,
         _ => return None,
     };
     Some((RouteKey { table: number(body, libc::RTA_TABLE)?, to }, kind))
@@ -215,7 +221,11 @@ impl Rule {
             ports: ports.map(|&[a, b, c, d]| (u16::from_ne_bytes([a, b]), u16::from_ne_bytes([c, d]))),
             ..Self::new(family_of(body)?, number(body, FRA_PRIORITY).unwrap_or(0), action)
         };
-        Some((rule, value(FRA_PROTOCOL).is_none_or(|owner| owner == [OWNER])))
+        Some((
+            rule,
+            value(FRA_PROTOCOL)
+                .map_or(rule.mark.is_some_and(|bits| bits & !mark::DIAL == mark::DELIVER), |owner| owner == [OWNER]),
+        ))
     }
 }
 
@@ -227,7 +237,7 @@ pub fn delete_rule(netlink: &mut Netlink, rule: &Rule) -> io::Result<()> {
     unless(libc::ENOENT, netlink.ask(rule.message(libc::RTM_DELRULE, 0), |_| {}))
 }
 
-/// Ours; before Linux 4.17, where rules have no owner, everyone's.
+/// Ours only. Before Linux 4.17 rules have no owner, and the only ones that we make there match our mark.
 pub fn rules(netlink: &mut Netlink, family: Family) -> io::Result<Vec<Rule>> {
     let mut header = [0; ROUTE_HEADER];
     header[0] = address_family(family);
