@@ -6,9 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::deploy::{CHART, as_pod, find, items, render, succeeded};
-use crate::harness::{
-    API_ADDRESS, Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program,
-};
+use crate::harness::{Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program};
 
 const EVERYTHING: &str = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
 
@@ -50,12 +48,11 @@ impl Prometheus {
 }
 
 /// The scrape job that the Prometheus Operator makes of a PodMonitor that names no port.
-fn job(monitor: &Value) -> Value {
+fn job(monitor: &Value, pods: &[Value]) -> Value {
     let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();
     let mut steps = Vec::new();
     for (label, value) in selector {
-        let source = format!("__meta_kubernetes_pod_label_{}", label.replace(['.', '/'], "_"));
-        steps.push(json!({"action": "keep", "source_labels": [source], "regex": value}));
+        steps.push(json!({"action": "keep", "source_labels": [meta_label(label)], "regex": value}));
     }
     for (source, label) in [("namespace", "namespace"), ("pod_container_name", "container"), ("pod_name", "pod")] {
         steps.push(json!({"source_labels": [format!("__meta_kubernetes_{source}")], "target_label": label}));
@@ -70,26 +67,28 @@ fn job(monitor: &Value) -> Value {
         "job_name": "podMonitor/kube-splice/0",
         "honor_labels": endpoint["honorLabels"],
         "relabel_configs": steps,
-        "kubernetes_sd_configs": [{
-            "role": "pod",
-            "namespaces": {"names": [monitor["metadata"]["namespace"]]},
-            "api_server": format!("https://{API_ADDRESS}:6443"),
-            "authorization": {"credentials": "admin"},
-            "tls_config": {"ca_file": "/run/ca.crt"},
-        }],
+        "static_configs": pods,
     })
 }
 
-/// Writes the Pod that a DaemonSet's controller and a kubelet would.
-fn add_pod(cluster: &Cluster, daemon_set: &Value, name: &str, node: &Host, address: &str) {
-    let mut pod = daemon_set["spec"]["template"].clone();
-    pod["apiVersion"] = "v1".into();
-    pod["kind"] = "Pod".into();
-    pod["metadata"]["name"] = name.into();
-    pod["metadata"]["namespace"] = daemon_set["metadata"]["namespace"].clone();
-    pod["spec"]["nodeName"] = node.node_name.as_str().into();
-    pod["status"] = json!({"phase": "Running", "podIP": address, "podIPs": [{"ip": address}]});
-    cluster.publish(name, vec![pod]);
+fn meta_label(label: &str) -> String {
+    format!("__meta_kubernetes_pod_label_{}", label.replace(['.', '/'], "_"))
+}
+
+/// What Kubernetes discovery, which Debian's Prometheus lacks, reports of a pod that declares no port.
+fn discovered(daemon_set: &Value, name: &str, node: &Host, address: &str) -> Value {
+    let pod = &daemon_set["spec"]["template"];
+    let mut labels = json!({
+        "__meta_kubernetes_namespace": daemon_set["metadata"]["namespace"],
+        "__meta_kubernetes_pod_name": name,
+        "__meta_kubernetes_pod_container_name": pod["spec"]["containers"][0]["name"],
+        "__meta_kubernetes_pod_node_name": node.node_name,
+        "__meta_kubernetes_pod_ip": address,
+    });
+    for (label, value) in pod["metadata"]["labels"].as_object().unwrap() {
+        labels[meta_label(label)] = value.clone();
+    }
+    json!({"targets": [address], "labels": labels})
 }
 
 /// Services that work and Services that fail, so that every metric has something to count.
@@ -120,26 +119,24 @@ impl Workload {
 }
 
 #[test]
-fn prometheus_finds_the_pods_and_every_dashboard_query_has_data() {
+fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
     let cluster = Cluster::with_api();
     // In another namespace than the Services, to show that these keep their own.
     let objects = render("kube-public", EVERYTHING);
     let daemon_set = find(&objects, "DaemonSet");
-    let mut binding = find(&objects, "ClusterRoleBinding").clone();
-    binding["metadata"]["name"] = "monitored".into();
-    let rbac = vec![find(&objects, "ServiceAccount").clone(), find(&objects, "ClusterRole").clone(), binding];
-    cluster.publish("rbac", rbac);
+    // Another test has the chart's role in the shared API server.
+    let binding = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "monitored"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:node-proxier"},
+        "subjects": find(&objects, "ClusterRoleBinding")["subjects"],
+    });
+    cluster.publish("rbac", vec![find(&objects, "ServiceAccount").clone(), binding]);
 
     // One node is in the middle of an upgrade, and the other has an IPv6 address.
     let (node_ip, peer_ip) = (cluster.node.ip.to_string(), cluster.peer.ip6.to_string());
-    add_pod(&cluster, daemon_set, "old", &cluster.node, &node_ip);
-    add_pod(&cluster, daemon_set, "new", &cluster.node, &node_ip);
-    add_pod(&cluster, daemon_set, "other", &cluster.peer, &peer_ip);
-    let prometheus = Prometheus::start(
-        &cluster.outside,
-        job(find(&objects, "PodMonitor")),
-        &find(&objects, "PrometheusRule")["spec"],
-    );
+    let pods = [("old", &cluster.node, &node_ip), ("new", &cluster.node, &node_ip), ("other", &cluster.peer, &peer_ip)];
+    let job = job(find(&objects, "PodMonitor"), &pods.map(|(name, node, ip)| discovered(daemon_set, name, node, ip)));
+    let prometheus = Prometheus::start(&cluster.outside, job, &find(&objects, "PrometheusRule")["spec"]);
     let _peer = as_pod(&cluster, &cluster.peer, &peer_ip, daemon_set).start();
     let proxy = as_pod(&cluster, &cluster.node, &node_ip, daemon_set).start();
     eventually("Prometheus scrapes each node once", || prometheus.values(r#"up{job="kube-splice"}"#) == [1.0, 1.0]);

@@ -8,8 +8,11 @@ rolled_out() { system rollout status --timeout=180s "daemonset/$1" >/dev/null; }
 # Whether the label selector $2 finds $1 pods, terminating ones included.
 has_pods() { [ "$(system get pods --selector "$2" --output name | wc -l)" = "$1" ]; }
 
-# Sends a word to the socat address $1, from the node or through the command that follows, and expects it back.
-echoes() { [ "$(echo hello | timeout 10 "${@:2}" socat -t 1 - "$1")" = hello ]; }
+# Sends a word to the socat address $1, from the node or through the command that follows, and expects it back. The
+# pause lets the proxy accept the connection while it is still empty.
+echoes() { [ "$( (sleep 0.5 && echo hello) | timeout 10 "${@:2}" socat -t 1 - "$1")" = hello ]; }
+
+is_unserved() { ! echoes TCP:10.96.0.7:7,connect-timeout=1; }
 
 in_pod=(kubectl exec --stdin --quiet)
 

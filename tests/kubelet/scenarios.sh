@@ -36,6 +36,11 @@ scenario_manifest() {
   system exec daemonset/kube-splice -- kube-splice explain default/echo >/var/log/explain.log
   system exec daemonset/kube-splice -- kube-splice doctor >/var/log/doctor.log
   step "explain and doctor find no fault in the pod"
+  kubectl delete service echo >/dev/null
+  eventually is_unserved
+  kubectl apply --filename "$here/workloads.yaml" >/dev/null
+  step "deleted the Service and made it again"
+  expect_services
 
   upgrade_under_stream system set image daemonset/kube-splice "kube-splice=$image:2"
   expect_services
