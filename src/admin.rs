@@ -1,5 +1,6 @@
-//! The HTTP side: health checks and metrics.
+//! The HTTP side: health checks, metrics and the control socket.
 
+pub mod control;
 mod health;
 mod routes;
 mod server;

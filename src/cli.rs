@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing::{error, info, warn};
 
+use crate::admin::control::report::Target;
 use crate::daemon;
 
 mod args;
@@ -15,7 +16,11 @@ mod args_syntax;
 #[cfg(test)]
 mod args_tests;
 mod demo;
+mod doctor;
+mod explain;
 mod logging;
+mod output;
+mod top;
 
 use args::{ProxyArgs, Version};
 
@@ -45,6 +50,17 @@ enum Command {
         #[arg(long)]
         once: bool,
     },
+    /// Follow a connection to a Service step by step, and say why it can't work
+    Explain {
+        /// IP:PORT as a client dials it, or a Service as NAMESPACE/NAME
+        target: Target,
+        #[command(flatten)]
+        common: output::Common,
+    },
+    /// Check this node, before or after installing
+    Doctor(doctor::Args),
+    /// Show Services and their endpoints by connections, bytes and errors
+    Top(output::Common),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -54,6 +70,9 @@ pub fn main() -> ExitCode {
     match cli.command {
         None => proxy(cli.proxy),
         Some(Command::Demo { once }) => demo::run(once).map_or_else(fail, |()| ExitCode::SUCCESS),
+        Some(Command::Explain { target, common }) => explain::run(target, &common),
+        Some(Command::Doctor(args)) => doctor::run(&args),
+        Some(Command::Top(common)) => top::run(&common),
         Some(Command::Completions { shell }) => {
             // Into memory first, because the generator panics on a closed pipe.
             let mut script = Vec::new();

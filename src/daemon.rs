@@ -1,5 +1,6 @@
 //! Wires the parts: start, apply changes, hand over, stop.
 
+mod inspect;
 mod proxy;
 mod proxy_ports;
 mod services;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
+pub use inspect::doctor;
 use proxy::{Outcome, Proxy};
 use world::World;
 
@@ -139,6 +141,7 @@ async fn begin<'a>(
 ) -> Result<Proxy<'a>, Error> {
     let (mut admin, mut engine, mut waiting_since) = (None, None::<Engine>, Some(Instant::now()));
     let mut backoff = STANDBY_POLL;
+    let mut control = None;
     loop {
         if lock.is_none() {
             match state_dir.as_ref().map(StateDir::claim) {
@@ -166,6 +169,9 @@ async fn begin<'a>(
             None => off_thread(move || intercept::choose(choice)).await??,
         };
         if !world.table.is_complete() {
+            if lock.is_some() {
+                control.get_or_insert_with(|| inspect::while_waiting(settings, state_dir.as_ref(), &chosen));
+            }
             engine = Some(chosen);
             world.follow_until_complete(Duration::from_secs(1)).await;
             waiting_since = Some(Instant::now());

@@ -23,8 +23,8 @@ use std::time::Duration;
 use socket2::Socket;
 
 use budget::Share;
-pub use dialer::Abilities;
 use dialer::Terrain;
+pub use dialer::{Abilities, Probe};
 use listener::Listener;
 pub use listener::{Binding, bind};
 pub use port::Port;
@@ -88,6 +88,10 @@ impl Dataplane {
 
     pub fn port(&self, key: &PortKey) -> Option<&Arc<Port>> {
         self.ports.get(key).map(|served| &served.port)
+    }
+
+    pub fn probe(&self, key: &PortKey, endpoint: SocketAddr) -> Option<Probe> {
+        Some(Probe::new(&self.shared.terrain(), self.port(key)?.clone(), endpoint))
     }
 
     pub fn row(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {

@@ -1,5 +1,6 @@
 //! Makes the kernel hand Services' traffic to our listeners, in the best way that this kernel allows.
 
+pub mod diagnosis;
 mod direct;
 mod engine;
 mod firewall;
@@ -109,11 +110,17 @@ fn try_way(way: Way) -> Result<Box<dyn Interceptor>, Error> {
 
 /// Tries the ways with real rules, leaves none of them behind, and returns the best that works.
 pub fn choose(choice: Intercept) -> Result<Engine, Error> {
+    let mut passed_over = Vec::new();
     let interceptor = match choice {
         Intercept::LocalAddresses => return Ok(Engine::new(Box::new(direct::Direct::local_only()), false)),
         Intercept::Only(way) => try_way(way).map_err(|error| Error::Unavailable { way, source: error.into() })?,
         Intercept::Auto => {
-            let attempt = |way| try_way(way).inspect_err(|error| tracing::info!("{way} does not work here: {error}"));
+            let mut attempt = |way| {
+                try_way(way).inspect_err(|error| {
+                    tracing::info!("{way} does not work here: {error}");
+                    passed_over.push((way, error.to_string()));
+                })
+            };
             attempt(Way::Nftables).or_else(|_| attempt(Way::Iptables)).or_else(|_| attempt(Way::Direct))?
         }
     };
@@ -132,5 +139,7 @@ pub fn choose(choice: Intercept) -> Result<Engine, Error> {
              also reach host daemons that listen on all addresses"
         );
     }
-    Ok(Engine::new(interceptor, true))
+    let mut engine = Engine::new(interceptor, true);
+    engine.passed_over = passed_over;
+    Ok(engine)
 }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver, UnboundedSender};
 use super::proxy_ports::ProxyPorts;
 use super::services::Services;
 use super::world::World;
-use super::{Error, Signals, off_thread, without_state};
+use super::{Error, Signals, inspect, off_thread, without_state};
 use crate::admin::{Admin, BindError};
 use crate::config::{Intercept, Settings};
 use crate::dataplane::{Abilities, Dataplane, Options};
@@ -148,6 +148,7 @@ impl<'a> Proxy<'a> {
         world.admin.health().families.clone_from(&self.services.capabilities.families);
         self.sync(world, Changes::default(), true);
         let mut successors = await_successors(self.settings, state_dir);
+        let mut queries = inspect::listen(self.settings, state_dir);
         let (mut tick, mut deadline) = (tokio::time::interval(TICK), None);
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
@@ -158,6 +159,7 @@ impl<'a> Proxy<'a> {
                 }
                 Some(report) = self.reports.1.recv() => self.on_report(world, report),
                 _ = tick.tick() => self.on_tick(world),
+                Some(query) = queries.recv() => inspect::answer(self.settings, &self, world, query),
                 Some(successor) = successors.recv() => match self.hand_over(successor).await? {
                     Some(proxy) => self = proxy,
                     None => return Ok(if deadline.is_some() { Outcome::Stopped } else { Outcome::HandedOver }),

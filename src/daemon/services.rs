@@ -274,7 +274,7 @@ impl Services {
     }
 
     /// What this Service asks for that the way in use can't give.
-    fn limitations(&self, row: &ServicePort) -> Vec<String> {
+    pub fn limitations(&self, row: &ServicePort) -> Vec<String> {
         let Capabilities { way, families, keep_source, .. } = &self.capabilities;
         let family = row.key.family;
         if !families.contains(&family) {
@@ -297,9 +297,9 @@ impl Services {
         found
     }
 
-    /// Everything that keeps a port from being served as its Service asks.
-    pub fn problems(&self, row: &ServicePort) -> Vec<String> {
-        self.faults.get(&row.key).into_iter().flatten().cloned().chain(self.limitations(row)).collect()
+    /// The ports that lack a listener, with the causes.
+    pub fn faults(&self) -> &BTreeMap<PortKey, Vec<String>> {
+        &self.faults
     }
 
     pub fn retry(&mut self) {

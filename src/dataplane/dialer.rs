@@ -126,6 +126,33 @@ impl Terrain {
     }
 }
 
+/// A dial as it would be made for the node itself, to try an endpoint.
+pub struct Probe {
+    port: Arc<Port>,
+    to: SocketAddr,
+    path: Path,
+}
+
+impl Probe {
+    pub(super) fn new(terrain: &Terrain, port: Arc<Port>, to: SocketAddr) -> Self {
+        Self { path: terrain.path(&port, port.key.family.loopback(), to), port, to }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.port.key.protocol
+    }
+
+    /// The endpoint is one of our frontends, so a failure means that nobody else has the address.
+    pub fn is_shadowed(&self) -> bool {
+        self.path == Path::Shadowed
+    }
+
+    /// `None` if it would lead back to us.
+    pub fn connect(&self) -> Option<io::Result<Socket>> {
+        (self.path != Path::Loop).then(|| connect(&self.port, self.to, None, self.is_shadowed()))
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub ip: IpAddr,

@@ -56,6 +56,8 @@ impl Fingerprint {
 
 pub struct Engine {
     interceptor: Box<dyn Interceptor>,
+    /// The better ways, and why they did not work.
+    pub passed_over: Vec<(Way, String)>,
     /// False for the demo, which must leave the machine alone.
     touches_kernel: bool,
     wanted: Wanted,
@@ -78,6 +80,7 @@ impl Engine {
     pub(super) fn new(interceptor: Box<dyn Interceptor>, touches_kernel: bool) -> Self {
         Self {
             interceptor,
+            passed_over: Vec::new(),
             touches_kernel,
             wanted: Wanted::default(),
             sequence: 0,
@@ -119,11 +122,12 @@ impl Engine {
     /// `sync_period` is how often the rules are read back even if nothing seems to have changed.
     pub fn start(mut self, sync_period: Duration, report: impl Fn(Report) + Send + 'static) -> io::Result<Running> {
         let (commands, inbox) = mpsc::channel();
+        let passed_over = self.passed_over.clone();
         let thread = std::thread::Builder::new().name("rules".into()).spawn(move || {
             self.run(&inbox, sync_period, &report);
             self
         })?;
-        Ok(Running { commands, thread })
+        Ok(Running { passed_over, commands, thread })
     }
 
     fn run(&mut self, inbox: &Receiver<Command>, sync_period: Duration, report: &dyn Fn(Report)) {
@@ -135,13 +139,14 @@ impl Engine {
                 received => received.ok(),
             };
             let (mut delta, before, host) = (Delta::default(), self.sequence, self.wanted.host.clone());
+            let mut readers = Vec::new();
             for command in first.into_iter().chain(inbox.try_iter()) {
                 match command {
                     Command::Apply(batch) => {
                         self.sequence = batch.sequence;
                         self.wanted.apply(batch, &mut delta);
                     }
-                    Command::ReadBack(answer) => answer(self.interceptor.read_back()),
+                    Command::ReadBack(answer) => readers.push(answer),
                 }
             }
             if self.sequence != before {
@@ -150,6 +155,7 @@ impl Engine {
                     self.write(&delta, report);
                 }
             }
+            readers.into_iter().for_each(|answer| answer(self.interceptor.read_back()));
             if Instant::now() >= next_tick {
                 let thorough = last_full_check.elapsed() >= sync_period;
                 if thorough {
@@ -281,6 +287,7 @@ impl Engine {
 }
 
 pub struct Running {
+    pub passed_over: Vec<(Way, String)>,
     commands: Sender<Command>,
     thread: JoinHandle<Engine>,
 }

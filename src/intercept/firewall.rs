@@ -55,6 +55,11 @@ impl Obstacle {
         }
     }
 
+    /// Without marks, the iptables way accepts by port in its own flavour.
+    pub fn is_opened_by_port(&self, capabilities: &Capabilities) -> bool {
+        matches!(self, Self::Iptables { tool, .. } if Xtables { family: Family::V4, ..*tool }.program() == capabilities.detail)
+    }
+
     fn open(&self) -> Result<(), Error> {
         match self {
             Self::Iptables { tool, has_jump } => {
@@ -151,12 +156,7 @@ impl Firewall {
                     }
                     Err(error) => error.to_string(),
                 },
-                // Without marks, the iptables way accepts by port in its own flavour.
-                (false, Obstacle::Iptables { tool, .. })
-                    if Xtables { family: Family::V4, ..*tool }.program() == capabilities.detail =>
-                {
-                    continue;
-                }
+                (false, _) if obstacle.is_opened_by_port(capabilities) => continue,
                 (false, _) => "packets can't be marked in this way to intercept".into(),
             };
             if !self.warned.contains(&name) {

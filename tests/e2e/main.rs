@@ -10,6 +10,7 @@ mod bad_input;
 mod broken_networks;
 mod client_address;
 mod dead_backends;
+mod debugging;
 mod deploy;
 mod endpoints;
 mod firewalls;

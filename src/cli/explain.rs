@@ -1,0 +1,125 @@
+//! `kube-splice explain`.
+
+use std::process::ExitCode;
+
+use super::output::{BOLD, Common, NORMAL, Page, label, no_answer};
+use crate::admin::control::report::{
+    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
+};
+use crate::admin::control::{self, Query};
+use crate::model::{Algorithm, TrafficPolicy, Way};
+
+pub fn run(target: Target, common: &Common) -> ExitCode {
+    match control::ask::<Explanation>(&common.state_dir, &Query::Explain(target)) {
+        Ok(explanation) => common.finish(&explanation, explanation.works, render),
+        Err(error) => no_answer(error),
+    }
+}
+
+fn render(Explanation { works, node, way, ports, findings }: &Explanation, page: &mut Page) {
+    for port in ports {
+        render_port(port, *way, page);
+        page.line(&[]);
+    }
+    findings.iter().for_each(|finding| page.finding("", "", finding));
+    let is_proven = |port: &PortReport| {
+        port.endpoints.iter().any(|e| !e.used_for.is_empty() && matches!(e.dial, Dial::Answered { .. }))
+    };
+    let (level, verdict) = match works {
+        true if ports.iter().all(is_proven) => (Level::Ok, format!("It works on node {node}.")),
+        true => (Level::Ok, format!("No fault found on node {node}, but not every port had an answer.")),
+        false => (Level::Fault, format!("It does not work on node {node}.")),
+    };
+    page.line(&[(label(level).0, &verdict)]);
+}
+
+fn render_port(port: &PortReport, way: Way, page: &mut Page) {
+    let PortReport { service, name, port: number, protocol, family, .. } = port;
+    let name = if name.is_empty() { String::new() } else { format!(" ({name})") };
+    page.line(&[(BOLD, &format!("Service {service}, port {number}/{protocol}{name}, {family}"))]);
+    let mut step = |heading: &str, parts: &[(_, &str)]| {
+        page.line(&[&[(NORMAL, format!("  {heading:9}").as_str())], parts].concat());
+    };
+    for frontend in &port.frontends {
+        step("address", &[(NORMAL, &audience(frontend))]);
+        let (level, text) = interception(frontend, way);
+        step("kernel", &[(label(level).0, &text)]);
+    }
+    step("balance", &[(NORMAL, &balance(port))]);
+    let width = port.endpoints.iter().map(|endpoint| endpoint.address.to_string().len()).max().unwrap_or(0);
+    let dial_width = port.endpoints.iter().map(|endpoint| dial(&endpoint.dial).1.len()).max().unwrap_or(0);
+    for endpoint in &port.endpoints {
+        let (level, result) = dial(&endpoint.dial);
+        let (address, result) = (format!("{:width$}  ", endpoint.address), format!("{result:dial_width$}  "));
+        step("endpoint", &[(NORMAL, &address), (label(level).0, &result), (NORMAL, &usage(endpoint))]);
+    }
+    port.findings.iter().for_each(|finding| page.finding("  ", "", finding));
+}
+
+fn audience(frontend: &FrontendReport) -> String {
+    let mut text = frontend.to_string();
+    text += match frontend.clients {
+        Clients::All => "",
+        Clients::Inside => ", from pods and this node",
+        Clients::Outside => ", from outside",
+    };
+    if let Some(ranges) = &frontend.source_ranges {
+        let ranges: Vec<_> = ranges.iter().map(ToString::to_string).collect();
+        text += &format!(", only for sources in [{}]", ranges.join(", "));
+    }
+    if frontend.policy == TrafficPolicy::Local {
+        text += ", to endpoints on this node only (Local)";
+    }
+    text
+}
+
+fn interception(frontend: &FrontendReport, way: Way) -> (Level, String) {
+    let Some(listener) = frontend.listener else { return (Level::Fault, "the proxy does not listen for it".into()) };
+    let (means, end) = match way {
+        Way::Direct => ("route".into(), "the proxy's listener on this address".into()),
+        _ => (format!("{way} rule"), format!("the proxy's port {}", listener.port())),
+    };
+    match frontend.rule {
+        Rule::Present => (Level::Ok, format!("the {means} to {end} is in place")),
+        Rule::Missing => (Level::Fault, format!("the {means} to {end} is missing")),
+        Rule::Unknown => (Level::Warning, format!("the {means} to {end} could not be read")),
+        Rule::NotNeeded => (Level::Ok, "the node has the address, and the proxy listens on it".into()),
+    }
+}
+
+fn balance(port: &PortReport) -> String {
+    let algorithm = match port.algorithm {
+        Algorithm::RoundRobin => "round robin",
+        Algorithm::LeastConnections => "least connections",
+        Algorithm::Random => "random",
+    };
+    let used = port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()).count();
+    let affinity = port.affinity_seconds.map(|seconds| format!("; a client keeps its endpoint for {seconds} s"));
+    format!("{algorithm} over {used} of {} endpoints{}", port.endpoints.len(), affinity.unwrap_or_default())
+}
+
+fn usage(endpoint: &EndpointReport) -> String {
+    let mut text = match (endpoint.used_for.is_empty(), &endpoint.unused_because) {
+        (true, Some(reason)) => return format!("not used: {reason}"),
+        (true, None) => return "not used".into(),
+        (false, Some(reason)) => format!("used, but not for every address: {reason}"),
+        (false, None) if endpoint.local => "used, on this node".into(),
+        (false, None) => "used".into(),
+    };
+    text.extend(endpoint.terminating.then_some("; terminating"));
+    text.extend(endpoint.set_aside.then_some("; set aside for now, after a failure"));
+    text
+}
+
+fn dial(dial: &Dial) -> (Level, String) {
+    match dial {
+        Dial::Answered { micros } => (Level::Ok, format!("answered in {:.1} ms", *micros as f64 / 1000.0)),
+        Dial::Silent => (Level::Skipped, "silent, which proves nothing for UDP".into()),
+        Dial::NotTried => (Level::Skipped, "not dialled, for lack of time".into()),
+        Dial::Refused => (Level::Fault, "refused".into()),
+        Dial::NoRoute => (Level::Fault, "no route".into()),
+        Dial::Timeout => (Level::Fault, "timeout".into()),
+        Dial::Loop => (Level::Fault, "leads back to the proxy".into()),
+        Dial::Failed { error } => (Level::Fault, error.clone()),
+    }
+}

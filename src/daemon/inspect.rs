@@ -1,0 +1,64 @@
+//! Answers the control socket. The main loop only picks out rows; dials, programs and large reports run beside it.
+
+mod dial;
+pub mod doctor;
+mod explain;
+mod lookup;
+mod traffic;
+mod verdict;
+
+use tokio::sync::mpsc::Receiver;
+use tokio::task::JoinSet;
+
+use super::proxy::Proxy;
+use super::without_state;
+use super::world::World;
+use crate::admin::control::{self, Query, Reply};
+use crate::config::Settings;
+use crate::handover::StateDir;
+use crate::intercept::Engine;
+use doctor::{Patient, Serving};
+
+pub fn listen(settings: &Settings, state_dir: Option<&StateDir>) -> Receiver<(Query, Reply)> {
+    let listener = state_dir.map(|dir| dir.listen(control::SOCKET).inspect_err(|error| without_state(settings, error)));
+    control::serve(listener.and_then(Result::ok))
+}
+
+pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply): (Query, Reply)) {
+    match query {
+        Query::Explain(target) => {
+            let explanation = explain::begin(&target, &settings.node_name, proxy, world);
+            tokio::spawn(async move { reply.send(&explanation.await) });
+        }
+        Query::Doctor => {
+            let (capabilities, passed_over) = (proxy.services.capabilities.clone(), proxy.rules.passed_over.clone());
+            let serving = Some(Serving::of(proxy, world));
+            let patient = Patient { settings: settings.clone(), capabilities, passed_over, serving };
+            tokio::spawn(async move { reply.send(&doctor::with_proxy(patient).await) });
+        }
+        Query::Traffic(detail) => {
+            let (node, dataplane) = (settings.node_name.clone(), &proxy.services.dataplane);
+            let ports = world.table.ports().filter_map(|row| Some((row.clone(), dataplane.port(&row.key)?.clone())));
+            let ports = ports.collect();
+            tokio::task::spawn_blocking(move || reply.send(&traffic::report(node, ports, &detail)));
+        }
+    }
+}
+
+/// Answers for a process that has yet to get its first lists, which is when `doctor` is needed most. It stops when
+/// the result is dropped.
+pub fn while_waiting(settings: &Settings, state_dir: Option<&StateDir>, engine: &Engine) -> JoinSet<()> {
+    let (capabilities, passed_over) = (engine.capabilities().clone(), engine.passed_over.clone());
+    let patient = Patient { settings: settings.clone(), capabilities, passed_over, serving: None };
+    let mut queries = listen(settings, state_dir);
+    JoinSet::from_iter([async move {
+        while let Some((query, reply)) = queries.recv().await {
+            if matches!(query, Query::Doctor) {
+                let patient = patient.clone();
+                tokio::spawn(async move { reply.send(&doctor::with_proxy(patient).await) });
+            } else {
+                reply.decline("it is still waiting for the list of Services; `kube-splice doctor` says why");
+            }
+        }
+    }])
+}
