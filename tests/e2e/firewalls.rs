@@ -141,12 +141,13 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
 }
 
 #[test]
-fn direct_cannot_open_a_firewall_and_leaves_it_alone() {
+fn direct_cannot_open_a_firewall_and_names_it() {
     let c = Cluster::using(Way::Direct);
     c.node.nft(PLAIN);
     let rules = c.node.rules();
     let services = Services::apply(&c);
-    let _proxy = c.proxy().programs(Way::Auto.programs()).start();
+    let proxy = c.proxy().programs(Way::Auto.programs()).start();
+    proxy.await_log(&["WARN", "inet filter input", "`"]);
     c.pod.assert_dropped(services.web.cluster_ips());
     assert_eq!(c.node.rules(), rules);
 }

@@ -180,6 +180,18 @@ fn a_successor_that_dies_right_after_its_last_word_costs_nothing() {
 }
 
 #[test]
+fn a_successor_that_dies_with_the_commit_unread_costs_nothing() {
+    let (c, old, clients) = serving();
+    clients.busy_during(&c, || {
+        let (between, new) = Between::start(&c);
+        between.until("restored").write(&between.old);
+        eventually("the commit has come", || rustix::io::ioctl_fionread(&between.old).unwrap() > 0);
+        new.kill();
+    });
+    assert_carries_on(&c, &old, &clients);
+}
+
+#[test]
 fn a_successor_that_is_slow_to_hear_the_commit_loses_nothing() {
     let (c, old, clients) = serving();
     let _new = clients.busy_during(&c, || {

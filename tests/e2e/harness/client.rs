@@ -129,6 +129,14 @@ impl Connection {
         Ok(parse_answer(&line))
     }
 
+    /// The greeting alone would not show that anything gets through to the backend.
+    fn round_trip(&self) -> io::Result<()> {
+        let mut echo = [0];
+        (&self.0).write_all(b"?").and_then(|()| (&self.0).read_exact(&mut echo))?;
+        assert_eq!(&echo, b"?");
+        Ok(())
+    }
+
     #[track_caller]
     pub fn send(&self, bytes: &[u8]) {
         (&self.0).write_all(bytes).expect("sending");
@@ -255,7 +263,7 @@ impl Host {
             Err(error) => Outcome::of_error(&error),
             Ok(connection) => {
                 connection.0.set_read_timeout(Some(patience)).unwrap();
-                match Outcome::of(connection.greeting()) {
+                match Outcome::of(connection.greeting().and_then(|answer| connection.round_trip().map(|()| answer))) {
                     Outcome::Silent => Outcome::Stalled,
                     other => other,
                 }

@@ -17,7 +17,8 @@ use super::eventually;
 /// both with their last user, so even a killed test leaves nothing behind.
 ///
 /// The table of open files is its own too. Otherwise a `fork` in another test would hold this test's
-/// sockets open for a moment after they were closed.
+/// sockets open for a moment after they were closed. It starts as a copy of the process's table, so every test
+/// must come here before it opens a file or runs a program.
 pub fn enter_sandbox() {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FILES).unwrap_or_else(|error| {
         panic!("cannot make namespaces: {error}; these tests need root, so start them with tests/run")
