@@ -9,6 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -197,9 +198,12 @@ fn a_successor_that_is_slow_to_hear_the_commit_loses_nothing() {
     let _new = clients.busy_during(&c, || {
         let (between, new) = Between::start(&c);
         let commit = between.until("commit");
-        old.stop();
+        // Longer than the old process would wait at any earlier step of the pause.
+        thread::sleep(Duration::from_secs(4));
         commit.write(&between.new);
+        drop(between);
         new.await_ready();
+        old.stop();
         new
     });
     clients.assert_unharmed(&c);

@@ -74,7 +74,7 @@ fn a_flood_of_flows_evicts_only_its_own() {
     let c = Cluster::new();
     let flooded = c.service("flooded").to(&[&c.red]).apply();
     let calm = c.service("calm").to(&[&c.red, &c.green, &c.blue]).apply();
-    let proxy = c.proxy().max_files(FILES).start();
+    let proxy = c.proxy().flag("--udp-timeout=1h").max_files(FILES).start();
     let flow = c.pod.flow(calm.udp());
     let backend = flow.ask().backend;
     c.pod.tally(flooded.udp(), 2 * FILES);

@@ -249,15 +249,20 @@ impl Host {
         (connection, answer)
     }
 
+    fn try_flow(&self, target: Target) -> io::Result<Flow> {
+        let socket = self.socket(target, Type::DGRAM, self.fresh_port())?;
+        socket.connect(&target.address.into())?;
+        Ok(Flow(socket.into()))
+    }
+
+    #[track_caller]
     pub fn flow(&self, target: Target) -> Flow {
-        let socket = self.socket(target, Type::DGRAM, self.fresh_port()).unwrap();
-        socket.connect(&target.address.into()).unwrap();
-        Flow(socket.into())
+        self.try_flow(target).unwrap()
     }
 
     fn attempt(&self, target: Target, patience: Duration) -> Outcome {
         if target.protocol == Protocol::Udp {
-            return self.flow(target).attempt(patience);
+            return self.try_flow(target).map_or_else(|error| Outcome::of_error(&error), |flow| flow.attempt(patience));
         }
         match self.try_connect(target, patience) {
             Err(error) => Outcome::of_error(&error),
