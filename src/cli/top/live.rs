@@ -22,7 +22,11 @@ use crate::model::ObjectName;
 const REFRESH: Duration = Duration::from_secs(1);
 const KEY_POLL: Duration = Duration::from_millis(100);
 const HEADINGS: [&str; 8] = ["SERVICE", "STATE", "ACTIVE", "CONN/S", "BYTES/S", "BYTES", "ERR/S", "ERRORS"];
-const KEYS: &str = "Up/Down move  Enter endpoints  sort: c connections, b bytes, e errors, n name  q quit";
+const KEYS: &str = "q quit  Enter endpoints  sort by: c connections, b bytes, e errors, n name";
+/// On a narrower screen the total of bytes gives way to the names.
+const WIDE: u16 = 100;
+/// Lines kept in view below the cursor, so that a Service opened at the bottom shows endpoints.
+const LOOKAHEAD: usize = 3;
 
 type Reading = (Instant, Result<Traffic, control::Error>);
 
@@ -164,7 +168,8 @@ impl View {
 
         let position = self.position();
         self.height = usize::from(body.height).saturating_sub(1).max(1);
-        self.first_shown = self.first_shown.clamp((position + 1).saturating_sub(self.height), position);
+        let end = (position + 1 + LOOKAHEAD).min(self.rows.len());
+        self.first_shown = self.first_shown.max(end.saturating_sub(self.height)).min(position);
         let shown = self.rows.iter().enumerate().skip(self.first_shown).take(self.height).map(|(index, row)| {
             let style = if row.rate.errors > 0.0 { alarm } else { Style::new() };
             line(cells(row)).style(if index == position { style.reversed() } else { style })
@@ -176,7 +181,8 @@ impl View {
             Order::Errors => "ERR/S",
         };
         let headings = HEADINGS.map(|name| if name == sorted_by { format!("*{name}") } else { name.into() });
-        let widths = [Constraint::Fill(1)].into_iter().chain([9, 7, 6, 10, 10, 6, 6].map(Constraint::Length));
+        let total = if body.width < WIDE { 0 } else { 10 };
+        let widths = [Constraint::Fill(1)].into_iter().chain([11, 7, 6, 10, total, 6, 7].map(Constraint::Length));
         frame.render_widget(Table::new(shown, widths).header(line(headings).bold()), body);
     }
 }

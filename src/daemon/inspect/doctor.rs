@@ -237,8 +237,7 @@ fn network_policy(neighbours: &Neighbours) -> Finding {
     Level::Warning
         .because(format!("{plugins} can enforce NetworkPolicy, and sees a node as the client of Service traffic"))
         .remedy(
-            "policies that pick clients by pod won't tell them apart: admit the nodes' addresses with an ipBlock, try \
-             --preserve-client-ip, or keep kube-proxy where you rely on such policies",
+            "keep kube-proxy where policies must isolate Services; elsewhere admit the nodes' addresses with an ipBlock",
         )
 }
 
