@@ -20,6 +20,10 @@ extraArgs: []
 nodeSelector:
   kubernetes.io/os: linux
 
+# Run a privileged init container that sets the node's sysctls: kube-proxy's for conntrack, and tcp_tw_reuse. Busy nodes
+# need them; see docs/install.md.
+setSysctls: false
+
 # The node's folder for the handover and control sockets.
 stateDir: /run/kube-splice
 

@@ -87,17 +87,18 @@ scenario_helm() {
   system patch daemonset kube-proxy --patch-file "$repo/deploy/kubeadm/keep-off.yaml" >/dev/null
   rolled_out kube-proxy
   "${helm[@]}" install kube-splice "$repo/deploy/chart" --set "image=$image:1" --set "apiServer.host=$node_ip" \
-    --set "clusterCIDR=$pod_cidr" --set nodeSelector.kube-splice/node=enabled \
-    --set 'extraArgs={--intercept=iptables}' >/dev/null
+    --set "clusterCIDR=$pod_cidr" --set nodeSelector.kube-splice/node=enabled >/dev/null
 
   for way in iptables direct; do
-    "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "extraArgs={--intercept=$way}" \
-      --set "image=$image:1" --set monitoring.expose=false >/dev/null
+    sysctl --quiet net.ipv4.tcp_tw_reuse=2
+    "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "image=$image:1,monitoring.expose=false" \
+      --set "setSysctls=true,extraArgs={--intercept=$way,--conntrack-max-per-core=0}" >/dev/null
     kubectl label node node1 kube-splice/node=enabled >/dev/null
     eventually has_pods 0 k8s-app=kube-proxy
     rolled_out kube-splice
     eventually intercepts_with kube-splice "$way"
     step "labelled the node: kube-proxy left, and kube-splice intercepts with $way"
+    [ "$(sysctl --values net.ipv4.tcp_tw_reuse)" = 1 ] || fail "the init container did not set the sysctls"
     expect_takeover
 
     upgrade_under_stream "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "image=$image:2" \

@@ -22,7 +22,7 @@ spec:
       command: [socat, "TCP4-LISTEN:7,fork,reuseaddr", "EXEC:cat,nofork"]
     - name: udp
       image: localhost/base:1
-      command: [socat, "UDP4-RECVFROM:7,fork", "EXEC:cat"]
+      command: [socat, "UDP4-RECVFROM:7,fork,null-eof", "EXEC:cat"]
 ---
 apiVersion: v1
 kind: Pod

@@ -36,6 +36,18 @@ spec:
                   - { key: kube-splice/node, operator: NotIn, values: [cleanup] }
         # The cleanup pod's own rule has the same effect, but then the scheduler takes minutes to notice that it has gone.
         {{- include "kube-splice.apartFrom" "cleanup" | nindent 8 }}
+      {{- if .Values.setSysctls }}
+      initContainers:
+        - name: sysctls
+          {{- include "kube-splice.image" . | nindent 10 }}
+          args:
+            - --init-only
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          securityContext:
+            privileged: true
+      {{- end }}
       containers:
         # No ports: they would keep the new pod off the node while the old one is there.
         # No liveness probe: a restart ends every connection, and mends nothing that makes /livez fail.
