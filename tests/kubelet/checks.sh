@@ -65,8 +65,4 @@ expect_clean_node() {
   step "the node's rules, routes and sockets are as they were"
 }
 
-expect_no_restarts() {
-  local restarts
-  restarts=$(system get pods --output 'jsonpath={..restartCount}')
-  [[ $restarts =~ ^[0\ ]+$ ]] || fail "a container was restarted: $restarts"
-}
+a_container_has_failed() { [[ $(system get pods --output 'jsonpath={..restartCount}') = *[1-9]* ]]; }

@@ -14,7 +14,7 @@ upgrade_under_stream() {
   system wait --for=delete --timeout=120s "$old" >/dev/null
   step "rolled the DaemonSet: $old gave way to $(system get pods --selector "$proxy_pods" --output name)"
   expect_whole_stream
-  expect_no_restarts
+  ! a_container_has_failed || fail "a container was restarted"
 }
 
 clean_up_by_label() {
@@ -44,6 +44,15 @@ scenario_manifest() {
 
   upgrade_under_stream system set image daemonset/kube-splice "kube-splice=$image:2"
   expect_services
+
+  open_stream
+  system patch daemonset kube-splice --type json \
+    --patch '[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--workers=0"}]' >/dev/null
+  eventually a_container_has_failed
+  system rollout undo daemonset/kube-splice >/dev/null
+  eventually has_pods 1 "$proxy_pods"
+  step "rolled out a bad flag, and undid it"
+  expect_whole_stream
 
   clean_up_by_label
   kubectl delete --filename "$repo/deploy/kube-splice.yaml" >/dev/null
@@ -154,6 +163,10 @@ scenario_systemd() {
   expect_services
 
   open_stream
+  install /bin/false /usr/local/bin/kube-splice
+  ! "${systemctl[@]}" start kube-splice@green 2>/dev/null || fail "a broken instance passed for started"
+  "${systemctl[@]}" stop kube-splice@green
+  step "a broken kube-splice@green failed to start"
   install "$binary" /usr/local/bin/kube-splice
   "${systemctl[@]}" enable --now kube-splice@green
   "${systemctl[@]}" disable --now kube-splice@blue
