@@ -8,7 +8,7 @@ mod source_filter;
 pub mod tcp_table;
 
 pub use raw::{at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
-pub use raw::{enable_packet_info, peer_user, share_source_ports, tcp_progress, unacknowledged_bytes};
+pub use raw::{defer_handshake, enable_packet_info, peer_user, share_source_ports, tcp_progress, unacknowledged_bytes};
 pub use source_filter::source_filter;
 
 use std::io;

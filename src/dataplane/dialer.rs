@@ -217,6 +217,7 @@ fn connect(port: &Port, to: SocketAddr, source: Option<IpAddr>, marked: bool) ->
     let socket = sys::socket(port.key.family, port.key.protocol)?;
     if port.key.protocol == Protocol::Tcp {
         super::tcp::configure(&socket)?;
+        let _ = sys::defer_handshake(socket.as_fd());
     }
     if marked {
         socket.set_mark(mark::DIAL)?;

@@ -119,7 +119,11 @@ impl Listener {
         // A socket that does not listen, or is connected elsewhere, keeps its port while the kernel refuses clients.
         match (self.port.key.protocol, gate) {
             (Protocol::Tcp, Gate::Refuse) => {
-                let _ = self.socket.shutdown(std::net::Shutdown::Read);
+                // On a socket that does not listen, this would fail and yet mark it, and all that it later accepts, as
+                // having nothing to read.
+                if self.socket.is_listener()? {
+                    self.socket.shutdown(std::net::Shutdown::Read)?;
+                }
                 self.socket.set_reuse_address(false)
             }
             (Protocol::Tcp, _) => {

@@ -164,7 +164,7 @@ impl Paused {
             let key = FlowKey::new(listener, state.client, state.local);
             let lease = listener.port.balancer.resume(state.endpoint, state.last_active);
             let mut flow = Flow::new(slot, listener, key, state.socket, lease, state.last_active);
-            (flow.unanswered, flow.retired) = (state.unanswered, state.retired);
+            (flow.unanswered, flow.retired, flow.balance) = (state.unanswered, state.retired, i32::MIN / 2);
             flow
         })
     }

@@ -19,13 +19,17 @@ pub use resting::Resting;
 use super::listener::Listener;
 use super::poll::Slot;
 use super::worker::Context;
-use crate::balance::Millis;
+use crate::balance::{Lease, Millis};
+use crate::model::Selection;
 use crate::stats::Counter;
 use crate::sys;
 
 const DATAGRAMS_PER_TURN: usize = 64;
 /// How many flows an eviction passes over because they are busy or await an answer.
 const MOST_SPARED: usize = 16;
+/// DNS makes a flow for each query, and a new socket costs a third of that. With this many flows, the oldest has been
+/// silent for about as long as a closed port would stay unused, so its socket is as safe as a new one.
+const REUSE_FROM: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlowKey {
@@ -116,14 +120,51 @@ impl Flows {
     }
 
     fn open(&mut self, listener: &Arc<Listener>, key: FlowKey, context: &mut Context) -> Result<Slot, Counter> {
-        // One eviction makes room. The second lets a Service shrink to its share once others need files too.
-        let evicted = (0..2).take_while(|_| !listener.port.has_room() && self.evict(listener, context)).count();
-        if evicted == 0 && !listener.port.has_room() {
-            return Err(Counter::Overload);
+        let (port, admission) = (&listener.port, listener.admission.load());
+        let policy = admission.selection.policy(key.client.ip());
+        let lease = port.pick(policy, key.client.ip(), &[], context.now).ok_or(Counter::NoEndpoints)?;
+        if !port.has_room() {
+            let may_keep_source =
+                admission.selection == Selection::Outside || context.shared.options.preserve_client_ip;
+            if !may_keep_source
+                && context.shared.files.has_plenty()
+                && let Some(slot) = self.take_reusable(listener, lease.address)
+            {
+                return Ok(self.reuse(slot, key, lease, context.now));
+            }
+            // One eviction makes room. The second lets a Service shrink to its share once others need files too.
+            if (0..2).take_while(|_| !port.has_room() && self.evict(listener, context)).count() == 0 && !port.has_room()
+            {
+                return Err(Counter::Overload);
+            }
         }
         let slot = context.poll.slot(self.slab.vacant_key());
-        self.insert(Flow::open(slot, listener, key, context)?);
+        self.insert(Flow::open(slot, listener, key, lease, context).ok_or(Counter::Undeliverable)?);
         Ok(slot)
+    }
+
+    /// One of the Service's oldest flows, if its socket can serve a new client of this endpoint as it is.
+    fn take_reusable(&mut self, listener: &Arc<Listener>, endpoint: SocketAddr) -> Option<Slot> {
+        let ages = self.ages.get_mut(&service_of(listener)).filter(|ages| ages.len() >= REUSE_FROM)?;
+        let index = ages.iter().take(MOST_SPARED).position(|(slot, seen)| {
+            live(&mut self.slab, *slot).is_some_and(|flow| {
+                flow.lease.address == endpoint
+                    && Arc::ptr_eq(&flow.listener, listener)
+                    && !flow.was_used_after(*seen)
+                    && flow.is_settled()
+            })
+        })?;
+        ages.remove(index).map(|(slot, _)| slot)
+    }
+
+    fn reuse(&mut self, slot: Slot, key: FlowKey, lease: Lease, now: Millis) -> Slot {
+        let flow = &mut self.slab[slot.index as usize];
+        self.by_key.remove(&flow.key);
+        self.by_key.insert(key, slot);
+        flow.reassign(key, lease);
+        flow.listener.port.stats.count(Counter::EvictedFlows);
+        self.ages.entry(service_of(&flow.listener)).or_default().push_back((slot, now));
+        slot
     }
 
     /// Takes on a flow of the previous process.
@@ -148,8 +189,7 @@ impl Flows {
         let mut spared = 0;
         while let Some((slot, seen)) = ages.pop_front() {
             let Some(flow) = live(&mut self.slab, slot) else { continue };
-            // An answer soon after the query is part of the same use.
-            if spared < MOST_SPARED && (flow.last_active > seen + 100 || flow.awaits_answer(context.now)) {
+            if spared < MOST_SPARED && (flow.was_used_after(seen) || flow.awaits_answer(context.now)) {
                 spared += 1;
                 ages.push_back((slot, flow.last_active));
                 continue;

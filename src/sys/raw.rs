@@ -57,6 +57,11 @@ pub fn share_source_ports(fd: BorrowedFd<'_>) -> io::Result<()> {
     enable(fd, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
 }
 
+/// Holds back the last packet of a handshake that is about to begin, so that the first data can carry it.
+pub fn defer_handshake(fd: BorrowedFd<'_>) -> io::Result<()> {
+    enable(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
+}
+
 /// The user at the other end of a Unix socket. rustix's call needs a process id, and a peer in another pod has none.
 pub fn peer_user(fd: BorrowedFd<'_>) -> io::Result<u32> {
     let mut credentials = [0; size_of::<libc::ucred>()];

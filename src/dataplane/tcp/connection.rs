@@ -111,6 +111,10 @@ impl Connection {
                 let Some((won, error)) = dial.on_event(&self.ticket, leg, flags, context) else {
                     return self.tick(context);
                 };
+                // With nothing to send yet, the handshake must be finished now: the backend may speak first.
+                if !self.client.readable {
+                    let _ = won.socket.set_tcp_quickack(true);
+                }
                 let mut side = Side::new(won.socket);
                 side.note(flags);
                 error.into_iter().for_each(|error| side.fail(error));

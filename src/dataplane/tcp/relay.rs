@@ -13,6 +13,8 @@ use crate::sys;
 
 /// A read that fills this much is taken for the start of bulk. Below it, one copy beats two splices.
 const SMALL: usize = 16 << 10;
+/// The tail of a large message often comes by itself, and must not end bulk mode.
+const SMALL_BURSTS: u8 = 4;
 /// What one direction may move before other connections get their turn.
 const TURN: usize = PIPE_SIZE;
 
@@ -46,7 +48,8 @@ pub struct Side {
     closing: bool,
     /// There may be an urgent mark ahead, at which reads stop short and `splice` stops altogether.
     urgent: bool,
-    bulk: bool,
+    /// How many small bursts in a row would end bulk mode; 0 outside it.
+    bulk: u8,
     /// Bytes since the socket was last found empty.
     burst: u32,
 }
@@ -72,7 +75,7 @@ impl Side {
             writable: false,
             closing: false,
             urgent: false,
-            bulk: false,
+            bulk: 0,
             burst: 0,
         }
     }
@@ -124,7 +127,11 @@ impl Side {
 
     fn drained(&mut self) {
         self.readable = false;
-        self.bulk &= self.burst == 0 || self.burst as usize >= SMALL;
+        self.bulk = match self.burst as usize {
+            0 => self.bulk,
+            1..SMALL => self.bulk.saturating_sub(1),
+            _ => SMALL_BURSTS,
+        };
         self.burst = 0;
     }
 }
@@ -150,9 +157,9 @@ pub fn pump(from: &mut Side, to: &mut Side, buffer: &mut [u8], pipes: &mut Pipes
             moved.more = true;
             break;
         }
-        match (from.bulk && !from.urgent).then(|| pipes.take()).flatten() {
+        match (from.bulk > 0 && !from.urgent).then(|| pipes.take()).flatten() {
             Some(pipe) => splice_once(from, to, pipe, pipes, &mut moved),
-            None if from.bulk && !from.urgent => peek_once(from, to, buffer, &mut moved),
+            None if from.bulk > 0 && !from.urgent => peek_once(from, to, buffer, &mut moved),
             None => copy_once(from, to, buffer, &mut moved),
         }
     }
@@ -192,9 +199,13 @@ fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, mo
     match splice(&from.socket, None, &pipe.write, None, PIPE_SIZE, SpliceFlags::NONBLOCK) {
         // The end, or an urgent mark with the end behind it. A read can tell which.
         Ok(0) => from.urgent = true,
-        // A short count proves nothing here: a pipe can run out of slots before it runs out of room.
         Ok(mut length) => {
             from.burst = from.burst.saturating_add(length as u32);
+            // A short count proves nothing, as a pipe can run out of slots before it runs out of room. Asking is
+            // cheaper than a splice that finds nothing.
+            if length < PIPE_SIZE && !from.closing && rustix::io::ioctl_fionread(&from.socket) == Ok(0) {
+                from.drained();
+            }
             if !empty_pipe(&pipe, &mut length, to, moved) {
                 from.held = Some(Box::new(Held::Piped { pipe, length }));
                 return;
@@ -235,7 +246,7 @@ fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Move
         from.urgent = false;
     } else {
         if data.len() == size {
-            from.bulk = true;
+            from.bulk = SMALL_BURSTS;
         } else if !from.closing && !from.urgent {
             from.drained();
         }

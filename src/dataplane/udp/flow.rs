@@ -50,6 +50,8 @@ pub struct Flow {
     /// The latest unanswered burst, each datagram behind its length, to send again if the endpoint refuses it.
     kept: Vec<u8>,
     kept_at: Millis,
+    /// Datagrams sent less those received. A flow of the previous process starts far from 0, as it is not known.
+    pub balance: i32,
     /// The endpoints that have refused that burst.
     refused_by: Vec<SocketAddr>,
     _ticket: Ticket,
@@ -68,13 +70,15 @@ fn attach(
     slot: Slot,
     listener: &Listener,
     client: SocketAddr,
+    mut first: Option<Lease>,
     tried: &mut Vec<SocketAddr>,
     context: &mut Context,
 ) -> Option<(Socket, Lease)> {
     let (port, admission) = (&listener.port, listener.admission.load());
     let caller = Caller { ip: client.ip(), outside: admission.selection == Selection::Outside };
     loop {
-        let lease = port.pick(admission.selection.policy(caller.ip), caller.ip, tried, context.now)?;
+        let lease =
+            first.take().or_else(|| port.pick(admission.selection.policy(caller.ip), caller.ip, tried, context.now))?;
         if !tried.is_empty() {
             port.stats.count(Counter::DialRetries);
         }
@@ -107,6 +111,7 @@ impl Flow {
             retired: false,
             kept: Vec::new(),
             kept_at: 0,
+            balance: 0,
             refused_by: Vec::new(),
             _ticket: Ticket::new(&listener.port),
         }
@@ -116,14 +121,26 @@ impl Flow {
         slot: Slot,
         listener: &Arc<Listener>,
         key: FlowKey,
+        first: Lease,
         context: &mut Context,
-    ) -> Result<Self, Counter> {
-        let mut tried = Vec::new();
-        match attach(slot, listener, key.client, &mut tried, context) {
-            Some((socket, lease)) => Ok(Self::new(slot, listener, key, socket, lease, context.now)),
-            None if tried.is_empty() => Err(Counter::NoEndpoints),
-            None => Err(Counter::Undeliverable),
-        }
+    ) -> Option<Self> {
+        let (socket, lease) = attach(slot, listener, key.client, Some(first), &mut Vec::new(), context)?;
+        Some(Self::new(slot, listener, key, socket, lease, context.now))
+    }
+
+    /// An answer soon after the query is part of the same use.
+    pub(super) fn was_used_after(&self, time: Millis) -> bool {
+        self.last_active > time + 100
+    }
+
+    /// Whether each datagram has had exactly one answer, and nothing more has come.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.retired && self.balance == 0 && recv(&self.socket, &mut [0], RecvFlags::PEEK).err() == Some(Errno::AGAIN)
+    }
+
+    pub(super) fn reassign(&mut self, key: FlowKey, lease: Lease) {
+        lease.connections.fetch_add(1, Relaxed);
+        (self.key, self.lease) = (key, lease);
     }
 
     pub(super) fn watch(&self, context: &Context) -> io::Result<()> {
@@ -134,7 +151,12 @@ impl Flow {
     pub(super) fn let_go(&self, context: &mut Context) {
         let until = self.last_active + ANSWER_WAIT;
         if context.now < until {
-            context.resting.add(|| source_port(&self.socket), self.lease.address, until, !self.unanswered);
+            context.resting.add(
+                || source_port(&self.socket),
+                self.lease.address,
+                until,
+                !self.unanswered && self.balance <= 0,
+            );
         }
         if context.others_have_copies {
             context.poll.forget(&self.socket);
@@ -171,6 +193,7 @@ impl Flow {
             return if self.refused_by.contains(&self.lease.address) { Fate::Over } else { Fate::Open };
         }
         self.count(Counter::BytesToBackend, data.len());
+        self.balance = self.balance.wrapping_add(1);
         self.keep(data);
         Fate::Open
     }
@@ -196,7 +219,7 @@ impl Flow {
                 if !self.retired {
                     self.last_active = context.now;
                 }
-                self.unanswered = false;
+                (self.unanswered, self.balance) = (false, self.balance.wrapping_sub(1));
                 self.forget_burst();
                 self.lease.answered();
                 let (data, FlowKey { local, client, .. }) = (&context.buffer[..length], self.key);
@@ -223,7 +246,8 @@ impl Flow {
         if !self.refused_by.contains(&self.lease.address) {
             self.refused_by.push(self.lease.address);
         }
-        let Some((socket, lease)) = attach(self.slot, &self.listener, self.key.client, &mut self.refused_by, context)
+        let Some((socket, lease)) =
+            attach(self.slot, &self.listener, self.key.client, None, &mut self.refused_by, context)
         else {
             self.kept.clear();
             return port.stats.count(Counter::Undeliverable);
