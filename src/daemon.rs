@@ -60,7 +60,7 @@ pub fn run(settings: Settings) -> Result<(), Error> {
 
 pub fn cleanup(settings: &Settings) -> Result<(), Error> {
     intercept::cleanup()?;
-    if StateDir::remove(&settings.state_dir) {
+    if StateDir::remove(&settings.state_dir, admin::control::SOCKET) {
         tracing::info!("kube-splice has nothing left in the kernel");
     } else {
         tracing::warn!("a kube-splice is running and will put its rules back; stop it and run --cleanup again");

@@ -56,12 +56,12 @@ impl StateDir {
     }
 
     /// Removes the folder's files, and the folder unless it is a mount point. Returns false if a proxy is using them.
-    pub fn remove(path: &Path) -> bool {
+    pub fn remove(path: &Path, other_socket: &str) -> bool {
         let lock = File::open(path.join("lock"));
         if lock.as_ref().is_ok_and(|lock| lock.try_lock().is_err()) {
             return false;
         }
-        for name in [HANDOVER_SOCKET, "control.sock", "new.sock", "lock"] {
+        for name in [HANDOVER_SOCKET, other_socket, "new.sock", "lock"] {
             let _ = fs::remove_file(path.join(name));
         }
         let _ = fs::remove_dir(path);

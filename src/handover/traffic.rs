@@ -35,11 +35,11 @@ pub fn capture<'a>(dataplane: &'a Dataplane, paused: &'a Paused) -> (wire::Traff
                 armed,
             },
         };
-        let sticky = is_current.then(|| port.balancer.sticky_clients()).unwrap_or_default();
+        let sticky = if is_current { port.balancer.sticky_clients() } else { Vec::new() };
         traffic.ports.push(wire::Port {
             key: port.key.clone(),
-            counters: is_current.then(|| port.stats.counters()).unwrap_or_default(),
-            connects: is_current.then(|| port.stats.connects().into()).unwrap_or_default(),
+            counters: if is_current { port.stats.counters() } else { BTreeMap::new() },
+            connects: if is_current { port.stats.connects().into() } else { Vec::new() },
             turns: port.balancer.turns().map(|turn| turn as u64),
             affinity: sticky.into_iter().map(|(client, endpoint, since)| (client, endpoint, age(since))).collect(),
             drain_timeout: port.balancer.policies().drain_timeout.map(|timeout| timeout.as_millis() as u64),

@@ -66,10 +66,10 @@ async fn established(socket: Socket) -> io::Result<()> {
     stream.take_error()?.map_or(Ok(()), Err)
 }
 
-/// An empty datagram means nothing in any protocol, and still draws "port unreachable" from a closed port.
+/// One zero byte draws "port unreachable" from a closed port. Some servers take an empty datagram for the end.
 async fn answered(socket: Socket) -> io::Result<()> {
     let socket = UdpSocket::from_std(socket.into())?;
-    socket.send(&[]).await?;
+    socket.send(&[0]).await?;
     socket.ready(Interest::READABLE | Interest::ERROR).await?;
     socket.take_error()?.map_or(Ok(()), Err)
 }
