@@ -197,7 +197,9 @@ fn a_reset_gets_through_after_a_half_close(b: &Bench) {
 fn assert_urgent_after(receiver: &Connection, before: &[u8]) {
     assert!(receiver.receive(before.len()) == before, "the bytes before the mark differ");
     let limit = Timespec::try_from(PATIENCE).unwrap();
-    assert_eq!(poll(&mut [PollFd::new(&receiver.0, PollFlags::PRI)], Some(&limit)), Ok(1), "nothing urgent came");
+    let urgent = poll(&mut [PollFd::new(&receiver.0, PollFlags::PRI)], Some(&limit)).unwrap();
+    let ordinary = rustix::io::ioctl_fionread(&receiver.0).unwrap();
+    assert!(urgent == 1, "nothing urgent came after {} bytes, and {ordinary} ordinary bytes wait", before.len());
     assert_eq!(receiver.socket().recv_out_of_band(&mut [MaybeUninit::uninit()]).unwrap(), 1);
     // Read in line, the byte at the mark is the urgent one.
     receiver.socket().set_out_of_band_inline(true).unwrap();
