@@ -7,7 +7,7 @@ mod raw;
 mod source_filter;
 pub mod tcp_table;
 
-pub use raw::{at_urgent_mark, legacy_table_size, receive_datagram, send_datagram};
+pub use raw::{BATCH, LARGEST_DATAGRAM, at_urgent_mark, legacy_table_size, receive_datagrams, send_datagrams};
 pub use raw::{defer_handshake, enable_packet_info, peer_user, share_source_ports, tcp_progress, unacknowledged_bytes};
 pub use source_filter::source_filter;
 

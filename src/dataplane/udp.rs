@@ -1,6 +1,7 @@
 //! A worker's UDP flows: one for each client socket, with a connected socket of its own to an endpoint.
 
 mod flow;
+mod outbox;
 mod resting;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use slab::Slab;
 
 use flow::Fate;
 pub use flow::Flow;
+pub use outbox::Outbox;
 pub use resting::Resting;
 
 use super::listener::Listener;
@@ -24,7 +26,7 @@ use crate::model::Selection;
 use crate::stats::Counter;
 use crate::sys;
 
-const DATAGRAMS_PER_TURN: usize = 64;
+const BATCHES_PER_TURN: usize = 4;
 /// How many flows an eviction passes over because they are busy or await an answer.
 const MOST_SPARED: usize = 16;
 /// DNS makes a flow for each query, and a new socket costs a third of that. With this many flows, the oldest has been
@@ -74,24 +76,24 @@ impl Flows {
     }
 
     pub fn on_datagrams(&mut self, listener: &Arc<Listener>, context: &mut Context) {
-        let mut buffer = std::mem::take(&mut context.buffer);
-        let admission = listener.admission.load();
-        for _ in 0..DATAGRAMS_PER_TURN {
-            match sys::receive_datagram(listener.socket.as_fd(), &mut buffer) {
+        let mut inbox = std::mem::take(&mut context.inbox);
+        let (stats, admission) = (&listener.port.stats, listener.admission.load());
+        for _ in 0..BATCHES_PER_TURN {
+            let received = sys::receive_datagrams(listener.socket.as_fd(), &mut inbox, |datagram, data| {
                 // No rule sends us a broadcast, so it would be a way round them.
-                Ok(datagram) if datagram.to_many || !admission.gate.admits(datagram.client.ip()) => {
-                    listener.port.stats.count(Counter::NotAllowed);
+                if datagram.to_many || !admission.gate.admits(datagram.client.ip()) {
+                    return stats.count(Counter::NotAllowed);
                 }
-                Ok(datagram) => {
-                    let key = FlowKey::new(listener, datagram.client, datagram.local);
-                    if let Err(reason) = self.forward(listener, key, &buffer[..datagram.length], context) {
-                        listener.port.stats.count(reason);
-                    }
+                let key = FlowKey::new(listener, datagram.client, datagram.local);
+                if let Err(reason) = self.forward(listener, key, data, context) {
+                    stats.count(reason);
                 }
-                Err(_) => break,
+            });
+            if received.ok() != Some(sys::BATCH) {
+                break;
             }
         }
-        context.buffer = buffer;
+        context.inbox = inbox;
     }
 
     fn forward(

@@ -24,7 +24,7 @@ use super::listener::Listener;
 use super::poll::{Kind, Poll, Slot, Token};
 use super::port::Ticket;
 use super::tcp::{Arrival, Connections, Pipes};
-use super::udp::{Flows, Resting};
+use super::udp::{Flows, Outbox, Resting};
 use crate::balance::Millis;
 use crate::model::{Protocol, Selection};
 use crate::stats::Counter;
@@ -88,8 +88,10 @@ pub struct Context {
     pub poll: Poll,
     pub dialer: Dialer,
     pub pipes: Pipes,
-    /// Holds the largest datagram. Only what is touched is resident.
+    /// For streams, and for a batch of datagrams. Only what is touched is resident.
     pub buffer: Box<[u8]>,
+    pub inbox: Box<[u8]>,
+    pub outbox: Outbox,
     pub now: Millis,
     pub resting: Resting,
     /// A successor that failed may hang on with copies of our sockets, and then closing one has no effect.
@@ -144,6 +146,8 @@ impl Worker {
             dialer: Dialer::new(shared.options.preserve_client_ip),
             pipes: Pipes::new(shared.options.splice, shared.files.clone()),
             buffer: vec![0; 1 << 16].into(),
+            inbox: vec![0; sys::BATCH * sys::LARGEST_DATAGRAM].into(),
+            outbox: Outbox::default(),
             now: sys::now_millis(),
             resting: Resting::default(),
             others_have_copies: false,
@@ -239,6 +243,9 @@ impl Worker {
         let mut woken = false;
         for event in events.iter() {
             let token = Token::of(event);
+            if token.kind != Kind::Flow {
+                self.context.outbox.flush();
+            }
             match token.kind {
                 Kind::Connection => self.connections.on_event(token, event.flags, &mut self.context),
                 Kind::Flow => self.flows.on_reply(token.slot, &mut self.context),
@@ -248,6 +255,7 @@ impl Worker {
                 }
             }
         }
+        self.context.outbox.flush();
         for _ in 0..self.accepting.len() {
             if let Some(number) = self.accepting.pop_front() {
                 self.accept(number);

@@ -100,7 +100,6 @@ pub fn enable_packet_info(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> 
 }
 
 pub struct Datagram {
-    pub length: usize,
     pub client: SocketAddr,
     /// The address that it was sent to, if the socket reports packet info.
     pub local: Option<IpAddr>,
@@ -111,64 +110,125 @@ pub struct Datagram {
 /// Room for one control message of either family, aligned for its header.
 type Control = [usize; 64 / size_of::<usize>()];
 
-pub fn receive_datagram(fd: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<Datagram> {
-    let (mut control, mut name): (Control, _) = (Default::default(), SockAddrStorage::zeroed());
-    let mut part = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-    // SAFETY: all zeros are a valid msghdr.
-    let mut header: libc::msghdr = unsafe { zeroed() };
-    (header.msg_namelen, header.msg_name) = (name.size_of(), (&raw mut name).cast());
-    (header.msg_iov, header.msg_iovlen) = (&mut part, 1);
-    (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of::<Control>() as _);
-    // SAFETY: each pointer in `header` is to a live buffer of the length given beside it.
-    let length = checked(unsafe { libc::recvmsg(fd.as_raw_fd(), &mut header, 0) })?;
-    // SAFETY: the kernel has written an address of that length.
-    let client = unsafe { SockAddr::new(name, header.msg_namelen) }.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-    // SAFETY: a first header lies within `control`, which has room for either kind of data after it.
-    let (local, to_many) = unsafe {
-        match libc::CMSG_FIRSTHDR(&header).as_ref().map(|message| (message.cmsg_level, message.cmsg_type)) {
-            Some((libc::IPPROTO_IP, libc::IP_PKTINFO)) => {
-                let info = libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::in_pktinfo>().read_unaligned();
+/// The most datagrams that one call moves.
+pub const BATCH: usize = 16;
+pub const LARGEST_DATAGRAM: usize = 1 << 16;
+
+/// What the headers of one batch point to.
+struct Parts {
+    names: [SockAddrStorage; BATCH],
+    controls: [Control; BATCH],
+    data: [libc::iovec; BATCH],
+}
+
+impl Parts {
+    fn new() -> Self {
+        let data = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; BATCH];
+        Self { names: std::array::from_fn(|_| SockAddrStorage::zeroed()), controls: Default::default(), data }
+    }
+
+    /// Valid until `self` is moved or changed.
+    fn headers(&mut self) -> [libc::mmsghdr; BATCH] {
+        let (names, controls, data) = (self.names.as_mut_ptr(), self.controls.as_mut_ptr(), self.data.as_mut_ptr());
+        std::array::from_fn(|index| {
+            // SAFETY: all zeros are a valid mmsghdr.
+            let mut message: libc::mmsghdr = unsafe { zeroed() };
+            let header = &mut message.msg_hdr;
+            (header.msg_name, header.msg_namelen) =
+                (names.wrapping_add(index).cast(), size_of::<SockAddrStorage>() as _);
+            (header.msg_iov, header.msg_iovlen) = (data.wrapping_add(index), 1);
+            (header.msg_control, header.msg_controllen) =
+                (controls.wrapping_add(index).cast(), size_of::<Control>() as _);
+            message
+        })
+    }
+}
+
+/// Receives one datagram into each `LARGEST_DATAGRAM` bytes of `buffer`, and says how many there were.
+pub fn receive_datagrams(
+    fd: BorrowedFd<'_>,
+    buffer: &mut [u8],
+    mut each: impl FnMut(Datagram, &[u8]),
+) -> io::Result<usize> {
+    let (mut parts, mut room) = (Parts::new(), 0);
+    for (part, chunk) in parts.data.iter_mut().zip(buffer.chunks_exact_mut(LARGEST_DATAGRAM)) {
+        (*part, room) = (libc::iovec { iov_base: chunk.as_mut_ptr().cast(), iov_len: chunk.len() }, room + 1);
+    }
+    let mut headers = parts.headers();
+    // SAFETY: each pointer in the first `room` headers is to a live buffer of the length given beside it.
+    let count = checked(
+        unsafe { libc::recvmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), room, 0, std::ptr::null_mut()) } as isize,
+    )?;
+    let places = headers.iter().zip(parts.names).zip(&parts.controls).zip(buffer.chunks_exact(LARGEST_DATAGRAM));
+    for (((message, name), control), chunk) in places.take(count) {
+        // SAFETY: the kernel has written an address of that length.
+        let client = unsafe { SockAddr::new(name, message.msg_hdr.msg_namelen) }.as_socket();
+        let (local, to_many) = packet_info(control);
+        if let Some(client) = client {
+            each(Datagram { client, local, to_many }, &chunk[..message.msg_len as usize]);
+        }
+    }
+    Ok(count)
+}
+
+/// The address asked, and whether it is a broadcast or multicast one. `control` is all zeros if nothing was reported.
+fn packet_info(control: &Control) -> (Option<IpAddr>, bool) {
+    let message = control.as_ptr().cast::<libc::cmsghdr>();
+    // SAFETY: `control` is aligned for a header, has room for either kind of data after it, and any bits are valid.
+    unsafe {
+        match ((*message).cmsg_level, (*message).cmsg_type) {
+            (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                let info = libc::CMSG_DATA(message).cast::<libc::in_pktinfo>().read_unaligned();
                 let (asked, own) = (info.ipi_addr.s_addr, info.ipi_spec_dst.s_addr);
                 (Some(Ipv4Addr::from(asked.to_ne_bytes()).into()), own != 0 && own != asked)
             }
-            Some((libc::IPPROTO_IPV6, libc::IPV6_PKTINFO)) => {
-                let info = libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::in6_pktinfo>().read_unaligned();
+            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                let info = libc::CMSG_DATA(message).cast::<libc::in6_pktinfo>().read_unaligned();
                 let asked = Ipv6Addr::from(info.ipi6_addr.s6_addr);
                 (Some(asked.into()), asked.is_multicast())
             }
             _ => (None, false),
         }
-    };
-    Ok(Datagram { length, client, local, to_many })
+    }
 }
 
-pub fn send_datagram(fd: BorrowedFd<'_>, data: &[u8], from: Option<IpAddr>, to: SocketAddr) -> io::Result<()> {
-    let (mut control, name): (Control, _) = (Default::default(), SockAddr::from(to));
-    let mut part = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
-    // SAFETY: all zeros are a valid msghdr.
-    let mut header: libc::msghdr = unsafe { zeroed() };
-    (header.msg_name, header.msg_namelen) = (name.as_ptr().cast_mut().cast(), name.len());
-    (header.msg_iov, header.msg_iovlen) = (&mut part, 1);
-    header.msg_controllen = match from {
-        None => 0,
-        Some(IpAddr::V4(ip)) => {
-            let (ipi_spec_dst, ipi_addr) =
-                (libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) }, libc::in_addr { s_addr: 0 });
-            put(
-                &mut control,
-                libc::IPPROTO_IP,
-                libc::IP_PKTINFO,
-                libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr },
-            )
-        }
-        Some(IpAddr::V6(ip)) => {
-            let info = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
-            put(&mut control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
-        }
-    } as _;
-    header.msg_control = control.as_mut_ptr().cast();
-    // SAFETY: each pointer in `header` is to a live buffer of the length given beside it, which the kernel only reads.
-    checked(unsafe { libc::sendmsg(fd.as_raw_fd(), &header, 0) }).map(drop)
+/// Sends data, from an address, to an address. Says how many went, and fails only if the first did.
+pub fn send_datagrams<'a>(
+    fd: BorrowedFd<'_>,
+    datagrams: impl Iterator<Item = (&'a [u8], Option<IpAddr>, SocketAddr)>,
+) -> io::Result<usize> {
+    let (mut parts, mut lengths, mut count) = (Parts::new(), [(0, 0); BATCH], 0);
+    for (data, from, to) in datagrams.take(BATCH) {
+        let (name, control) = (SockAddr::from(to), &mut parts.controls[count]);
+        let control_length = match from {
+            None => 0,
+            Some(IpAddr::V4(ip)) => {
+                let [ipi_spec_dst, ipi_addr] =
+                    [u32::from_ne_bytes(ip.octets()), 0].map(|s_addr| libc::in_addr { s_addr });
+                put(
+                    control,
+                    libc::IPPROTO_IP,
+                    libc::IP_PKTINFO,
+                    libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr },
+                )
+            }
+            Some(IpAddr::V6(ip)) => {
+                let info = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
+                put(control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
+            }
+        };
+        lengths[count] = (name.len(), control_length);
+        parts.names[count] = name.as_storage();
+        parts.data[count] = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
+        count += 1;
+    }
+    let mut headers = parts.headers();
+    for (message, (name, control)) in headers.iter_mut().zip(lengths) {
+        (message.msg_hdr.msg_namelen, message.msg_hdr.msg_controllen) = (name, control as _);
+    }
+    // SAFETY: each pointer in the first `count` headers is to a live buffer of the length given beside it. The kernel
+    // writes only to the headers.
+    checked(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count as _, 0) } as isize)
 }
 
 /// Writes one control message and returns the space that it takes.

@@ -224,6 +224,10 @@ fn peek_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Move
         Ok((count, _)) => count,
         Err(error) => return from.read_failed(error),
     };
+    // Urgent data may have come since the last event.
+    if sys::at_urgent_mark(from.socket.as_fd()).unwrap_or(false) {
+        return from.urgent = true;
+    }
     let sent = to.wrote(send(&to.socket, &buffer[..count], SendFlags::NOSIGNAL));
     if sent > 0 && recv(&from.socket, &mut buffer[..sent], RecvFlags::TRUNC).map(|(count, _)| count) != Ok(sent) {
         from.read_failed(Errno::IO);

@@ -3,7 +3,6 @@
 use std::io;
 use std::mem::take;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,7 +19,6 @@ use crate::dataplane::port::Ticket;
 use crate::dataplane::worker::Context;
 use crate::model::Selection;
 use crate::stats::Counter;
-use crate::sys;
 
 /// The least time that an answer is waited for. Resolvers wait as long.
 const ANSWER_WAIT: Millis = 5_000;
@@ -192,7 +190,8 @@ impl Flow {
             self.listener.port.stats.count(Counter::Undeliverable);
             return if self.refused_by.contains(&self.lease.address) { Fate::Over } else { Fate::Open };
         }
-        self.count(Counter::BytesToBackend, data.len());
+        self.listener.port.stats.add(Counter::BytesToBackend, data.len() as u64);
+        self.lease.bytes.fetch_add(data.len() as u64, Relaxed);
         self.balance = self.balance.wrapping_add(1);
         self.keep(data);
         Fate::Open
@@ -214,7 +213,7 @@ impl Flow {
     }
 
     pub(super) fn receive(&mut self, context: &mut Context) -> Fate {
-        match recv(&self.socket, &mut context.buffer[..], RecvFlags::empty()) {
+        match recv(&self.socket, context.outbox.room(&self.listener), RecvFlags::empty()) {
             Ok((length, _)) => {
                 if !self.retired {
                     self.last_active = context.now;
@@ -222,11 +221,8 @@ impl Flow {
                 (self.unanswered, self.balance) = (false, self.balance.wrapping_sub(1));
                 self.forget_burst();
                 self.lease.answered();
-                let (data, FlowKey { local, client, .. }) = (&context.buffer[..length], self.key);
-                match sys::send_datagram(self.listener.socket.as_fd(), data, local, client) {
-                    Ok(()) => self.count(Counter::BytesToClient, length),
-                    Err(_) => self.listener.port.stats.count(Counter::Undeliverable),
-                }
+                self.lease.bytes.fetch_add(length as u64, Relaxed);
+                context.outbox.push(length, self.key.local, self.key.client);
             }
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) if self.retired => return Fate::Over,
@@ -266,10 +262,5 @@ impl Flow {
             rest = tail;
         }
         self.kept = kept;
-    }
-
-    fn count(&self, direction: Counter, bytes: usize) {
-        self.listener.port.stats.add(direction, bytes as u64);
-        self.lease.bytes.fetch_add(bytes as u64, Relaxed);
     }
 }
