@@ -262,6 +262,7 @@ impl<'a> Proxy<'a> {
             tuning::apply(&self.settings.conntrack);
         }
         write_ready_file(self.settings);
+        crate::sys::release_free_memory();
     }
 
     fn on_tick(&mut self, world: &World) {

@@ -4,6 +4,12 @@ use std::fs;
 
 use crate::config::Conntrack;
 
+const TIME_WAIT_REUSE: &str = "/proc/sys/net/ipv4/tcp_tw_reuse";
+
+pub fn reuses_time_wait() -> bool {
+    fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "1")
+}
+
 fn write(path: &str, value: impl ToString) {
     let value = value.to_string();
     if fs::read_to_string(path).is_ok_and(|old| old.trim() == value) {
@@ -22,7 +28,6 @@ pub fn set_oom_score(adjustment: i32) {
 pub fn apply(settings: &Conntrack) {
     // All dials come from one address, and a closed one holds its port for a minute: without this, an endpoint can
     // take about 470 connections a second. 2 is the default, for loopback only; a 0 is somebody's choice.
-    const TIME_WAIT_REUSE: &str = "/proc/sys/net/ipv4/tcp_tw_reuse";
     if fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "2") {
         write(TIME_WAIT_REUSE, 1);
     }

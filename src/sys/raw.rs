@@ -42,6 +42,15 @@ fn read_ioctl(fd: BorrowedFd<'_>, request: u32) -> io::Result<c_int> {
     Ok(value)
 }
 
+/// glibc keeps freed memory, and listing a large cluster frees more than serving it takes.
+pub fn release_free_memory() {
+    // SAFETY: it takes no pointer and may be called from any thread.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Whether the next byte to read is urgent data.
 pub fn at_urgent_mark(fd: BorrowedFd<'_>) -> io::Result<bool> {
     Ok(read_ioctl(fd, SIOCATMARK)? != 0)

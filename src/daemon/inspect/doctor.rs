@@ -11,6 +11,7 @@ use crate::config::{Intercept, Settings, Source};
 use crate::daemon::proxy::Proxy;
 use crate::daemon::world::World;
 use crate::intercept::diagnosis::{self, Neighbours};
+use crate::intercept::tuning;
 use crate::intercept::{Capabilities, Reach};
 use crate::model::{Family, ObjectName, Way};
 use crate::source::api;
@@ -61,6 +62,7 @@ impl Checks {
         self.add("other proxies", rivals(neighbours, is_serving));
         self.add("network policy", [network_policy(neighbours)]);
         self.add("conntrack", [conntrack(diagnosis::conntrack_use())]);
+        self.add("source ports", source_ports(is_serving));
     }
 }
 
@@ -256,6 +258,15 @@ fn conntrack(entries: Option<(usize, usize)>) -> Finding {
         Level::Ok => finding,
         _ => finding.remedy("a full table drops new connections; raise conntrack.maxPerCore or nf_conntrack_max"),
     }
+}
+
+/// A proxy sets this when it starts, if it may.
+fn source_ports(is_serving: bool) -> Option<Finding> {
+    (is_serving && !tuning::reuses_time_wait()).then(|| {
+        Level::Warning
+            .because("closed connections hold their ports, so an endpoint can take about 470 new ones a second")
+            .remedy("run `sysctl net.ipv4.tcp_tw_reuse=1` on the node, or install the chart with setSysctls=true")
+    })
 }
 
 fn files((used, most): (usize, usize)) -> Finding {
