@@ -19,7 +19,10 @@ use crate::config::Settings;
 use crate::model::{Family, Host, NodePortAddresses};
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot serve {purpose} on {address}: {source}; find the port's owner with `ss -ltnp 'sport = :{}'`", address.port())]
+#[error(
+    "cannot serve {purpose} on {address}: {source}; find the port's owner with `ss -ltnp 'sport = :{}'`",
+    address.port()
+)]
 pub struct BindError {
     purpose: String,
     address: SocketAddr,

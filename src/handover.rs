@@ -75,7 +75,8 @@ impl Successor {
             (
                 false,
                 format!(
-                    "the running proxy speaks handover version {VERSION} and the new one {versions:?}; stop the running one first"
+                    "the running proxy speaks handover version {VERSION} and the new one {versions:?}; stop the \
+                     running one first"
                 ),
             )
         } else {

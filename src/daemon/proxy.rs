@@ -61,7 +61,8 @@ fn services(settings: &Settings, world: &World, engine: &mut Engine) -> io::Resu
     let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
     if preserve_client_ip && capabilities.keep_source.is_empty() {
         tracing::warn!(
-            "--preserve-client-ip has no effect: it takes connection marks and policy routing, which {} does not have here",
+            "--preserve-client-ip has no effect: it takes connection marks and policy routing, which {} does \
+             not have here",
             capabilities.way
         );
     }
@@ -338,7 +339,7 @@ fn await_successors(settings: &Settings, state_dir: Option<&StateDir>) -> Receiv
         loop {
             tokio::select! {
                 () = sender.closed() => return,
-                accepted = listener.accept(), if greetings.len() < 4 => match accepted.and_then(|(stream, _)| stream.into_std()) {
+                call = listener.accept(), if greetings.len() < 4 => match call.and_then(|(s, _)| s.into_std()) {
                     Ok(stream) => drop(greetings.spawn_blocking(|| Successor::greet(stream))),
                     Err(_) => tokio::time::sleep(DRAIN_POLL).await,
                 },

@@ -265,7 +265,8 @@ impl Services {
         let binding = Binding { protocol, address, transparent: self.capabilities.reach != Reach::None };
         dataplane::bind(binding).map(|socket| (address.port(), socket)).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => format!(
-                "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one address, or give the Service another port",
+                "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one \
+                 address, or give the Service another port",
                 protocol.keyword(),
                 address.port()
             ),
@@ -287,8 +288,8 @@ impl Services {
         let mut found = Vec::new();
         if is_local && !keep_source.contains(&family) {
             found.push(format!(
-                "despite externalTrafficPolicy: Local, backends see the node's address: keeping the client's takes connection \
-                 marks and policy routing, which {way} does not have here"
+                "despite externalTrafficPolicy: Local, backends see the node's address: keeping the client's takes \
+                 connection marks and policy routing, which {way} does not have here"
             ));
         }
         if is_local && *way == Way::Direct && self.host.pod_interface.is_some() {

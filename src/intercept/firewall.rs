@@ -162,7 +162,8 @@ impl Firewall {
             if !self.warned.contains(&name) {
                 let remedy = obstacle.remedy(capabilities);
                 tracing::warn!(
-                    "the host's chain {name} may block Services, and we can't open it ({cause}); if it does, run {remedy}"
+                    "the host's chain {name} may block Services, and we can't open it ({cause}); if it does, \
+                     run {remedy}"
                 );
             }
             closed.insert(name);

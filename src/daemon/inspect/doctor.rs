@@ -239,7 +239,8 @@ fn network_policy(neighbours: &Neighbours) -> Finding {
     Level::Warning
         .because(format!("{plugins} can enforce NetworkPolicy, and sees a node as the client of Service traffic"))
         .remedy(
-            "keep kube-proxy where policies must isolate Services; elsewhere admit the nodes' addresses with an ipBlock",
+            "keep kube-proxy where policies must isolate Services; elsewhere admit the nodes' addresses with an \
+             ipBlock",
         )
 }
 

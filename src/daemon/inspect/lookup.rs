@@ -91,6 +91,7 @@ fn unknown_address(address: SocketAddr, table: &Table, host: &Host) -> Finding {
         false => format!("no Service has the address {}", address.ip()),
     };
     Level::Fault.because(message).remedy(
-        "look it up with `kubectl get service -A`; if it is there, `kube-splice doctor` says whether the proxy is up to date",
+        "look it up with `kubectl get service -A`; if it is there, `kube-splice doctor` says whether the proxy \
+         is up to date",
     )
 }

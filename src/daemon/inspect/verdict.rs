@@ -55,7 +55,8 @@ fn without_endpoints(port: &PortReport, frontend: &FrontendReport, by_address: b
     let slices = format!("`kubectl -n {namespace} describe endpointslice -l kubernetes.io/service-name={name}`");
     Some(if port.endpoints.is_empty() {
         Level::Fault.because("the port has no endpoints, so clients are refused").remedy(format!(
-            "check that the Service's selector matches running pods, and that a named targetPort is one of theirs: {slices}"
+            "check that the Service's selector matches running pods, and that a named targetPort is one of \
+             theirs: {slices}"
         ))
     } else if !port.endpoints.iter().any(|endpoint| endpoint.serving) {
         Level::Fault
@@ -86,7 +87,8 @@ fn failure(dial: &Dial) -> Option<(String, &'static str)> {
         ),
         Dial::Timeout => (
             "timeout: no answer from",
-            "look for a NetworkPolicy or firewall that drops this node's packets, a broken overlay, or a node that is down",
+            "look for a NetworkPolicy or firewall that drops this node's packets, a broken overlay, or a node \
+             that is down",
         ),
         Dial::Loop => (
             "a loop: the proxy itself has the address",

@@ -1,5 +1,5 @@
-//! Reads and deletes in nf_tables. Rules are written through the `nft` program, but it is slow to poll, and its versions crash on listing
-//! each other's rules.
+//! Reads and deletes in nf_tables. Rules are written through the `nft` program, but it is slow to poll, and its
+//! versions crash on listing each other's rules.
 
 use std::io;
 
