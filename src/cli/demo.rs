@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Signal, getpid, kill_process};
 use tracing::level_filters::LevelFilter;
 
-use super::logging;
+use super::{logging, output};
 use crate::config::{Conntrack, Intercept, Settings, Source};
 use crate::daemon;
 
@@ -66,7 +66,7 @@ pub fn run(once: bool) -> Result<(), Error> {
     )?;
 
     let mut out = io::stdout();
-    let colour = logging::wants_colour(&out);
+    let colour = output::wants_colour(&out);
     let mut toured = match tour::run(&layout, &mut out, colour) {
         Ok(0) => Ok(()),
         Ok(failed) => Err(Error::Tour(failed)),

@@ -1,11 +1,12 @@
 //! Sends logs to stderr.
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::output::wants_colour;
 use crate::config::Logging;
 
 /// klog's level for debugging. Clusters commonly run kube-proxy at 2, and expect little from it.
@@ -27,10 +28,4 @@ pub fn init_at(level: LevelFilter, json: bool) {
         lines.with_ansi(wants_colour(&io::stderr())).boxed()
     };
     tracing_subscriber::registry().with(lines).with(ours).init();
-}
-
-pub fn wants_colour(stream: &impl IsTerminal) -> bool {
-    stream.is_terminal()
-        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-        && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }

@@ -31,7 +31,7 @@ pub enum Format {
 impl Common {
     /// Prints the report. The exit code is 1 unless `is_well`.
     pub fn finish<T: Serialize>(&self, report: &T, is_well: bool, render: impl FnOnce(&T, &mut Page)) -> ExitCode {
-        let mut page = Page { text: String::new(), has_colour: io::stdout().is_terminal() && wants_colour() };
+        let mut page = Page { text: String::new(), has_colour: wants_colour(&io::stdout()) };
         match self.output {
             Format::Text => render(report, &mut page),
             Format::Json => match serde_json::to_string_pretty(report) {
@@ -50,8 +50,8 @@ pub fn no_answer(error: impl Display) -> ExitCode {
     ExitCode::from(2)
 }
 
-pub fn wants_colour() -> bool {
-    std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) && !is_dumb()
+pub fn wants_colour(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) && !is_dumb()
 }
 
 pub fn is_dumb() -> bool {

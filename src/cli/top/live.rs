@@ -160,7 +160,7 @@ impl View {
     fn draw(&mut self, frame: &mut Frame) {
         let [title, body, keys] =
             Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
-        let alarm = if wants_colour() { Style::new().red() } else { Style::new() };
+        let alarm = if wants_colour(&std::io::stdout()) { Style::new().red() } else { Style::new() };
         let summary = format!("kube-splice on {}: {} Services", self.traffic.node, self.traffic.services.len());
         let (summary, style) = self.trouble.as_ref().map_or((&summary, Style::new()), |trouble| (trouble, alarm));
         frame.render_widget(Line::styled(plain(summary), style.bold()), title);
