@@ -5,15 +5,17 @@ use std::net::SocketAddr;
 use super::objects::{Slice, SliceEndpoint};
 use crate::model::{Endpoint, PortKey};
 
-pub fn select<'a>(key: &PortKey, slices: impl Iterator<Item = &'a Slice>, zone: Option<&str>) -> Vec<Endpoint> {
-    let mut all: Vec<(SocketAddr, &SliceEndpoint)> = Vec::new();
-    for slice in slices.filter(|slice| slice.family == key.family) {
-        for (_, _, port) in
-            slice.ports.iter().filter(|(name, protocol, _)| *name == key.name && *protocol == key.protocol)
-        {
-            all.extend(slice.endpoints.iter().map(|endpoint| (SocketAddr::new(endpoint.ip, *port), endpoint)));
-        }
-    }
+/// Every entry of the slices for this Service port, copies included.
+pub fn candidates<'a>(
+    key: &PortKey,
+    slices: impl Iterator<Item = &'a Slice>,
+) -> impl Iterator<Item = (SocketAddr, &'a SliceEndpoint)> {
+    slices.filter_map(|slice| Some((slice, slice.port_for(key)?))).flat_map(|(slice, port)| {
+        slice.endpoints.iter().map(move |endpoint| (SocketAddr::new(endpoint.ip, port), endpoint))
+    })
+}
+
+pub fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&str>) -> Vec<Endpoint> {
     // Of several copies the first stays. One that is not terminating is a new pod that has an old one's IP.
     all.sort_by_key(|(address, e)| (*address, e.terminating, !e.local, !e.ready, !e.serving));
     all.dedup_by_key(|(address, _)| *address);

@@ -15,6 +15,10 @@ use crate::model::{
     Family, Frontend, FrontendKind, HealthCheck, Node, ObjectName, PortKey, Protocol, ServicePort, any_contains,
 };
 
+/// Ports times endpoints in one family of one Service, at about 150 bytes each. Kubernetes is tested with 5,000
+/// endpoints in a Service.
+const MAX_BACKENDS: usize = 1 << 19;
+
 #[derive(Debug, Default)]
 pub struct Changes {
     /// New and changed rows.
@@ -32,7 +36,7 @@ pub struct Changes {
 struct Rows {
     ports: Vec<Arc<ServicePort>>,
     health_check: Option<HealthCheck>,
-    conflicts: Vec<String>,
+    notices: Vec<String>,
 }
 
 #[derive(Default)]
@@ -68,9 +72,9 @@ impl Table {
     /// Everything that is wrong with a Service or its slices at present.
     pub fn notices_of(&self, name: &ObjectName) -> Vec<String> {
         let own = self.services.get(name).into_iter().flat_map(|service| &service.notices);
-        let conflicts = self.rows.get(name).into_iter().flat_map(|rows| &rows.conflicts);
+        let rows = self.rows.get(name).into_iter().flat_map(|rows| &rows.notices);
         let slices = self.slices_of(name).flat_map(|slice| &slice.notices);
-        self.invalid_services.get(name).into_iter().chain(own).chain(conflicts).chain(slices).cloned().collect()
+        self.invalid_services.get(name).into_iter().chain(own).chain(rows).chain(slices).cloned().collect()
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -164,7 +168,7 @@ impl Table {
                 }
             }
             changes.removed.extend(before.into_keys().cloned());
-            changes.notices.extend(fresh(format_args!("Service {name}"), [&old.conflicts, &new.conflicts]));
+            changes.notices.extend(fresh(format_args!("Service {name}"), [&old.notices, &new.notices]));
             if old.health_check != new.health_check {
                 changes.health_checks.push((name.clone(), new.health_check));
             }
@@ -181,6 +185,7 @@ impl Table {
 
     fn rows_of(&self, name: &ObjectName, service: &Service) -> Rows {
         let mut rows = Rows::default();
+        let (most_endpoints, mut is_cut) = (MAX_BACKENDS / service.ports.len().max(1), false);
         for family in families_of(service) {
             let source_ranges = self.source_ranges(service, family);
             for spec in &service.ports {
@@ -190,7 +195,7 @@ impl Table {
                     let place = Place::new(spec.protocol, frontend.address);
                     match self.claims.winner(place) {
                         Some(winner) if (&winner.service, &winner.port_name) != (name, &spec.name) => {
-                            rows.conflicts.push(conflict(frontend, spec.protocol));
+                            rows.notices.push(conflict(frontend, spec.protocol));
                             continue;
                         }
                         _ if frontend.kind == FrontendKind::NodePort => {
@@ -201,8 +206,12 @@ impl Table {
                     frontends.push(frontend);
                 }
                 frontends.shrink_to_fit();
+                let mut candidates: Vec<_> =
+                    endpoints::candidates(&key, self.slices_of(name)).take(most_endpoints + 1).collect();
+                is_cut |= candidates.len() > most_endpoints;
+                candidates.truncate(most_endpoints);
                 rows.ports.push(Arc::new(ServicePort {
-                    endpoints: endpoints::select(&key, self.slices_of(name), self.node.zone.as_deref()),
+                    endpoints: endpoints::select(candidates, self.node.zone.as_deref()),
                     key,
                     port: spec.port,
                     frontends,
@@ -211,6 +220,12 @@ impl Table {
                     policies: service.policies,
                 }));
             }
+        }
+        if is_cut {
+            rows.notices.push(format!(
+                "only its first {most_endpoints} endpoints are used, as ports times endpoints may be at most \
+                 {MAX_BACKENDS}; split its ports among several Services"
+            ));
         }
         rows.health_check = service.health_check_node_port.map(|node_port| {
             // A dual-stack pod has an address in each family and is still one pod.

@@ -15,6 +15,9 @@ use crate::routing::Entry;
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 /// The API's own limit.
 const MAX_AFFINITY_SECONDS: u64 = 86_400;
+/// Addresses times ports. One object can ask for hundreds of millions, and each is a rule that all Services wait for.
+/// A media server with 10,000 ports on a dual-stack load balancer has 40,000.
+const MAX_FRONTENDS: usize = 1 << 17;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
@@ -142,10 +145,18 @@ impl ServiceObject {
             }),
         };
         let health_check_node_port = self.spec.health_check_node_port.and_then(parse_port);
+        let (ips, ports) = (self.ips(&mut notices)?, self.ports(&mut notices));
+        if ips.len().saturating_mul(ports.len()) > MAX_FRONTENDS {
+            return Err(format!(
+                "its {} ports on {} addresses make more than {MAX_FRONTENDS} pairs; split it, or remove some",
+                ports.len(),
+                ips.len()
+            ));
+        }
         Ok(Service {
             created: parse_time(self.metadata.creation_timestamp.as_deref()).map_or(0, |time| time.as_second()),
-            ips: self.ips(&mut notices)?,
-            ports: self.ports(&mut notices),
+            ips,
+            ports,
             source_ranges,
             unreadable_range,
             health_check_node_port: health_check_node_port.filter(|_| policies.external == TrafficPolicy::Local),

@@ -7,19 +7,30 @@ use std::time::SystemTime;
 use serde::Deserialize;
 
 use super::{Metadata, nullable, parse_ip, parse_port, parse_protocol, parse_time};
-use crate::model::{Family, ObjectName, Protocol};
+use crate::model::{Family, ObjectName, PortKey, Protocol};
 use crate::routing::Entry;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {
     pub service: ObjectName,
     pub family: Family,
-    pub ports: Box<[(Arc<str>, Protocol, u16)]>,
+    /// Sorted, as a Service with thousands of ports looks each of them up.
+    ports: Box<[(Arc<str>, Protocol, u16)]>,
     pub endpoints: Box<[SliceEndpoint]>,
     /// When the change that led to this version was made.
     pub triggered: Option<SystemTime>,
     /// What was skipped, and why.
     pub notices: Vec<String>,
+}
+
+impl Slice {
+    /// The port that its endpoints have for this Service port.
+    pub fn port_for(&self, key: &PortKey) -> Option<u16> {
+        let wanted = (&key.name, key.protocol);
+        let index = self.ports.partition_point(|(name, protocol, _)| (name, *protocol) < wanted);
+        let (name, protocol, number) = self.ports.get(index)?;
+        (self.family == key.family && (name, *protocol) == wanted).then_some(*number)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -106,6 +117,8 @@ impl SliceObject {
             let name = port.name.as_deref().unwrap_or_default().into();
             Some((name, parse_protocol(port.protocol.as_deref())?, parse_port(port.port?)?))
         });
+        let mut ports: Box<[_]> = ports.collect();
+        ports.sort();
         let mut notices = Vec::new();
         let endpoints = self.endpoints.into_iter().filter_map(|endpoint| {
             let address = endpoint.addresses.first().map_or("", String::as_str);
@@ -128,7 +141,7 @@ impl SliceObject {
         Entry::Present(Slice {
             service,
             family,
-            ports: ports.collect(),
+            ports,
             endpoints: endpoints.collect(),
             triggered: triggered.and_then(|time| time.try_into().ok()),
             notices,

@@ -116,3 +116,17 @@ fn nothing_is_published_before_both_lists() {
     assert!(table.take_changes().is_none());
     assert_eq!(changes(&mut table, [Event::Slices(vec![])]).ports.len(), 1);
 }
+
+#[test]
+fn ports_times_endpoints_are_bounded() {
+    let ports: Vec<_> = (1..=4096).map(|port| json!({"name": format!("p{port}"), "port": port})).collect();
+    let pods = |count: u8| {
+        slice("a", json!({"ports": ports, "endpoints": Vec::from_iter((1..=count).map(|n| pod(n, json!({}))))}))
+    };
+    let mut table = empty_table();
+    let fits = changes(&mut table, [service("web", json!({"spec": {"ports": ports}})), pods(128)]);
+    assert!(fits.notices.is_empty());
+    assert!(fits.ports.iter().all(|row| row.endpoints.len() == 128 && row.endpoints[0].address.port() == row.port));
+    let cut = changes(&mut table, [pods(129)]);
+    assert!(cut.ports.is_empty() && cut.notices[0].contains("first 128 endpoints"), "{:?}", cut.notices);
+}

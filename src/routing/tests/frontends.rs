@@ -142,3 +142,17 @@ fn node_port_addresses() {
         assert_eq!(format!("{:?}", host(setting, localhost).node_port_nets), expected);
     }
 }
+
+#[test]
+fn a_service_with_too_many_frontends_is_refused_and_its_last_version_stays() {
+    let sized = |ports: u16, ips: u8| {
+        let ports: Vec<_> = (1..=ports).map(|port| json!({"name": format!("p{port}"), "port": port})).collect();
+        let ips: Vec<_> = (1..ips).map(|n| format!("203.0.113.{n}")).collect();
+        service("web", json!({"spec": {"ports": ports, "externalIPs": ips}}))
+    };
+    let mut table = empty_table();
+    assert_eq!(changes(&mut table, [sized(1024, 128)]).ports.len(), 1024);
+    let refused = changes(&mut table, [sized(1024, 129)]);
+    assert!(refused.ports.is_empty() && refused.removed.is_empty());
+    assert!(refused.notices[0].contains("1024 ports on 129 addresses"), "{:?}", refused.notices);
+}
