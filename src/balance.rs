@@ -81,6 +81,10 @@ impl Balancer {
         self.pools.load().policies
     }
 
+    pub fn has_endpoints(&self, policy: TrafficPolicy) -> bool {
+        !self.pools.load().by_policy[policy as usize].is_empty()
+    }
+
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         self.pools.load().all.to_vec()
     }

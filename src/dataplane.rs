@@ -98,6 +98,10 @@ impl Dataplane {
         self.ports.get(key).map(|served| &served.row)
     }
 
+    pub fn rows(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
+        self.ports.values().map(|served| &served.row)
+    }
+
     pub fn ports(&self) -> impl Iterator<Item = &Arc<Port>> {
         self.ports.values().map(|served| &served.port)
     }
@@ -149,13 +153,18 @@ impl Dataplane {
         self.shared.files.has_room_for_listener()
     }
 
+    /// Whether the port's Service may have another listener, when this many proxy ports are free.
+    pub fn is_within_share(&self, key: &PortKey, free_ports: usize) -> bool {
+        self.port(key).is_some_and(|port| port.share.may_add_listener(free_ports))
+    }
+
     /// Serves a bound socket, whose state stays as it is until `admit`.
     pub fn add_listener(&mut self, id: &ListenerId, socket: Socket, admission: Admission) -> io::Result<()> {
         let served = self.ports.get_mut(&id.port).ok_or(io::ErrorKind::NotFound)?;
         let listener = Arc::new(Listener::new(served.port.clone(), id.role, socket, admission)?);
         served.listeners.reserve_exact(1);
         served.listeners.push(listener.clone());
-        self.shared.files.add(1);
+        served.port.share.add_listener();
         self.shared.terrain_mut().set_bound(id.port.protocol, listener.address, true);
         self.shared.workers[served.port.worker].send(Command::Listen(listener));
         Ok(())
@@ -183,9 +192,14 @@ impl Dataplane {
     }
 
     fn close(&self, listener: Arc<Listener>, how: fn(Arc<Listener>) -> Command) {
-        self.shared.files.release(1);
+        listener.count_drops();
+        listener.port.share.remove_listener();
         self.shared.terrain_mut().set_bound(listener.port.key.protocol, listener.address, false);
         self.shared.workers[listener.port.worker].send(how(listener));
+    }
+
+    pub fn count_drops(&self) {
+        self.ports.values().flat_map(|served| &served.listeners).for_each(|listener| listener.count_drops());
     }
 
     /// Stops every worker between two events, with all commands so far carried out.

@@ -47,7 +47,6 @@ pub struct Proxy<'a> {
     reports: (UnboundedSender<Report>, UnboundedReceiver<Report>),
     pending: VecDeque<Pending>,
     lock: Option<OwnedFd>,
-    is_ready: bool,
     started: SystemTime,
 }
 
@@ -126,18 +125,7 @@ impl<'a> Proxy<'a> {
         let reports = mpsc::unbounded_channel();
         let rules = start_rules(settings, engine, &reports.0)?;
         let (pending, started) = (VecDeque::new(), SystemTime::now());
-        Ok(Self {
-            settings,
-            services,
-            admin,
-            rules,
-            rule_error: None,
-            reports,
-            pending,
-            lock,
-            is_ready: false,
-            started,
-        })
+        Ok(Self { settings, services, admin, rules, rule_error: None, reports, pending, lock, started })
     }
 
     pub async fn serve(
@@ -201,9 +189,10 @@ impl<'a> Proxy<'a> {
         }
         changes.triggers.retain(|(_, time)| *time >= self.started);
         stats::node::queued(&self.services.capabilities.families);
-        if !self.flush(world, started, &mut changes.triggers) && self.pending.is_empty() {
+        // A change that needs no rule is in force already, whatever other changes wait for.
+        if !self.flush(world, started, &mut changes.triggers) {
             stats::node::synced(&self.services.capabilities.families, started.elapsed(), &changes.triggers);
-            if self.rule_error.is_none() {
+            if self.pending.is_empty() && self.rule_error.is_none() {
                 world.admin.health().updated(None);
             }
         }
@@ -230,11 +219,10 @@ impl<'a> Proxy<'a> {
             Report::Swept(sequence, pinned) => {
                 self.services.proxy_ports.swept(sequence, &pinned);
                 self.services.retry();
-                self.flush(world, Instant::now(), &mut Vec::new());
-                return;
             }
             Report::Applied(sequence) => {
                 self.services.applied(sequence);
+                self.services.set_rules_failing(false);
                 while let Some(done) = self.pending.pop_front_if(|pending| pending.sequence <= sequence) {
                     stats::node::synced(&self.services.capabilities.families, done.started.elapsed(), &done.triggers);
                 }
@@ -242,22 +230,16 @@ impl<'a> Proxy<'a> {
                 self.rule_error = None;
             }
             Report::Failed(error) => {
+                self.services.set_rules_failing(true);
                 world.admin.health().waiting_since.get_or_insert_with(Instant::now);
                 self.rule_error = Some(error);
             }
+            Report::TookOver => self.become_ready(world),
         }
-        // Even after a failure: an earlier process's rules may still lead here.
-        if self.services.open() {
-            self.services.apply(&world.table.ports().cloned().collect::<Vec<_>>(), &[]);
-            self.flush(world, Instant::now(), &mut Vec::new());
-        }
-        if !self.is_ready && self.rule_error.is_none() {
-            self.become_ready(world);
-        }
+        self.flush(world, Instant::now(), &mut Vec::new());
     }
 
-    fn become_ready(&mut self, world: &World) {
-        self.is_ready = true;
+    fn become_ready(&self, world: &World) {
         tracing::info!("serving {} Service ports on {} workers", world.table.ports().count(), self.settings.workers);
         if self.settings.intercept != Intercept::LocalAddresses {
             tuning::apply(&self.settings.conntrack);
@@ -271,6 +253,7 @@ impl<'a> Proxy<'a> {
         let (used, limit) = self.services.dataplane.files();
         stats::node::files(used, limit);
         stats::node::upkeep();
+        self.services.dataplane.count_drops();
         self.services.retry();
         if self.admin.has_failures() {
             self.reconcile_admin(world);

@@ -1,17 +1,20 @@
 //! Gives each listener a proxy port, and never one to which conntrack may still send another Service's flows.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 
 use crate::intercept::ProxyPort;
-use crate::model::{Capture, Family, Protocol, Role};
+use crate::model::{Capture, Family, FrontendKind, Protocol, Role};
 use crate::routing::ListenerPlan;
 
 /// Above the ephemeral ports, where nothing else is likely to be.
 const PREFERRED: RangeInclusive<u16> = 61_000..=65_535;
 /// Taken from the top when those run out. Each then is one source port less for outgoing connections.
 const OVERFLOW: RangeInclusive<u16> = 32_768..=60_999;
+
+/// Each has its own port numbers.
+type Space = (Family, Protocol);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -24,11 +27,13 @@ pub enum Error {
 pub struct ProxyPorts {
     preferred: RangeInclusive<u16>,
     may_overflow: bool,
-    used: HashSet<ProxyPort>,
+    used: HashMap<Space, HashSet<u16>>,
+    /// Those in which a search has found nothing. It is not repeated for each of thousands of waiting listeners.
+    exhausted: HashSet<Space>,
     /// With the batch that gave each up.
     resting: HashMap<ProxyPort, u64>,
     /// Going round makes a freed port the last to be used again.
-    cursors: HashMap<(Family, Protocol), u16>,
+    cursors: HashMap<Space, u16>,
     /// The rules that an earlier process left, and how many captures lead to each of their ports.
     earlier: BTreeMap<Capture, u16>,
     earlier_counts: HashMap<ProxyPort, usize>,
@@ -47,7 +52,8 @@ impl ProxyPorts {
         Self {
             may_overflow: range.is_none(),
             preferred: range.unwrap_or(PREFERRED),
-            used: HashSet::new(),
+            used: HashMap::new(),
+            exhausted: HashSet::new(),
             resting: earlier_counts.keys().copied().chain(translated).map(|port| (port, 0)).collect(),
             cursors: HashMap::new(),
             earlier,
@@ -62,31 +68,42 @@ impl ProxyPorts {
         mut bind: impl FnMut(u16) -> io::Result<T>,
     ) -> Result<(u16, T), Error> {
         let Some((_, first)) = plan.captures.first() else { return Err(Error::Exhausted) };
-        let (kind, of) = ((first.family(), first.protocol), |port| ProxyPort::of(first, port));
-        let (start, end) = (*self.preferred.start(), *self.preferred.end());
-        let cursor = self.cursors.get(&kind).copied().unwrap_or(start);
-        let below =
-            self.may_overflow.then_some(*OVERFLOW.start()..=cursor.min(*OVERFLOW.end())).into_iter().flatten().rev();
-        let round = (cursor.max(start)..=end).chain(start..cursor.max(start));
-        let overflow = self.may_overflow.then_some(OVERFLOW).into_iter().flatten().rev();
-        // While overflowing, go on from the cursor, or each new listener would walk past all the others.
-        let fresh = below.filter(|_| cursor < start).chain(round).chain(overflow);
-        let fresh = fresh.filter(|port| !self.resting.contains_key(&of(*port)));
-        let mut found = None;
-        for port in self.earlier_port(plan).into_iter().chain(fresh).filter(|port| !self.used.contains(&of(*port))) {
-            match bind(port) {
-                Ok(socket) => found = Some((port, socket)),
-                Err(error) if matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {
-                    continue;
-                }
-                Err(error) => return Err(Error::Bind(error)),
-            }
-            break;
-        }
-        let (port, socket) = found.ok_or(Error::Exhausted)?;
-        self.cursors.insert(kind, port);
-        self.mark_used(of(port));
+        let space = (first.family(), first.protocol);
+        let rested = self.search_order(space).filter(|port| !self.resting.contains_key(&ProxyPort::of(first, *port)));
+        let is_unused = |port: &u16| !self.used.get(&space).is_some_and(|used| used.contains(port));
+        let is_held = |error: &io::Error| matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied);
+        let candidates = self.earlier_port(plan).into_iter().chain(rested).filter(is_unused);
+        let found = candidates.map(|port| (port, bind(port))).find(|(_, bound)| !bound.as_ref().is_err_and(is_held));
+        let Some((port, socket)) = found else {
+            self.exhausted.insert(space);
+            return Err(Error::Exhausted);
+        };
+        let socket = socket.map_err(Error::Bind)?;
+        self.cursors.insert(space, port);
+        self.mark_used(ProxyPort::of(first, port));
         Ok((port, socket))
+    }
+
+    fn search_order(&self, space: Space) -> impl Iterator<Item = u16> + use<> {
+        let (start, end) = (*self.preferred.start(), *self.preferred.end());
+        let cursor = self.cursors.get(&space).copied().unwrap_or(start);
+        let down_from = |top: u16| self.may_overflow.then_some(*OVERFLOW.start()..=top).into_iter().flatten().rev();
+        // While overflowing, go on from the cursor, or each new listener would walk past all the others.
+        let resumed = down_from(if cursor < start { cursor } else { 0 });
+        let round = (cursor.max(start)..=end).chain(start..cursor.max(start));
+        let all = resumed.chain(round).chain(down_from(*OVERFLOW.end()));
+        all.take(if self.exhausted.contains(&space) { 0 } else { usize::MAX })
+    }
+
+    /// Other programs may have given up ports since a search last failed.
+    pub fn search_again(&mut self) {
+        self.exhausted.clear();
+    }
+
+    /// How many ports none of our listeners has.
+    pub fn free(&self, family: Family, protocol: Protocol) -> usize {
+        let all = self.preferred.len() + if self.may_overflow { OVERFLOW.len() } else { 0 };
+        all.saturating_sub(self.used.get(&(family, protocol)).map_or(0, HashSet::len))
     }
 
     /// The port that this listener had before a restart. A cluster IP identifies its Service; other frontends can move
@@ -95,7 +112,7 @@ impl ProxyPorts {
         let (_, first) = plan.captures.first()?;
         let port = *self.earlier.get(first)?;
         let own = plan.captures.iter().filter(|(_, capture)| self.earlier.get(capture) == Some(&port)).count();
-        let is_cluster_ip = plan.role == Role::Main && plan.captures[0].0 == crate::model::FrontendKind::ClusterIp;
+        let is_cluster_ip = plan.role == Role::Main && plan.captures[0].0 == FrontendKind::ClusterIp;
         let allowed = self.preferred.contains(&port) || (self.may_overflow && OVERFLOW.contains(&port));
         (allowed && (is_cluster_ip || self.earlier_counts.get(&ProxyPort::of(first, port)) == Some(&own)))
             .then_some(port)
@@ -107,11 +124,11 @@ impl ProxyPorts {
 
     pub fn mark_used(&mut self, port: ProxyPort) {
         self.resting.remove(&port);
-        self.used.insert(port);
+        self.used.entry((port.family, port.protocol)).or_default().insert(port.port);
     }
 
     pub fn release(&mut self, port: ProxyPort, sequence: u64) {
-        self.used.remove(&port);
+        self.used.entry((port.family, port.protocol)).or_default().remove(&port.port);
         self.resting.insert(port, sequence);
     }
 
@@ -119,13 +136,14 @@ impl ProxyPorts {
     pub fn swept(&mut self, sequence: u64, pinned: &BTreeSet<ProxyPort>) {
         self.resting.retain(|port, since| *since > sequence || pinned.contains(port));
         (self.earlier, self.earlier_counts) = Default::default();
+        self.search_again();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Admission, FrontendKind, Gate, Selection};
+    use crate::model::{Admission, Gate, Selection};
 
     fn capture(host: u8) -> Capture {
         Capture { protocol: Protocol::Udp, address: ([10, 96, 0, host], 53).into(), outside: false }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -31,6 +31,10 @@ pub struct Services {
     logged: HashMap<ObjectName, BTreeSet<String>>,
     /// Listeners that stay until the batch that leads their traffic elsewhere is in force.
     lingering: BTreeMap<ListenerId, u64>,
+    /// Proxy ports that no rule guards yet, each with the batch that will.
+    unguarded: HashMap<ProxyPort, u64>,
+    /// While that lasts those ports are shut, or anyone who can reach the node could use them.
+    rules_are_failing: bool,
     /// A worker may not have closed a socket yet whose address is wanted again.
     closing: bool,
     health_ports: BTreeSet<u16>,
@@ -58,6 +62,8 @@ impl Services {
             faults: BTreeMap::new(),
             logged: HashMap::new(),
             lingering: BTreeMap::new(),
+            unguarded: HashMap::new(),
+            rules_are_failing: false,
             closing: false,
             health_ports: BTreeSet::new(),
         }
@@ -83,15 +89,10 @@ impl Services {
                 }
             }
             for (_, address) in self.dataplane.listeners(&row.key) {
-                self.proxy_ports.mark_used(proxy_port(&row.key, address));
+                self.proxy_ports.mark_used(proxy_port(&row.key, address.port()));
             }
         }
         Ok(())
-    }
-
-    /// Returns whether the listeners were closed until now.
-    pub fn open(&mut self) -> bool {
-        !std::mem::replace(&mut self.open, true)
     }
 
     /// Returns whether it has changed.
@@ -146,7 +147,7 @@ impl Services {
     fn close(&mut self, id: &ListenerId) {
         let sequence = self.lingering.remove(id).unwrap_or(self.batch.sequence);
         if let Some(address) = self.address_of(id).filter(|_| !matches!(id.role, Role::Bound(_))) {
-            self.proxy_ports.release(proxy_port(&id.port, address), sequence);
+            self.proxy_ports.release(proxy_port(&id.port, address.port()), sequence);
         }
         self.dataplane.remove_listener(id);
         self.closing = true;
@@ -158,7 +159,7 @@ impl Services {
 
     fn serve(&mut self, row: &ServicePort) {
         let (mut captures, mut faults) = (Vec::new(), Vec::new());
-        let mut unguarded = Vec::new();
+        let mut without_outside = Vec::new();
         for mut plan in self.plans(row) {
             let refuses = self.refuses_by_route(&plan);
             // While connections are open the route must stay, and then a reset is the only way to turn a client away.
@@ -171,27 +172,34 @@ impl Services {
                     (*capture, Target { port, is_cluster_ip: *kind == FrontendKind::ClusterIp, refuses })
                 })),
                 Err(cause) => {
-                    faults.extend(plan.captures.first().map(|(kind, Capture { address, protocol, .. })| {
-                        format!("{kind} {address}/{protocol} is not served: {cause}")
-                    }));
-                    unguarded.extend(plan.captures.iter().filter(|(_, c)| c.outside).map(|(_, c)| c.address));
+                    if let Some((kind, Capture { address, protocol, .. })) = plan.captures.first() {
+                        let fault = format!("{kind} {address}/{protocol} is not served: {cause}");
+                        self.warn_once(&row.key.service, cause, &fault);
+                        faults.push(fault);
+                    }
+                    without_outside.extend(plan.captures.iter().filter(|(_, c)| c.outside).map(|(_, c)| c.address));
                 }
             }
         }
         // Outsiders would otherwise fall through to the listener that their policy keeps them from.
-        captures.retain(|(capture, _)| !unguarded.contains(&capture.address));
+        captures.retain(|(capture, _)| !without_outside.contains(&capture.address));
         let old = self.captures.insert(row.key.clone(), captures.as_slice().into()).unwrap_or_default();
         if *old != *captures {
             self.batch.remove.extend(old.iter().map(|(capture, _)| *capture));
             self.batch.set.extend(captures);
         }
-        for problem in faults.iter().cloned().chain(self.limitations(row)) {
-            if self.logged.entry(row.key.service.clone()).or_default().insert(problem.clone()) {
-                tracing::warn!("Service {}: {problem}", row.key.service);
-            }
+        for limitation in self.limitations(row) {
+            self.warn_once(&row.key.service, limitation.clone(), &limitation);
         }
         self.faults.remove(&row.key);
         self.faults.extend((!faults.is_empty()).then(|| (row.key.clone(), faults)));
+    }
+
+    /// Once for each cause, however many of the Service's ports it hits.
+    fn warn_once(&mut self, service: &ObjectName, cause: String, problem: &str) {
+        if self.logged.entry(service.clone()).or_default().insert(cause) {
+            tracing::warn!("Service {service}: {problem}");
+        }
     }
 
     /// Over IPv4 the kernel sends no refusal from an address that the node does not have.
@@ -220,14 +228,13 @@ impl Services {
             }
             (None, _) => {
                 let (port, socket) = self.bind(id, plan)?;
-                let shut = Admission { gate: Gate::Only([].into()), ..plan.admission.clone() };
-                let admission = if self.may_open(id, port) { plan.admission.clone() } else { shut };
+                let admission = self.admission(id, port, plan).unwrap_or_else(|| shut(plan));
                 self.dataplane.add_listener(id, socket, admission).map_err(|error| error.to_string())?;
                 port
             }
         };
-        if self.may_open(id, port)
-            && let Err(error) = self.dataplane.admit(id, plan.admission.clone())
+        if let Some(admission) = self.admission(id, port, plan)
+            && let Err(error) = self.dataplane.admit(id, admission)
         {
             self.close(id);
             return Err(format!("cannot listen on port {port}: {error}"));
@@ -235,9 +242,13 @@ impl Services {
         Ok(port)
     }
 
-    fn may_open(&self, id: &ListenerId, port: u16) -> bool {
-        self.open
-            || !self.proxy_ports.is_earlier(&ProxyPort { family: id.port.family, protocol: id.port.protocol, port })
+    /// `None` while the socket must stay as it is.
+    fn admission(&self, id: &ListenerId, port: u16, plan: &ListenerPlan) -> Option<Admission> {
+        let port = proxy_port(&id.port, port);
+        if self.rules_are_failing && self.unguarded.contains_key(&port) {
+            return Some(shut(plan));
+        }
+        (self.open || !self.proxy_ports.is_earlier(&port)).then(|| plan.admission.clone())
     }
 
     fn can_reach(&self, plan: &ListenerPlan, address: SocketAddr) -> bool {
@@ -254,10 +265,21 @@ impl Services {
             return Err("no file is left for its listener; raise the limit on open files".into());
         }
         let protocol = id.port.protocol;
+        if !self.dataplane.is_within_share(&id.port, self.proxy_ports.free(id.port.family, protocol)) {
+            return Err(
+                "the Service has so many ports that it has used up its share of listeners; raise the limit on \
+                        open files, widen --proxy-port-range, or give it fewer"
+                    .into(),
+            );
+        }
         let Role::Bound(address) = id.role else {
             let ip = id.port.family.unspecified();
             let bind = |port| dataplane::bind(Binding { protocol, address: (ip, port).into(), transparent: false });
-            return self.proxy_ports.take(plan, bind).map_err(|error| error.to_string());
+            let (port, socket) = self.proxy_ports.take(plan, bind).map_err(|error| error.to_string())?;
+            if !self.proxy_ports.is_earlier(&proxy_port(&id.port, port)) {
+                self.unguarded.insert(proxy_port(&id.port, port), self.batch.sequence);
+            }
+            return Ok((port, socket));
         };
         if take(&mut self.closing) {
             drop(self.dataplane.pause());
@@ -304,6 +326,7 @@ impl Services {
     }
 
     pub fn retry(&mut self) {
+        self.proxy_ports.search_again();
         let rows: Vec<_> = self.faults.keys().filter_map(|key| self.dataplane.row(key).cloned()).collect();
         self.apply(&rows, &[]);
     }
@@ -317,18 +340,34 @@ impl Services {
 
     pub fn take_batch(&mut self) -> Option<Batch> {
         let next = Batch { sequence: self.batch.sequence + 1, ..Batch::default() };
-        (!self.batch.is_empty()).then(|| std::mem::replace(&mut self.batch, next))
+        (!self.batch.is_empty()).then(|| replace(&mut self.batch, next))
     }
 
+    /// Every batch up to this one is in force.
     pub fn applied(&mut self, sequence: u64) {
         let done: Vec<_> =
             self.lingering.iter().filter(|(_, since)| **since <= sequence).map(|(id, _)| id.clone()).collect();
         done.iter().for_each(|id| self.close(id));
+        self.unguarded.retain(|_, batch| *batch > sequence);
+        self.unguarded.shrink_to_fit();
+    }
+
+    /// Takes note of how an update of the rules has ended, and sets the gates that depend on it.
+    pub fn set_rules_failing(&mut self, failing: bool) {
+        // Open even after a failure: an earlier process's rules may still lead here.
+        let (was_open, was_failing) = (replace(&mut self.open, true), replace(&mut self.rules_are_failing, failing));
+        if !was_open || was_failing != failing {
+            self.apply(&self.dataplane.rows().cloned().collect::<Vec<_>>(), &[]);
+        }
     }
 }
 
-fn proxy_port(key: &PortKey, address: SocketAddr) -> ProxyPort {
-    ProxyPort { family: key.family, protocol: key.protocol, port: address.port() }
+fn proxy_port(key: &PortKey, port: u16) -> ProxyPort {
+    ProxyPort { family: key.family, protocol: key.protocol, port }
+}
+
+fn shut(plan: &ListenerPlan) -> Admission {
+    Admission { gate: Gate::Only([].into()), ..plan.admission.clone() }
 }
 
 fn count_no_local_endpoints(row: &ServicePort, change: f64) {

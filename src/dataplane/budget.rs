@@ -10,6 +10,8 @@ use crate::model::Protocol;
 
 /// Each flow takes one of the node's 28,232 ephemeral UDP ports, which others need too.
 const MAX_FLOWS: usize = 16_384;
+/// A Service may have this many listeners whatever the others use: a flood must not keep a new Service from starting.
+const FEW_LISTENERS: usize = 64;
 
 #[derive(Default)]
 pub struct Budget {
@@ -40,7 +42,7 @@ impl Budget {
         self.free() > self.capacity() / 8
     }
 
-    /// A few may come out of the reserve: a flood must not keep a new Service from starting.
+    /// A few may come out of the reserve, which a flood leaves alone.
     pub fn has_room_for_listener(&self) -> bool {
         self.used() < self.capacity() + 16
     }
@@ -58,6 +60,7 @@ impl Budget {
 pub struct Share {
     budget: Arc<Budget>,
     used: AtomicUsize,
+    listeners: AtomicUsize,
 }
 
 fn files_of(protocol: Protocol) -> usize {
@@ -69,7 +72,7 @@ fn files_of(protocol: Protocol) -> usize {
 
 impl Share {
     pub fn new(budget: &Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { budget: budget.clone(), used: 0.into() })
+        Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into() })
     }
 
     /// TCP may take three quarters of what the others leave. UDP may take half, as its flows can be evicted.
@@ -80,6 +83,21 @@ impl Share {
                 Protocol::Tcp => own < 3 * free,
                 Protocol::Udp => own < free && own < 3 * MAX_FLOWS.saturating_sub(self.budget.flows.load(Relaxed)),
             }
+    }
+
+    /// Listeners may take three quarters of the files, and of the `free_ports`, that the others leave.
+    pub fn may_add_listener(&self, free_ports: usize) -> bool {
+        self.listeners.load(Relaxed) < FEW_LISTENERS.max(3 * self.budget.free().min(free_ports))
+    }
+
+    pub fn add_listener(&self) {
+        self.listeners.fetch_add(1, Relaxed);
+        self.budget.add(1);
+    }
+
+    pub fn remove_listener(&self) {
+        self.listeners.fetch_sub(1, Relaxed);
+        self.budget.release(1);
     }
 
     pub fn take(&self, protocol: Protocol) {

@@ -4,13 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use socket2::Socket;
 
 use super::port::Port;
-use crate::model::{Admission, Family, Gate, ListenerId, Protocol, Role};
+use crate::model::{Admission, Family, Gate, ListenerId, Protocol, Role, Selection, TrafficPolicy};
+use crate::stats::Counter;
 use crate::sys;
 
 /// Room for bursts of queries, and for replies that wait on a client that has vanished without holding up the others.
@@ -70,6 +71,10 @@ pub struct Listener {
     pub admission: ArcSwap<Admission>,
     /// Whether the socket is known to be in the state that `admission` asks for.
     in_force: AtomicBool,
+    /// The kernel's count of dropped packets, as far as it has gone into ours.
+    drops: AtomicU32,
+    /// The gate is shut to clients whose policy leaves them no endpoint.
+    lacks_endpoints: AtomicBool,
 }
 
 impl Listener {
@@ -79,7 +84,16 @@ impl Listener {
             // A refusing UDP socket reports the address that it is connected from.
             _ => (port.key.family.unspecified(), socket.local_addr()?.as_socket().map_or(0, |a| a.port())).into(),
         };
-        Ok(Self { port, role, socket, address, admission: ArcSwap::from_pointee(admission), in_force: false.into() })
+        Ok(Self {
+            drops: sys::dropped_packets(socket.as_fd()).unwrap_or(0).into(),
+            port,
+            role,
+            socket,
+            address,
+            admission: ArcSwap::from_pointee(admission),
+            in_force: false.into(),
+            lacks_endpoints: false.into(),
+        })
     }
 
     pub fn id(&self) -> ListenerId {
@@ -103,12 +117,40 @@ impl Listener {
 
     pub fn admit(&self, admission: Admission) -> io::Result<()> {
         let gate = admission.gate.clone();
-        if self.admission.swap(Arc::new(admission)).gate == gate && self.in_force.load(Relaxed) {
+        let is_same = self.admission.load().gate == gate && self.in_force.load(Relaxed);
+        if !is_same {
+            self.take_drops();
+        }
+        let needs_local = admission.selection != Selection::Set(TrafficPolicy::Cluster);
+        self.lacks_endpoints.store(needs_local && !self.port.balancer.has_endpoints(TrafficPolicy::Local), Relaxed);
+        self.admission.store(Arc::new(admission));
+        if is_same {
             return Ok(());
         }
         let result = self.present(&gate);
         self.in_force.store(result.is_ok(), Relaxed);
         result
+    }
+
+    /// Counts the clients that no worker has seen. Most listeners can't have had any, and cost no system call.
+    pub fn count_drops(&self) {
+        let has_flows = self.port.key.protocol == Protocol::Udp && self.port.stats.active.load(Relaxed) > 0;
+        if has_flows || matches!(self.admission.load().gate, Gate::Only(_)) {
+            self.take_drops();
+        }
+    }
+
+    fn take_drops(&self) {
+        let Ok(total) = sys::dropped_packets(self.socket.as_fd()) else { return };
+        let fresh = total.wrapping_sub(self.drops.swap(total, Relaxed));
+        let reason = match (&self.admission.load().gate, self.port.key.protocol) {
+            (Gate::Only(_), _) if self.lacks_endpoints.load(Relaxed) => Counter::NoEndpoints,
+            (Gate::Only(_), _) => Counter::NotAllowed,
+            (_, Protocol::Udp) => Counter::QueueFull,
+            // A SYN that finds the queue full is sent again, and nobody has been turned away.
+            (_, Protocol::Tcp) => return,
+        };
+        self.port.stats.add(reason, fresh.into());
     }
 
     fn present(&self, gate: &Gate) -> io::Result<()> {

@@ -25,6 +25,8 @@ pub enum Report {
     /// Every batch up to this one is in force.
     Applied(u64),
     Failed(String),
+    /// Comes once: the first rules are in force, and those of other proxies are gone.
+    TookOver,
     /// No conntrack entry leads to a port that was given up by this batch, other than to these.
     Swept(u64, BTreeSet<ProxyPort>),
 }
@@ -214,9 +216,12 @@ impl Engine {
             self.sweep(report);
         }
         report(Report::Applied(self.sequence));
-        if !std::mem::replace(&mut self.has_taken_over, true) && self.touches_kernel {
-            leftovers::take_over(self.interceptor.capabilities());
-            self.sweep_at = Some(self.no_sweep_before);
+        if !std::mem::replace(&mut self.has_taken_over, true) {
+            if self.touches_kernel {
+                leftovers::take_over(self.interceptor.capabilities());
+                self.sweep_at = Some(self.no_sweep_before);
+            }
+            report(Report::TookOver);
         }
     }
 

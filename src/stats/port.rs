@@ -19,11 +19,12 @@ pub enum Counter {
     DialTimeout,
     DialLoop,
     DialLocal,
-    /// This and the next three are TCP connections that we reset, or UDP datagrams that we drop.
+    /// This and the next four are TCP clients that we turn away, or UDP datagrams that we drop.
     NoEndpoints,
     Overload,
     NotAllowed,
     Undeliverable,
+    QueueFull,
     EvictedFlows,
     ConnectMicros,
     /// A counter of a later release. It takes no room and counts nothing.
@@ -49,13 +50,15 @@ impl Counter {
             Overload,
             NotAllowed,
             Undeliverable,
+            QueueFull,
             EvictedFlows,
             ConnectMicros,
         ]
     };
     pub const DIAL_ERRORS: [Self; 5] =
         [Self::DialRefused, Self::DialUnreachable, Self::DialTimeout, Self::DialLoop, Self::DialLocal];
-    pub const TURNED_AWAY: [Self; 4] = [Self::NoEndpoints, Self::Overload, Self::NotAllowed, Self::Undeliverable];
+    pub const TURNED_AWAY: [Self; 5] =
+        [Self::NoEndpoints, Self::Overload, Self::NotAllowed, Self::Undeliverable, Self::QueueFull];
 }
 
 /// Upper bounds of the connect latency's buckets, in microseconds.

@@ -82,9 +82,14 @@ pub fn ports(ports: &Ports, text: &mut String) {
         &Counter::DIAL_ERRORS,
         &reasons,
     );
-    let reasons = |undeliverable| ["no_endpoints", "overload", "not_allowed", undeliverable];
-    Metric::begin(text, "refused_connections_total", "counter", "TCP connections reset without reaching a backend.")
-        .by_reason(of(Protocol::Tcp), &Counter::TURNED_AWAY, &reasons("dial_failed"));
+    let reasons = |undeliverable| ["no_endpoints", "overload", "not_allowed", undeliverable, "queue_full"];
+    Metric::begin(
+        text,
+        "refused_connections_total",
+        "counter",
+        "TCP clients turned away before they reached a backend.",
+    )
+    .by_reason(of(Protocol::Tcp), &Counter::TURNED_AWAY, &reasons("dial_failed"));
     Metric::begin(text, "dropped_datagrams_total", "counter", "UDP datagrams that were not relayed.").by_reason(
         of(Protocol::Udp),
         &Counter::TURNED_AWAY,

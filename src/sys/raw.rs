@@ -78,6 +78,14 @@ pub fn peer_user(fd: BorrowedFd<'_>) -> io::Result<u32> {
     Ok(u32::from_ne_bytes([credentials[4], credentials[5], credentials[6], credentials[7]]))
 }
 
+/// The packets that the socket's filter or its full queue has dropped so far (Linux 4.12).
+pub fn dropped_packets(fd: BorrowedFd<'_>) -> io::Result<u32> {
+    const AT: usize = libc::SK_MEMINFO_DROPS as usize * 4;
+    let mut info = [0; AT + 4];
+    read_option(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut info)?;
+    Ok(u32::from_ne_bytes([info[AT], info[AT + 1], info[AT + 2], info[AT + 3]]))
+}
+
 pub struct TcpProgress {
     /// Retransmissions or probes in a row that the peer has not answered.
     pub unanswered: u8,

@@ -2,9 +2,10 @@
 
 use std::net::UdpSocket;
 
+use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Connection, Outcome, PATIENCE, Target, eventually, ip};
+use crate::harness::{Cluster, Connection, Launch, Outcome, PATIENCE, Proxy, Service, Target, eventually, ip};
 
 const FILES: usize = 600;
 
@@ -24,35 +25,90 @@ fn fill(c: &Cluster, target: Target) -> Vec<Connection> {
     }
 }
 
+/// Six Services that each take all they can get, which leaves next to nothing.
+fn exhaust(c: &Cluster, files: usize) -> (Proxy, Vec<Service>, Vec<Connection>) {
+    let hogs: Vec<_> = (0..6).map(|n| c.service(&format!("hog-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
+    let proxy = c.proxy().max_files(files).start();
+    let held: Vec<_> = hogs.iter().flat_map(|service| fill(c, service.tcp())).collect();
+    assert!(held.len() > 100, "only {} connections fit", held.len());
+    let limit = proxy.metric("kube_splice_files_limit");
+    assert!(limit < files, "no files are kept in reserve");
+    eventually("the files are seen to be used up", || proxy.metric("kube_splice_files_used") > limit * 9 / 10);
+    (proxy, hogs, held)
+}
+
 #[test]
 fn at_the_file_limit_only_new_connections_suffer() {
-    let c = Cluster::with_api();
-    let services: Vec<_> = (0..6).map(|n| c.service(&format!("hog-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
-    let own = format!("namespace={}", c.namespace());
-    // Other tests' Services take files too.
-    let proxy = c.proxy().max_files(FILES + 300).start();
-    let held: Vec<_> = services.iter().flat_map(|service| fill(&c, service.tcp())).collect();
-    assert!(held.len() > 100, "only {} connections fit", held.len());
-    assert_eq!(proxy.metric(&format!("kube_splice_refused_connections_total reason=overload {own}")), 6);
-    let limit = proxy.metric("kube_splice_files_limit");
-    assert!(limit < FILES + 300, "no files are kept in reserve");
-    eventually("the files are seen to be used up", || proxy.metric("kube_splice_files_used") > limit * 9 / 10);
-
-    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(services[0].tcp(), PATIENCE)).collect();
+    let c = Cluster::new();
+    let (proxy, hogs, held) = exhaust(&c, FILES);
+    assert_eq!(proxy.metric("kube_splice_refused_connections_total reason=overload"), 6);
+    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(hogs[0].tcp(), PATIENCE)).collect();
     proxy.assert_rests();
     held[0].assert_echoes(4 << 20);
     assert_eq!(proxy.health("/healthz"), 200);
 
-    // A new watch, a new listener and a rule update all need files.
-    c.api_link().cut();
+    // A new listener and a rule update both need files.
     let late = c.service("late").ipv4_only().to(&[&c.green]).apply();
-    c.api_link().restore();
     eventually("the new Service has its rule", || {
         c.node.sh("nft list table ip kube-splice").contains(&format!("{} ", late.ip))
     });
     drop(held);
     c.pod.await_backend(late.tcp(), &c.green);
-    c.pod.await_backend(services[0].tcp(), &c.red);
+    c.pod.await_backend(hogs[0].tcp(), &c.red);
+}
+
+#[test]
+fn at_the_file_limit_a_lost_watch_is_still_replaced() {
+    let c = Cluster::with_api();
+    // Other tests' Services take files too.
+    let (proxy, hogs, _held) = exhaust(&c, 2 * FILES);
+    c.api_link().cut();
+    hogs[0].to(&[&c.red, &c.green]).apply();
+    c.api_link().restore();
+    let endpoints = format!("kube_splice_ready_endpoints namespace={} service=hog-0 protocol=TCP", c.namespace());
+    proxy.await_metric(&endpoints, 2);
+}
+
+/// Its name sorts first, so at a start it is served first.
+fn assert_a_wide_service_leaves_room(c: &Cluster, launch: Launch) {
+    let ports: Vec<_> = (1..=1000).map(|n| json!({"name": format!("p{n}"), "protocol": "TCP", "port": n})).collect();
+    c.service("a-wide-one").ipv4_only().spec(json!({"ports": ports})).apply();
+    let early = c.service("early").ipv4_only().to(&[&c.red]).apply();
+    let proxy = launch.start();
+    let late = c.service("late").ipv4_only().to(&[&c.green]).apply();
+    c.pod.await_backend(late.tcp(), &c.green);
+    let _connections: Vec<_> = (0..20).map(|_| c.pod.open(early.tcp())).collect();
+    assert_eq!(proxy.logged(&["a-wide-one"]).len(), 1);
+    proxy.await_log(&["a-wide-one", "share of listeners"]);
+}
+
+#[test]
+fn a_service_with_more_ports_than_there_are_files_leaves_room_for_others() {
+    let c = Cluster::new();
+    assert_a_wide_service_leaves_room(&c, c.proxy().max_files(FILES));
+}
+
+#[test]
+fn a_service_with_more_ports_than_the_port_range_leaves_room_for_others() {
+    let c = Cluster::new();
+    assert_a_wide_service_leaves_room(&c, c.proxy().flag("--proxy-port-range=2000+500"));
+}
+
+#[test]
+fn datagrams_that_find_the_queue_full_are_counted() {
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.red]).apply();
+    let proxy = c.start();
+    let flow = c.pod.flow(dns.udp());
+    flow.ask();
+    let relayed = || proxy.metric("kube_splice_bytes_total service=dns direction=to_backend");
+    let before = relayed();
+    proxy.freeze();
+    (0..10_000).for_each(|_| assert_eq!(flow.0.send(&[0; 1000]).unwrap(), 1000));
+    proxy.thaw();
+    let dropped = || proxy.metric("kube_splice_dropped_datagrams_total service=dns reason=queue_full");
+    eventually("each datagram is relayed or counted", || (relayed() - before) / 1000 + dropped() == 10_000);
+    assert!(dropped() > 0);
 }
 
 #[test]

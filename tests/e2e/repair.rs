@@ -3,6 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
+use serde_json::json;
+
+use crate::back_doors::assert_proxy_ports_are_shut;
 use crate::harness::{Cluster, Programs, Way, each_way, eventually, throughout};
 
 each_way!(services_come_back_after_a_flush, services_come_back_after_a_partial_loss);
@@ -109,9 +112,14 @@ fn failing_updates_fail_the_health_checks(c: &Cluster) {
     eventually("all health checks fail", || statuses() == [503; 3]);
     proxy.await_log(&["the disk is on fire"]);
     assert!(proxy.metric("kube_splice_rule_failures_total") > 0);
-    // What needs no rule goes on.
-    web.to(&[&c.green]).apply();
+    assert_proxy_ports_are_shut(c);
+    // What needs no rule goes on, and is timed.
+    let mut objects = web.to(&[&c.green]).objects();
+    let now = jiff::Timestamp::now().to_string();
+    objects[1]["metadata"]["annotations"] = json!({"endpoints.kubernetes.io/last-change-trigger-time": now});
+    c.publish("web", objects);
     c.pod.await_backend(web.tcp(), &c.green);
+    proxy.await_metric("kubeproxy_network_programming_duration_seconds_count", 1);
 
     fs::remove_file("/run/broken").unwrap();
     eventually("all health checks pass", || statuses() == [200; 3]);

@@ -9,6 +9,7 @@ each_way!(
     the_external_policy_binds_only_outsiders,
     without_a_local_endpoint_outsiders_are_dropped_and_without_any_refused,
     source_ranges_hold_beside_the_external_policy,
+    dropped_clients_are_counted_with_their_reason,
     pods_are_known_by_the_nodes_cidr,
     pods_are_known_by_their_bridge,
     pods_are_known_by_the_prefix_of_their_interface,
@@ -86,6 +87,23 @@ fn source_ranges_hold_beside_the_external_policy(c: &Cluster) {
     c.pod.assert_reaches(guarded.to_vec(), &[&c.red, &c.blue]);
     c.outside.sending_from(c.outside.ip).assert_dropped(guarded.to_vec());
     c.green.assert_dropped(guarded.to_vec());
+}
+
+fn dropped_clients_are_counted_with_their_reason(c: &Cluster) {
+    let ranges = json!({"loadBalancerSourceRanges": ["198.51.100.0/24"]});
+    let [guarded_ip, _] = c.external_ips(2);
+    let guarded = c.service("guarded").load_balancer(&[guarded_ip]).spec(ranges).to(&[&c.red]).apply();
+    let (web, targets) = local_balancer(c, &c.node);
+    web.to(&[&c.blue]).apply();
+    let proxy = c.start();
+    c.outside.assert_dropped([guarded.at(&[guarded_ip]), targets].concat());
+    for name in ["kube_splice_refused_connections_total", "kube_splice_dropped_datagrams_total"] {
+        let count = |labels: &str| proxy.metric(&format!("{name} {labels}"));
+        eventually("both are counted", || {
+            count("service=guarded reason=not_allowed") >= 1 && count("service=web reason=no_endpoints") >= 4
+        });
+        assert_eq!(count("service=guarded reason=no_endpoints") + count("service=web reason=not_allowed"), 0);
+    }
 }
 
 fn pods_are_known_by_the_nodes_cidr(c: &Cluster) {
