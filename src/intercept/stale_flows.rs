@@ -1,16 +1,16 @@
 //! Deletes conntrack entries that contradict the rules. A UDP flow that never pauses would keep its entry for ever.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::{ProxyPort, Wanted};
-use crate::model::{Capture, Family, Protocol, any_contains};
+use crate::model::{Capture, Family, Host, Protocol, any_contains, mark};
 use crate::sys::netlink::conntrack::{self, Flow};
 
 /// What has changed in the rules since the last sweep.
 #[derive(Default)]
 pub struct Debts {
-    /// Captures that came, went or moved. Which of its two listeners a client belongs to can't be read from an entry.
+    /// Captures that came, went or moved. An entry does not always show which of two listeners is its client's.
     pub captures: BTreeSet<(Protocol, SocketAddr)>,
     pub retired_ports: BTreeSet<ProxyPort>,
 }
@@ -24,6 +24,14 @@ fn can_stray(flow: &Flow) -> bool {
     flow.protocol == Protocol::Udp || !flow.answered
 }
 
+/// `None` where it depends on the interface, which an entry does not record.
+fn is_outsider(client: IpAddr, host: &Host) -> Option<bool> {
+    match host.owns(client) {
+        true => Some(false),
+        false => host.pod_interface.is_none().then(|| !any_contains(&host.pod_cidrs, client)),
+    }
+}
+
 fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> bool {
     let host = &wanted.host;
     let capture = |address, outside| wanted.port_of(&Capture { protocol: flow.protocol, address, outside });
@@ -31,13 +39,18 @@ fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> boo
     let node_port = any_contains(&host.node_port_nets, flow.asked.ip()).then_some(node_port);
     let frontend = [flow.asked].into_iter().chain(node_port).find(|address| capture(*address, false).is_some());
     let (translated, port) = (flow.asked != flow.reached, reached_port(flow));
+    // Our own dial to an address that is a frontend too. Its entry is what leads the replies back to us.
+    let is_dial = flow.mark & mark::DIAL != 0;
     can_stray(flow)
+        && !is_dial
         && match frontend {
             Some(_) if !redirects => translated,
             Some(address) => {
-                let listeners = [false, true].map(|outside| capture(address, outside));
-                let is_right = host.owns(flow.reached.ip()) && listeners.contains(&Some(port.port));
-                !is_right || (flow.protocol == Protocol::Udp && debts.captures.contains(&(flow.protocol, address)))
+                let [inside, outside] = [false, true].map(|outside| capture(address, outside));
+                let may_be_right = host.owns(flow.reached.ip()) && [inside, outside].contains(&Some(port.port));
+                let is_right = outside.is_none() || is_outsider(flow.client, host) == Some(outside == Some(port.port));
+                let has_changed = flow.protocol == Protocol::Udp && debts.captures.contains(&(flow.protocol, address));
+                !may_be_right || (has_changed && !is_right)
             }
             None => {
                 let is_ours = (redirects && wanted.proxy_ports.contains_key(&port))
@@ -99,7 +112,9 @@ mod tests {
             ("an outsider's dial", Protocol::Tcp, "192.0.2.1:30080", "192.0.2.1:61001", false, false),
             ("a host port", Protocol::Udp, "192.0.2.1:5353", "10.244.1.5:61000", true, false),
         ] {
-            let flow = Flow { protocol, asked: asked.parse().unwrap(), reached: reached.parse().unwrap(), answered };
+            let (client, asked, reached) = ([10, 244, 1, 9].into(), asked.parse().unwrap(), reached.parse().unwrap());
+            let flow = Flow { protocol, client, asked, reached, answered, mark: 0 };
+            assert!(!is_stale(&Flow { mark: mark::DIAL, ..flow }, &wanted, &debts, true), "{what}, as our dial");
             assert_eq!(is_stale(&flow, &wanted, &debts, true), stale, "{what}");
         }
     }

@@ -16,7 +16,9 @@ each_way!(
     a_flow_older_than_its_service_is_served,
     a_flow_goes_to_whichever_service_has_its_address,
     one_socket_may_talk_to_several_addresses,
+    an_external_policy_leaves_the_flows_of_pods_alone,
 );
+each_way!(netfilter: a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes);
 
 /// A backend whose every step is the test's.
 struct Manual(UdpSocket);
@@ -140,6 +142,35 @@ fn one_socket_may_talk_to_several_addresses(c: &Cluster) {
         socket.send_to(b"question", target.address).unwrap();
         assert_eq!(socket.recv_from(&mut [0; 64]).unwrap().1, target.address);
     }
+}
+
+fn an_external_policy_leaves_the_flows_of_pods_alone(c: &Cluster) {
+    let (backend, balancer) = (Manual::on(&c.blue), c.external_ips(1));
+    let dns = c.service("dns").load_balancer(&balancer).to(&[&c.blue]).target_port(Manual::PORT).apply();
+    let proxy = c.start();
+    let flows = [&c.pod, &c.node].map(|client| client.flow(Target::udp(balancer[0], 53)));
+    let senders = flows.each_ref().map(|flow| backend.hear(flow));
+    for version in [dns.external_local(), dns] {
+        version.apply();
+        proxy.settle();
+        senders.iter().zip(&flows).for_each(|(sender, flow)| backend.assert_answers(*sender, flow));
+    }
+}
+
+/// As with an ingress on the host network, behind a load balancer that announces the node's address.
+fn a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes(c: &Cluster) {
+    let backend = Manual::on(&c.node);
+    let ports = serde_json::json!({"ports": [{"name": "udp", "protocol": "UDP", "port": Manual::PORT}]});
+    let dns = c.service("dns").ipv4_only().load_balancer(&[c.node.ip]).external_local().spec(ports);
+    dns.to(&[&c.node]).target_port(Manual::PORT).apply();
+    let proxy = c.start();
+    let flow = c.outside.flow(Target::udp(c.node.ip, Manual::PORT));
+    let sender = backend.hear(&flow);
+    assert_eq!(sender.ip().to_canonical(), c.outside.ip);
+    c.service("other").to(&[&c.red]).apply();
+    proxy.settle();
+    backend.assert_answers(sender, &flow);
+    backend.assert_answers(backend.hear(&flow), &flow);
 }
 
 #[test]

@@ -15,17 +15,20 @@ const HEADER: usize = 4;
 const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
+const MARK: u16 = 8;
 const ZONE: u16 = 18;
 const SEEN_REPLY: u32 = 1 << 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     pub protocol: Protocol,
+    pub client: IpAddr,
     /// What the client asked for.
     pub asked: SocketAddr,
     /// Where its packets go, after any translation.
     pub reached: SocketAddr,
     pub answered: bool,
+    pub mark: u32,
 }
 
 /// Deletes the entries that `stale` picks, and says how many.
@@ -71,9 +74,11 @@ fn parse(body: &[u8]) -> Option<Flow> {
     };
     Some(Flow {
         protocol: Protocol::from_number(*find(body, HEADER, &[ORIGINAL, 2, 1])?.first()?)?,
+        client: address(ORIGINAL, 1)?.ip(),
         asked: address(ORIGINAL, 2)?,
         reached: address(REPLY, 1)?,
         answered: network_u32(find(body, HEADER, &[STATUS])?)? & SEEN_REPLY != 0,
+        mark: find(body, HEADER, &[MARK]).and_then(network_u32).unwrap_or(0),
     })
 }
 
@@ -83,9 +88,11 @@ fn parse_line(line: &str) -> Option<Flow> {
         |ip, port, nth| Some(SocketAddr::new(field(ip, nth)?.parse::<IpAddr>().ok()?, field(port, nth)?.parse().ok()?));
     Some(Flow {
         protocol: Protocol::from_number(line.split_whitespace().nth(3)?.parse().ok()?)?,
+        client: address("src=", "sport=", 0)?.ip(),
         asked: address("dst=", "dport=", 0)?,
         reached: address("src=", "sport=", 1)?,
         answered: !line.contains("[UNREPLIED]"),
+        mark: field("mark=", 0).and_then(|mark| mark.parse().ok()).unwrap_or(0),
     })
 }
 
@@ -96,9 +103,10 @@ mod tests {
     #[test]
     fn reads_a_line_of_proc() {
         let line = "ipv4 2 udp 17 28 src=10.0.0.4 dst=10.96.0.10 sport=4000 dport=53 [UNREPLIED] \
-                    src=10.0.0.1 dst=10.0.0.4 sport=61002 dport=4000 mark=0 zone=0 use=2";
+                    src=10.0.0.1 dst=10.0.0.4 sport=61002 dport=4000 mark=8 zone=0 use=2";
         let (asked, reached) = ("10.96.0.10:53".parse().unwrap(), "10.0.0.1:61002".parse().unwrap());
-        assert_eq!(parse_line(line), Some(Flow { protocol: Protocol::Udp, asked, reached, answered: false }));
+        let (protocol, client) = (Protocol::Udp, "10.0.0.4".parse().unwrap());
+        assert_eq!(parse_line(line), Some(Flow { protocol, client, asked, reached, answered: false, mark: 8 }));
         assert_eq!(parse_line("ipv4 2 icmp 1 29 src=10.0.0.4 dst=10.0.0.1 type=8"), None);
     }
 }
