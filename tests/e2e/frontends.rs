@@ -9,6 +9,7 @@ each_way!(
     localhost_node_ports_can_be_turned_off,
     node_port_addresses_follow_the_nodes_addresses,
     node_port_addresses_can_be_the_primary_ones,
+    a_floating_address_takes_no_other_connection_with_it,
     external_and_load_balancer_ips_serve_everyone,
     an_external_ip_may_be_the_nodes_own,
     source_ranges_guard_only_load_balancer_ips,
@@ -68,6 +69,18 @@ fn node_port_addresses_can_be_the_primary_ones(c: &Cluster) {
     let _proxy = c.proxy().flag("--nodeport-addresses=primary").start();
     c.outside.assert_reaches(web.node_ports(&c.node.ips()), &[&c.red]);
     c.assert_refused(&c.outside, web.node_ports(&[ip("192.0.2.21")]));
+}
+
+fn a_floating_address_takes_no_other_connection_with_it(c: &Cluster) {
+    // Without the Node's word, the proxy has to tell by itself which address will last.
+    c.patch_node(&c.node, json!({"status": {"addresses": []}}));
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    c.node.configure("address add 192.0.2.21/24 dev eth0\naddress add 2001:db8::21/64 dev eth0 nodad");
+    let proxy = c.start();
+    let connections = c.node.ips().map(|ip| c.outside.open(web.node_ports(&[ip])[0]).0);
+    c.node.configure("address del 192.0.2.21/24 dev eth0\naddress del 2001:db8::21/64 dev eth0");
+    proxy.settle();
+    connections.iter().for_each(|connection| connection.assert_echoes(100));
 }
 
 fn external_and_load_balancer_ips_serve_everyone(c: &Cluster) {

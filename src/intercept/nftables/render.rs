@@ -113,8 +113,13 @@ fn nat_chains(family: Family, host: &Host) -> Vec<Chain> {
     let addressed = host.addresses.iter().filter(|address| address.routable && Family::of(address.ip) == family);
     let addressed = list(addressed.map(|address| address.interface).collect::<BTreeSet<_>>());
     let mut prerouting = vec![format!("{ip} daddr {} return", family.loopback_net())];
-    prerouting.extend(addressed.map(|interfaces| format!("iif != {interfaces} goto to-node-address")));
-    prerouting.extend(lookups("redirect to", true));
+    if family == Family::V6 && addressed.is_some() {
+        // Here it takes the interface's newest address, which may be a floating or a temporary one.
+        prerouting.push("goto to-node-address".into());
+    } else {
+        prerouting.extend(addressed.map(|interfaces| format!("iif != {interfaces} goto to-node-address")));
+        prerouting.extend(lookups("redirect to", true));
+    }
     let to_node_address = host.anchor(family).map(|anchor| match anchor {
         IpAddr::V4(anchor) => lookups(&format!("dnat to {anchor}"), true),
         IpAddr::V6(anchor) => lookups(&format!("dnat to [{anchor}]"), true),

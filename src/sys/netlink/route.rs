@@ -41,8 +41,8 @@ impl Notifications {
     }
 }
 
-/// In the kernel's order, which has each interface's primary address first. IPv6 link-local addresses are left out:
-/// they serve no Service, and one comes and goes with every pod.
+/// Those likely to last come first: each interface's primary IPv4 address, and the oldest IPv6 one. IPv6 link-local
+/// addresses are left out: they serve no Service, and one comes and goes with every pod.
 pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
     let mut found = Vec::new();
     netlink.ask(Message::new(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER]), |body| {
@@ -52,10 +52,14 @@ pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
             && u32::from(body[2]) & libc::IFA_F_TENTATIVE == 0
             && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
         {
-            found.push(Address { ip, interface, routable: body[3] == libc::RT_SCOPE_UNIVERSE && !ip.is_loopback() });
+            let created =
+                find(body, ADDRESS_HEADER, &[libc::IFA_CACHEINFO]).and_then(|info| native_u32(info.get(8..)?));
+            let routable = body[3] == libc::RT_SCOPE_UNIVERSE && !ip.is_loopback();
+            found.push((created.filter(|_| ip.is_ipv6()), Address { ip, interface, routable }));
         }
     })?;
-    Ok(found)
+    found.sort_by_key(|(created, _)| *created);
+    Ok(found.into_iter().map(|(_, address)| address).collect())
 }
 
 pub fn interface_index(netlink: &mut Netlink, name: &str) -> Option<u32> {
