@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Connection, Flow, Outcome, Service, Way, each_way, eventually, noise};
+use crate::harness::{Cluster, Connection, Flow, Lack, Outcome, Service, Way, each_way, eventually, noise};
 
 each_way!(an_upgrade_under_traffic_drops_nothing);
 
@@ -107,7 +107,9 @@ fn an_upgrade_under_traffic_drops_nothing(c: &Cluster) {
 #[test]
 fn bytes_in_flight_half_closes_and_counters_are_handed_over() {
     const LENGTH: usize = 30 << 20;
-    for splice in ["--splice=true", "--splice=false"] {
+    for (splice, new_lacks) in
+        [("--splice=true", None), ("--splice=false", None), ("--splice=true", Some(Lack::Splice))]
+    {
         let c = Cluster::new();
         let backend = c.red.acceptor(9000);
         let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
@@ -130,7 +132,7 @@ fn bytes_in_flight_half_closes_and_counters_are_handed_over() {
                 let before = std::mem::replace(&mut sent, old.metric(to_client));
                 before > 0 && before == sent
             });
-            let new = c.proxy().start();
+            let new = c.proxy().lacking(new_lacks.as_slice()).start();
             old.stop();
             assert_eq!(new.metric("kube_splice_active_connections service=web"), 1);
             assert!(client.rest() == (answer.clone(), Outcome::Closed), "the answer differs");

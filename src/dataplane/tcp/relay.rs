@@ -178,20 +178,40 @@ fn flush(held: &mut Held, to: &mut Side, moved: &mut Moved) -> bool {
             }
             data.is_empty()
         }
-        Held::Piped { pipe, length } => empty_pipe(pipe, length, to, moved),
+        Held::Piped { pipe, length } => match empty_pipe(pipe, length, to, moved) {
+            Ok(emptied) => emptied,
+            // The pipe came from a process that was allowed to splice.
+            Err(cause) => {
+                let mut data = vec![0; *length];
+                if rustix::io::read(&pipe.read, &mut data) != Ok(*length) {
+                    to.fail(cause);
+                    return false;
+                }
+                *held = Held::Bytes { data, urgent: false };
+                flush(held, to, moved)
+            }
+        },
     }
 }
 
-fn empty_pipe(pipe: &Pipe, length: &mut usize, to: &mut Side, moved: &mut Moved) -> bool {
+fn denies_splice(error: Errno) -> bool {
+    matches!(error, Errno::NOSYS | Errno::INVAL | Errno::PERM | Errno::OPNOTSUPP)
+}
+
+/// Returns whether it is empty now, and fails if `splice` is denied.
+fn empty_pipe(pipe: &Pipe, length: &mut usize, to: &mut Side, moved: &mut Moved) -> Result<bool, Errno> {
     while *length > 0 && to.writable && to.broken.is_none() {
-        let result = splice(&pipe.read, None, &to.socket, None, *length, SpliceFlags::NONBLOCK);
+        let result = match splice(&pipe.read, None, &to.socket, None, *length, SpliceFlags::NONBLOCK) {
+            Err(cause) if denies_splice(cause) => return Err(cause),
+            result => result,
+        };
         // A pipe that ends before its bytes do would otherwise keep us here for ever.
         let count = to.wrote(result.and_then(|count| if count == 0 { Err(Errno::IO) } else { Ok(count) }));
         *length -= count;
         moved.bytes += count;
         moved.spliced += count;
     }
-    *length == 0
+    Ok(*length == 0)
 }
 
 /// The pipe is empty, so "would block" can only mean that the socket is.
@@ -206,12 +226,12 @@ fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, mo
             if length < PIPE_SIZE && !from.closing && rustix::io::ioctl_fionread(&from.socket) == Ok(0) {
                 from.drained();
             }
-            if !empty_pipe(&pipe, &mut length, to, moved) {
+            if empty_pipe(&pipe, &mut length, to, moved) != Ok(true) {
                 from.held = Some(Box::new(Held::Piped { pipe, length }));
                 return;
             }
         }
-        Err(cause @ (Errno::NOSYS | Errno::INVAL | Errno::PERM | Errno::OPNOTSUPP)) => pipes.disable(cause),
+        Err(cause) if denies_splice(cause) => pipes.disable(cause),
         Err(error) => from.read_failed(error),
     }
     pipes.give_back(pipe);
