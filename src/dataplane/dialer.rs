@@ -97,8 +97,7 @@ impl Terrain {
 
     fn is_node_among_endpoints(&self, port: &Port, address: SocketAddr) -> bool {
         let (host, ip) = (&self.host, address.ip());
-        let is_pod = any_contains(&host.cluster_cidrs, ip) || any_contains(&host.pod_cidrs, ip);
-        !is_pod && !host.owns(ip) && port.balancer.backend(address).is_some_and(|backend| !backend.is_local())
+        !is_pod(host, ip) && !host.owns(ip) && port.balancer.backend(address).is_some_and(|backend| !backend.is_local())
     }
 
     /// Which counter a failure belongs to.
@@ -205,7 +204,8 @@ impl Dialer {
         // One interface means one bridge, or the client itself.
         to_client.interface != to_endpoint.interface
             && if backend.is_local() {
-                to_endpoint.on_link
+                // Some plugins put a router of their own before the node's pods.
+                to_endpoint.on_link || (caller.outside && is_pod(host, endpoint))
             } else {
                 // Other nodes route our pods' addresses to us; hosts outside the pod network may not.
                 to_client.on_link && any_contains(&host.cluster_cidrs, endpoint)
@@ -213,11 +213,17 @@ impl Dialer {
     }
 }
 
+fn is_pod(host: &Host, ip: IpAddr) -> bool {
+    any_contains(&host.cluster_cidrs, ip) || any_contains(&host.pod_cidrs, ip)
+}
+
 fn connect(port: &Port, to: SocketAddr, source: Option<IpAddr>, marked: bool) -> io::Result<Socket> {
     let socket = sys::socket(port.key.family, port.key.protocol)?;
     if port.key.protocol == Protocol::Tcp {
         super::tcp::configure(&socket)?;
         let _ = sys::defer_handshake(socket.as_fd());
+    } else {
+        let _ = sys::report_unreachable(socket.as_fd(), port.key.family);
     }
     if marked {
         socket.set_mark(mark::DIAL)?;

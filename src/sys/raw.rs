@@ -116,6 +116,14 @@ pub fn enable_packet_info(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> 
     }
 }
 
+/// Makes a UDP socket report every ICMP error, not just "port unreachable". They also fill its error queue.
+pub fn report_unreachable(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> {
+    match family {
+        Family::V4 => enable(fd, libc::IPPROTO_IP, libc::IP_RECVERR),
+        Family::V6 => enable(fd, libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
+    }
+}
+
 pub struct Datagram {
     pub client: SocketAddr,
     /// The address that it was sent to, if the socket reports packet info.

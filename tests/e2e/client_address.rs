@@ -7,6 +7,7 @@ use crate::harness::{Cluster, Host, Lack, Outcome, Target, Way, each_way, ip};
 each_way!(
     by_default_backends_see_the_node,
     the_local_policy_shows_the_outside_client,
+    the_local_policy_shows_the_client_to_a_pod_behind_a_router,
     the_local_policy_serves_a_host_network_endpoint,
     the_local_policy_serves_with_strict_rp_filter,
     the_local_policy_serves_with_strict_rp_filter_and_valid_marks,
@@ -58,6 +59,14 @@ fn the_local_policy_shows_the_outside_client(c: &Cluster) {
     if c.way == Way::Direct {
         assert_eq!(proxy.logged(&["default/web", "direct", "address"]).len(), 1);
     }
+}
+
+fn the_local_policy_shows_the_client_to_a_pod_behind_a_router(c: &Cluster) {
+    c.red.configure("address add 10.244.1.200/24 dev eth0");
+    c.node.configure(&format!("route add {} via 10.244.1.200", c.red.ip));
+    let web = c.service("web").with_node_ports().external_local().to(&[&c.red]).apply();
+    let _proxy = c.start();
+    assert_seen_as(&c.outside, web.node_ports(&[c.node.ip]), kept(c, &c.outside, bridge()));
 }
 
 /// The reply of a process on the node itself never comes in through an interface.

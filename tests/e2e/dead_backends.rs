@@ -145,6 +145,25 @@ fn a_flow_leaves_an_endpoint_that_dies() {
     eventually("the other endpoint answers", || flow.probe().backend().is_some_and(|backend| backend != first));
 }
 
+#[test]
+fn a_datagram_that_a_router_cannot_deliver_goes_to_another_endpoint() {
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.red, &c.blue]).apply();
+    let lone = c.service("lone").to(&[&c.blue]).apply();
+    let proxy = c.start();
+    c.peer.configure(&c.blue.ips().map(|ip| format!("route replace unreachable {ip}")).join("\n"));
+    // The kernel sends only a few such errors a second, so each family gets one try at each endpoint.
+    for ip in [dns.ip, dns.ip6] {
+        assert!(c.pod.tally(Target::udp(ip, 53), 2).into_keys().eq(["red"]));
+    }
+    assert!(proxy.metric("kube_splice_dial_errors_total service=dns reason=unreachable") >= 2);
+    // With nowhere to move, the flow keeps its socket, and the errors that are queued there.
+    let flow = c.pod.flow(Target::udp(lone.ip6, 53));
+    (0..3).for_each(|_| assert_eq!(flow.0.send(b"question").unwrap(), 8));
+    eventually("it is counted", || proxy.metric("kube_splice_dial_errors_total service=lone") > 0);
+    proxy.assert_rests();
+}
+
 /// The kernel reports a pending ICMP error on the next send, in place of sending.
 #[test]
 fn an_old_icmp_error_costs_no_later_datagram() {

@@ -27,6 +27,8 @@ const BURST: Millis = 10;
 const MOST_KEPT: usize = 4 << 10;
 /// Tries to get a source port that is not resting.
 const MOST_DIALS: usize = 16;
+/// More than a socket's error queue holds by default.
+const MOST_ERRORS: usize = 1024;
 
 #[derive(PartialEq, Eq)]
 pub enum Fate {
@@ -224,15 +226,22 @@ impl Flow {
                 self.lease.bytes.fetch_add(length as u64, Relaxed);
                 context.outbox.push(length, self.key.local, self.key.client);
             }
-            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(Errno::AGAIN | Errno::INTR) => self.clear_errors(),
             Err(_) if self.retired => return Fate::Over,
             Err(error) => self.on_error(error, context),
         }
         Fate::Open
     }
 
+    /// Queued errors keep the socket ready, and each would fail one more call.
+    fn clear_errors(&self) {
+        let take_one = |_: &usize| recv(&self.socket, &mut [0], RecvFlags::ERRQUEUE).is_ok();
+        (0..MOST_ERRORS).take_while(take_one).for_each(drop);
+    }
+
     /// Moves to another endpoint, if there is one, and gives it the burst that this one refused.
     fn on_error(&mut self, error: Errno, context: &mut Context) {
+        self.clear_errors();
         // Path MTU discovery and a full queue say nothing about the endpoint.
         if matches!(error, Errno::MSGSIZE | Errno::NOBUFS) {
             return;
