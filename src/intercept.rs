@@ -86,8 +86,13 @@ trait Interceptor: Send {
         false
     }
 
-    /// The captures that are in force in the kernel now, each with its listener's port.
+    /// The captures that the kernel holds now, each with its listener's port, whether or not traffic gets to them.
     fn read_back(&mut self) -> BTreeMap<Capture, u16>;
+
+    /// Those of them to which the rules still lead.
+    fn in_force(&mut self, _: &Wanted) -> BTreeMap<Capture, u16> {
+        self.read_back()
+    }
 
     /// Makes the kernel's state the wanted one, whatever it is now.
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error>;

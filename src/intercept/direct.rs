@@ -141,7 +141,10 @@ impl Interceptor for Direct {
         let found = Routing::read().unwrap_or_default();
         let captures = found.routes.keys().filter_map(|RouteKey { table, to }| {
             let (protocol, port) = (Protocol::from_number((table >> 16) as u8)?, *table as u16);
-            let is_reached = found.rules.iter().any(|rule| rule.action == Action::Lookup(*table));
+            let is_reached = found
+                .rules
+                .iter()
+                .any(|rule| rule.family == Family::of(to.addr()) && rule.action == Action::Lookup(*table));
             is_reached
                 .then_some((Capture { protocol, address: SocketAddr::new(to.addr(), port), outside: false }, port))
         });

@@ -157,7 +157,7 @@ impl Engine {
                     self.write(&delta, report);
                 }
             }
-            readers.into_iter().for_each(|answer| answer(self.interceptor.read_back()));
+            readers.into_iter().for_each(|answer| answer(self.interceptor.in_force(&self.wanted)));
             if Instant::now() >= next_tick {
                 let thorough = last_full_check.elapsed() >= sync_period;
                 if thorough {
@@ -302,7 +302,7 @@ impl Running {
         let _ = self.commands.send(Command::Apply(batch));
     }
 
-    /// Calls `answer`, on the engine's thread, with the captures that the kernel really has.
+    /// Calls `answer`, on the engine's thread, with the captures that are really in force.
     pub fn read_back(&self, answer: impl FnOnce(BTreeMap<Capture, u16>) + Send + 'static) {
         let _ = self.commands.send(Command::ReadBack(Box::new(answer)));
     }

@@ -8,7 +8,7 @@ pub use render::captures_in;
 use render::{Features, Ruleset};
 
 use super::firewall::ACCEPT_CHAIN;
-use super::xtables::{Chains, Flavour, OUR_PREFIX, Script, Xtables};
+use super::xtables::{Chains, Flavour, OUR_PREFIX, Script, Xtables, reached};
 use super::{Capabilities, Delta, Error, Interceptor, Reach, Wanted, keep_source};
 use crate::model::{Capture, Family, Way};
 
@@ -119,6 +119,19 @@ impl Stack {
         Ok(found)
     }
 
+    fn in_force(&self, wanted: &Wanted) -> Result<BTreeMap<Capture, u16>, Error> {
+        let (family, found) = (self.tool.family, self.tool.save(Some("nat"))?.chains);
+        let [incoming, own] = ["PREROUTING", "OUTPUT"].map(|hook| captures_in(family, &reached(&found, "nat", hook)));
+        // Nothing is meant to lead to the node ports of a family that nodePortAddresses leaves out.
+        let has_node_ports = wanted.host.node_port_nets.iter().any(|net| family.holds(net));
+        let mut captures = captures_in(family, &found);
+        captures.retain(|capture, _| {
+            (incoming.contains_key(capture) && (capture.outside || own.contains_key(capture)))
+                || (capture.is_node_port() && !has_node_ports)
+        });
+        Ok(captures)
+    }
+
     fn write(&mut self, wanted: &Wanted, afresh: bool) -> Result<(), Error> {
         let ruleset = Ruleset::new(self.tool.family, self.features, wanted);
         let found = if afresh || ruleset.jumps != self.written.jumps { Some(self.read(&ruleset)?) } else { None };
@@ -136,6 +149,10 @@ impl Interceptor for Iptables {
     fn read_back(&mut self) -> BTreeMap<Capture, u16> {
         let read = |stack: &Stack| Some(captures_in(stack.tool.family, &stack.tool.save(Some("nat")).ok()?.chains));
         self.stacks.iter().filter_map(read).flatten().collect()
+    }
+
+    fn in_force(&mut self, wanted: &Wanted) -> BTreeMap<Capture, u16> {
+        self.stacks.iter().filter_map(|stack| stack.in_force(wanted).ok()).flatten().collect()
     }
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {

@@ -94,6 +94,20 @@ impl Interceptor for Nftables {
             .collect()
     }
 
+    fn in_force(&mut self, _: &Wanted) -> BTreeMap<Capture, u16> {
+        let has_rules = |family: &&Family| {
+            let table = Table::new(**family, TABLE);
+            let rules = Netlink::netfilter().and_then(|mut netlink| nftables::rules(&mut netlink, &table, None));
+            // Until our first write succeeds the rules are an earlier process's, and their number is not known.
+            rules.is_ok_and(|rules| {
+                self.frames.get(family).is_none_or(|frame| rules.len() >= frame.rule_count())
+                    && ["prerouting", "output"].iter().all(|hook| rules.iter().any(|rule| rule.chain == *hook))
+            })
+        };
+        let families = self.capabilities.families.iter().filter(has_rules);
+        families.filter_map(|family| read(*family).ok()).flat_map(|found| found.captures).collect()
+    }
+
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
         let frames = self.frames_for(wanted);
         let script = |gently: bool| {

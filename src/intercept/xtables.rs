@@ -109,6 +109,19 @@ pub fn target_of(rule: &str) -> Option<&str> {
     words.next().filter(|_| matches!(words.next(), Some("-j" | "-g")))
 }
 
+/// The chain `from`, and all to which jumps lead from it.
+pub fn reached(found: &Chains, table: &str, from: &str) -> Chains {
+    let (mut reached, mut next) = (Chains::new(), vec![from]);
+    while let Some(chain) = next.pop() {
+        let key = (table.to_owned(), chain.to_owned());
+        if let Some(rules) = found.get(&key).filter(|_| !reached.contains_key(&key)) {
+            next.extend(rules.iter().filter_map(|rule| target_of(rule)));
+            reached.insert(key, rules.clone());
+        }
+    }
+    reached
+}
+
 /// Input for `iptables-restore --noflush`: by table, the chains to make or empty, and the commands.
 #[derive(Default)]
 pub struct Script(BTreeMap<String, (Vec<String>, Vec<String>)>);

@@ -10,6 +10,7 @@ use crate::harness::{Cluster, Launch, Programs, Service, Way, each_way, eventual
 
 each_way!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
 each_way!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
+each_way!(netfilter: a_rule_to_which_nothing_leads_is_missing);
 
 /// Runs a command line, checks its exit code and that it says each of `words`, and returns all that it said.
 #[track_caller]
@@ -146,6 +147,27 @@ fn rules_that_are_gone_and_cannot_be_written_are_a_fault() {
     proxy.await_log(&["cannot update the rules"]);
     says(&launch, &explain(&web), 1, &["is missing", "nft failed"]);
     says(&launch, "doctor", 1, &["the rules can't be updated"]);
+}
+
+fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    let failing = "if [ -e /run/broken ] && [ -s $input ]; then exit 1; fi";
+    let launch = c.proxy().programs(c.way.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
+    let _proxy = launch.start();
+    says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It works"]);
+    let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
+    let (flush, chains) = match c.way {
+        Way::Nftables => ("nft flush chain ip kube-splice".into(), ["prerouting", "output", "to-node-address"]),
+        _ => (format!("iptables-{flavour} -t nat -F"), ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"]),
+    };
+    for chain in chains {
+        fs::write("/run/broken", "").unwrap();
+        c.node.sh(&format!("{flush} {chain}"));
+        says(&launch, &explain(&web), 1, &["is missing"]);
+        says(&launch, &format!("explain {}", web.cluster_ips().last().unwrap().address), 0, &["is in place"]);
+        fs::remove_file("/run/broken").unwrap();
+        eventually("the rules are back", || launch.command(&["explain", &web.tcp().address.to_string()]).0.success());
+    }
 }
 
 #[test]
