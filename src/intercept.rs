@@ -36,6 +36,10 @@ pub enum Error {
     Failed { program: String, message: String },
     #[error("cannot {action}: {source}")]
     Kernel { action: String, source: io::Error },
+    #[error("the nat table of {0} has rules that can't be read, as {0}-save is not on PATH")]
+    Unread(String),
+    #[error("{0}, and they look like ours; install it and run --cleanup again")]
+    NotCleaned(Box<Error>),
     #[error("{0}")]
     NoFlavour(String),
     #[error("cannot intercept with {way}: {source}; leave --intercept out to take the best way that works here")]

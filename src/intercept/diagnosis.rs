@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-pub use super::leftovers::ipvs_warning;
-use super::leftovers::{KUBE_PROXY_TABLE, is_kube_proxys, stacks_with};
+use super::firewall::{self, Obstacle};
+use super::leftovers::{self, KUBE_PROXY_TABLE, is_kube_proxys, stacks_with};
+pub use super::leftovers::{UNREAD_REMEDY, ipvs_warning};
 use super::policy_routing::Routing;
-use super::xtables::{Flavour, OUR_PREFIX};
-use super::{Capabilities, Error, firewall, nftables::TABLE, try_way};
+use super::xtables::OUR_PREFIX;
+use super::{Capabilities, Error, nftables::TABLE, try_way};
 use crate::model::Way;
 use crate::sys::netlink::{Netlink, nftables, route};
 
@@ -28,11 +29,13 @@ pub fn try_ways() -> Vec<(Way, Result<Capabilities, Error>)> {
     Way::ALL.into_iter().map(|way| (way, try_way(way).map(|found| found.capabilities().clone()))).collect()
 }
 
-/// The host's input chains that don't let Services' traffic pass for certain, each with the command that would.
-pub fn closed_chains(capabilities: &Capabilities) -> Vec<(String, String)> {
+/// The host's input chains that don't let Services' traffic pass for certain, each with the command that would,
+/// and whether a proxy will try to open it.
+pub fn closed_chains(capabilities: &Capabilities) -> Vec<(String, String, bool)> {
     let obstacles = firewall::obstacles(&capabilities.families).into_iter();
     let closed = obstacles.filter(|obstacle| capabilities.marks_input || !obstacle.is_opened_by_port(capabilities));
-    closed.map(|obstacle| (obstacle.name(), obstacle.remedy(capabilities))).collect()
+    let will_open = |obstacle: &Obstacle| capabilities.marks_input && !matches!(obstacle, Obstacle::Unread(_));
+    closed.map(|obstacle| (obstacle.name(), obstacle.remedy(capabilities), will_open(&obstacle))).collect()
 }
 
 /// Who has rules on this node.
@@ -57,16 +60,16 @@ pub fn neighbours() -> Neighbours {
     // The kubelet and network plugins use the masquerade chains too.
     let steers = |chain: &str| is_kube_proxys(chain) && !["KUBE-MARK-MASQ", "KUBE-POSTROUTING"].contains(&chain);
     for tool in stacks_with(steers) {
-        match tool.save_or_plain(None) {
-            Ok((tool, saved)) => {
-                if saved.chains.iter().any(|((_, chain), rules)| steers(chain) && !rules.is_empty()) {
+        match leftovers::read(tool) {
+            Ok(Some((tool, chains))) => {
+                if chains.iter().any(|((_, chain), rules)| steers(chain) && !rules.is_empty()) {
                     found.kube_proxy.insert(tool.program());
                 }
-                names.extend(saved.chains.into_keys().map(|(_, chain)| chain));
+                names.extend(chains.into_keys().map(|(_, chain)| chain));
             }
-            // The legacy tables are often loaded and empty.
-            Err(Error::Missing(_)) if tool.flavour == Flavour::Legacy => {}
-            Err(error) => drop(found.unread.insert(error.to_string())),
+            Ok(None) => {}
+            Err(error @ Error::Unread(_)) => drop(found.unread.insert(error.to_string())),
+            Err(error) => drop(found.unread.insert(format!("the rules of {} can't be read: {error}", tool.program()))),
         }
     }
     found.kube_splice = names.iter().any(|name| name == TABLE || name.starts_with(OUR_PREFIX))

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -10,10 +9,11 @@ use std::time::{Duration, Instant};
 use super::firewall::Firewall;
 use super::policy_routing::{Keeper, Routing};
 use super::stale_flows::{self, Debts};
-use super::{Batch, Capabilities, Delta, Error, Interceptor, ProxyPort, Wanted, keep_source, leftovers, xtables};
+use super::xtables::{Outline, legacy_tables};
+use super::{Batch, Capabilities, Delta, Error, Interceptor, ProxyPort, Wanted, keep_source, leftovers};
 use crate::model::{Capture, Family, Host, Protocol, Way};
+use crate::stats;
 use crate::sys::netlink::{Netlink, nftables};
-use crate::{stats, sys};
 
 /// How often the kernel is asked whether anything has changed, and a failed update is tried again.
 const TICK: Duration = Duration::from_millis(500);
@@ -40,17 +40,12 @@ enum Command {
 #[derive(Default, PartialEq)]
 struct Fingerprint {
     generation: Option<u32>,
-    legacy: Vec<[u8; 84]>,
+    legacy: Vec<Outline>,
 }
 
 impl Fingerprint {
     fn take(netlink: &mut Option<Netlink>) -> Self {
-        let sizes = |family| {
-            let size = move |table: String| {
-                sys::legacy_table_size(sys::socket(family, Protocol::Udp)?.as_fd(), family, &table)
-            };
-            xtables::legacy_tables(family).into_iter().flat_map(size)
-        };
+        let sizes = |family| legacy_tables(family).into_iter().filter_map(move |table| Outline::of(family, &table));
         let generation = netlink.as_mut().and_then(|netlink| nftables::generation(netlink).ok());
         Self { generation, legacy: Family::ALL.into_iter().flat_map(sizes).collect() }
     }

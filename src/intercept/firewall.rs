@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::xtables::{Flavour, Jump, Script, Xtables, legacy_tables};
+use super::xtables::{Flavour, Jump, Outline, Script, Xtables, legacy_tables};
 use super::{Capabilities, Error, nftables::TABLE, program};
 use crate::model::mark::DELIVER;
 use crate::model::{Family, Way};
@@ -25,13 +25,15 @@ pub enum Obstacle {
         tool: Xtables,
         has_jump: bool,
     },
+    /// A legacy INPUT that has rules, and no program to read them.
+    Unread(Xtables),
     Native(Chain),
 }
 
 impl Obstacle {
     pub fn name(&self) -> String {
         match self {
-            Self::Iptables { tool, .. } => format!("INPUT of {}", tool.program()),
+            Self::Iptables { tool, .. } | Self::Unread(tool) => format!("INPUT of {}", tool.program()),
             Self::Native(Chain { table, name, .. }) => {
                 format!("{} {} {}", table.family_keyword(), table.name.escape_debug(), name.escape_debug())
             }
@@ -46,7 +48,7 @@ impl Obstacle {
             (false, _) => ("-m conntrack --ctstate DNAT -j ACCEPT".into(), "ct status dnat accept".into()),
         };
         let command = match self {
-            Self::Iptables { tool, .. } => format!("{} -I INPUT {iptables}", tool.program()),
+            Self::Iptables { tool, .. } | Self::Unread(tool) => format!("{} -I INPUT {iptables}", tool.program()),
             Self::Native(_) => format!("nft insert rule {} {nft}", self.name()),
         };
         match capabilities.way {
@@ -70,6 +72,7 @@ impl Obstacle {
                 }
                 tool.restore(&script)
             }
+            Self::Unread(tool) => Err(Error::Missing(format!("{}-save", tool.program()))),
             Self::Native(Chain { table, name, .. }) => {
                 if !(table.name.clone() + name).chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)) {
                     return Err(Error::Failed {
@@ -94,8 +97,14 @@ pub fn obstacles(families: &[Family]) -> Vec<Obstacle> {
     for family in
         families.iter().copied().filter(|family| legacy_tables(*family).iter().any(|table| table == JUMP.table))
     {
-        let Ok((tool, saved)) = (Xtables { flavour: Flavour::Legacy, family }).save_or_plain(Some(JUMP.table)) else {
-            continue;
+        let legacy = Xtables { flavour: Flavour::Legacy, family };
+        let filters = || Outline::of(family, JUMP.table).is_some_and(|table| table.has_rules(libc::NF_INET_LOCAL_IN));
+        let (tool, saved) = match legacy.save_or_plain(Some(JUMP.table)) {
+            Ok(read) => read,
+            Err(error) => {
+                found.extend((matches!(error, Error::Missing(_)) && filters()).then_some(Obstacle::Unread(legacy)));
+                continue;
+            }
         };
         let key = |chain: &str| (JUMP.table.to_owned(), chain.to_owned());
         let has_rules = |chain| saved.chains.get(&key(chain)).is_some_and(|rules| !rules.is_empty());

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use libc::{NF_INET_LOCAL_IN, NF_INET_LOCAL_OUT, NF_INET_PRE_ROUTING};
+
 use super::firewall::{ACCEPT_CHAIN, COMMENT};
 use super::policy_routing::Routing;
-use super::xtables::{Chains, Flavour, OUR_PREFIX, Script, Xtables, legacy_tables, target_of};
+use super::xtables::{Chains, Flavour, OUR_PREFIX, Outline, Script, Xtables, legacy_tables, target_of};
 use super::{Capabilities, Error, ProxyPort, Reach, failed_to, iptables, nftables::TABLE, stale_flows};
 use crate::model::{Family, Way};
 use crate::sys::netlink::nftables::{self, Table};
@@ -33,6 +35,10 @@ const KUBE_PROXY_CHAINS: [&str; 18] = [
 ];
 const KUBE_PROXY_PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"];
 pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
+pub const UNREAD_REMEDY: &str = "if kube-proxy or an earlier kube-splice left them, they may steer Services' traffic: \
+    install the iptables programs and restart kube-splice, which removes them";
+/// With no Service at all, our 24 chains and the jumps between them take more entries of a legacy nat table.
+const FEWEST_ENTRIES: u32 = 64;
 
 pub fn is_kube_proxys(chain: &str) -> bool {
     KUBE_PROXY_CHAINS.contains(&chain) || KUBE_PROXY_PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
@@ -63,6 +69,30 @@ pub fn stacks_with(of_interest: impl Fn(&str) -> bool) -> Vec<Xtables> {
         flavours.into_iter().flatten().map(move |flavour| Xtables { flavour, family })
     };
     Family::ALL.into_iter().flat_map(of_family).collect()
+}
+
+/// A stack's chains, and the programs that read them. `None` if there is no program, and no rule that could steer.
+pub fn read(tool: Xtables) -> Result<Option<(Xtables, Chains)>, Error> {
+    let steers = |nat: &Outline| nat.has_rules(NF_INET_PRE_ROUTING) || nat.has_rules(NF_INET_LOCAL_OUT);
+    match tool.save_or_plain(None) {
+        Ok((tool, saved)) => Ok(Some((tool, saved.chains))),
+        // The legacy tables are often loaded and empty, or hold only a firewall.
+        Err(Error::Missing(_)) if tool.flavour == Flavour::Legacy => match Outline::of(tool.family, "nat") {
+            Some(nat) if steers(&nat) => Err(Error::Unread(tool.program())),
+            _ => Ok(None),
+        },
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether the legacy tables have the shape that the `iptables` way gives them. Other users of nat, such as Docker
+/// and kube-proxy, put nothing into mangle's INPUT; we do, unless the kernel can't mark.
+fn looks_like_ours(family: Family) -> bool {
+    let targets = std::fs::read_to_string(family.pick("/proc/net/ip_tables_targets", "/proc/net/ip6_tables_targets"));
+    let can_mark = targets.unwrap_or_default().lines().any(|target| target == "MARK");
+    let input = Outline::of(family, if can_mark { "mangle" } else { "filter" });
+    Outline::of(family, "nat").is_some_and(|nat| nat.entries() >= FEWEST_ENTRIES)
+        && input.is_some_and(|table| table.has_rules(NF_INET_LOCAL_IN))
 }
 
 /// Returns whether there was one.
@@ -129,10 +159,13 @@ pub fn take_over(ours: &Capabilities) {
         report("an earlier kube-splice", remove_firewall_rules().map(|()| false));
     }
     for tool in stacks_with(|chain| is_kube_proxys(chain) || chain.starts_with(OUR_PREFIX)) {
-        let (tool, found) = match tool.save_or_plain(None) {
-            Ok((tool, saved)) => (tool, saved.chains),
-            // The legacy tables are often loaded and empty, and without the programs we can't tell.
-            Err(Error::Missing(_)) if tool.flavour == Flavour::Legacy => continue,
+        let (tool, found) = match read(tool) {
+            Ok(Some(found)) => found,
+            Ok(None) => continue,
+            Err(error @ Error::Unread(_)) => {
+                tracing::warn!("{error}; {UNREAD_REMEDY}");
+                continue;
+            }
             Err(error) => {
                 report("kube-proxy", Err(error));
                 continue;
@@ -164,14 +197,19 @@ pub fn cleanup() -> Result<(), Error> {
     }
     results.push(remove_firewall_rules());
     for tool in stacks_with(|chain| chain.starts_with(OUR_PREFIX)) {
-        results.push(match tool.save_or_plain(None) {
-            Ok((tool, saved)) => {
-                captures.extend(iptables::captures_in(tool.family, &saved.chains));
+        results.push(match read(tool) {
+            Ok(Some((tool, found))) => {
+                captures.extend(iptables::captures_in(tool.family, &found));
                 let mut script = Script::default();
-                script.remove(&saved.chains, |_, chain| chain.starts_with(OUR_PREFIX));
+                script.remove(&found, |_, chain| chain.starts_with(OUR_PREFIX));
                 tool.restore(&script)
             }
-            Err(Error::Missing(_)) if tool.flavour == Flavour::Legacy => Ok(()),
+            Ok(None) => Ok(()),
+            Err(error @ Error::Unread(_)) if looks_like_ours(tool.family) => Err(Error::NotCleaned(error.into())),
+            Err(error @ Error::Unread(_)) => {
+                tracing::warn!("{error}; they don't look like ours, but to be sure install it and run --cleanup again");
+                Ok(())
+            }
             Err(error) => Err(error),
         });
     }

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::os::fd::AsFd;
 
 use super::{Error, program};
-use crate::model::Family;
+use crate::model::{Family, Protocol};
+use crate::sys;
 
 pub const OUR_PREFIX: &str = "KUBE-SPLICE-";
 
@@ -67,9 +69,17 @@ impl Xtables {
     pub fn save_or_plain(self, table: Option<&str>) -> Result<(Self, Saved), Error> {
         let plain = Self { flavour: Flavour::Plain, ..self };
         match self.save(table) {
-            Err(missing @ Error::Missing(_)) => plain.save(table).map(|saved| (plain, saved)).or(Err(missing)),
+            Err(missing @ Error::Missing(_)) if plain.real_flavour() == self.flavour => {
+                plain.save(table).map(|saved| (plain, saved)).or(Err(missing))
+            }
             saved => Ok((self, saved?)),
         }
+    }
+
+    /// Each flavour shows the other's tables as empty. Before 1.8 there is only legacy, and no `--version` here.
+    fn real_flavour(self) -> Flavour {
+        let version = program::run(&format!("{}-save", self.program()), &["--version"], "");
+        if version.is_ok_and(|text| text.contains("nf_tables")) { Flavour::Nft } else { Flavour::Legacy }
     }
 
     pub fn restore(self, script: &Script) -> Result<(), Error> {
@@ -84,6 +94,33 @@ impl Xtables {
 pub fn legacy_tables(family: Family) -> Vec<String> {
     let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
     std::fs::read_to_string(path).unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+/// What the kernel tells of a legacy table without a program: its `struct ipt_getinfo`.
+#[derive(PartialEq)]
+pub struct Outline([u8; 84]);
+
+impl Outline {
+    /// `None` unless the table is loaded.
+    pub fn of(family: Family, table: &str) -> Option<Self> {
+        legacy_tables(family).iter().find(|loaded| *loaded == table)?;
+        sys::legacy_table_size(sys::socket(family, Protocol::Udp).ok()?.as_fd(), family, table).ok().map(Self)
+    }
+
+    /// After the name come the mask of hooks, where each of five starts, where each has its policy, and the count.
+    fn word(&self, index: usize) -> u32 {
+        u32::from_ne_bytes(self.0[32..].as_chunks().0[index])
+    }
+
+    /// Whether the built-in chain at this `NF_INET_` hook has any.
+    pub fn has_rules(&self, hook: i32) -> bool {
+        self.word(0) & 1 << hook != 0 && self.word(1 + hook as usize) != self.word(6 + hook as usize)
+    }
+
+    /// One for each rule and policy, two for each other chain, and one at the end.
+    pub fn entries(&self) -> u32 {
+        self.word(11)
+    }
 }
 
 pub fn parse(text: &str) -> Saved {

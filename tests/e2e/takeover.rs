@@ -274,3 +274,47 @@ fn the_rules_of_our_other_ways_are_removed(c: &Cluster) {
         assert!(c.proxy().way(Way::Auto).command(&["--cleanup"]).0.success());
     }
 }
+
+#[test]
+fn legacy_rules_that_no_program_can_read_are_reported() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    c.proxy().way(Way::IptablesLegacy).start().kill();
+    let plain_nft = ["iptables-save", "iptables-restore"].into_iter();
+    let plain_nft = plain_nft.fold(Programs::none(), |all, name| all.link(name, &name.replace('-', "-nft-")));
+    for programs in [Programs::none(), plain_nft] {
+        let launch = c.proxy().way(Way::Direct).programs(programs);
+        let proxy = launch.start();
+        proxy.await_log(&["WARN", "iptables-legacy-save is not on PATH", "install"]);
+        for command in [&["doctor"][..], &["explain", &web.tcp().address.to_string()]] {
+            let (_, output) = launch.command(command);
+            assert!(output.contains("nat table of iptables-legacy") && !output.contains("no rules here"), "{output}");
+        }
+        proxy.kill();
+        let (status, output) = launch.command(&["--cleanup"]);
+        assert!(!status.success() && output.contains("nat table of iptables-legacy"), "{output}");
+    }
+}
+
+#[test]
+fn a_hosts_own_legacy_rules_fail_nothing_without_a_program() {
+    let c = Cluster::new();
+    let launch = c.proxy().programs(Programs::none().nft());
+    let warnings_after = |rules: &str| {
+        c.node.feed("iptables-legacy-restore --noflush", rules);
+        ["doctor", "--cleanup"].map(|command| {
+            let (status, output) = launch.command(&[command]);
+            assert!(status.success(), "{output}");
+            output.matches("iptables-legacy has rules").count() + output.matches("may block").count()
+        })
+    };
+    assert_eq!(warnings_after("*nat\nCOMMIT\n*mangle\nCOMMIT\n*filter\nCOMMIT\n"), [0, 0]);
+    assert_eq!(warnings_after("*nat\n-A POSTROUTING -s 172.17.0.0/16 -j MASQUERADE\nCOMMIT\n"), [0, 0]);
+    assert_eq!(warnings_after("*filter\n-A INPUT -p tcp --dport 23 -j DROP\nCOMMIT\n"), [1, 0]);
+    let forward = |port| format!("-A PREROUTING -p tcp --dport {port} -j DNAT --to-destination 172.17.0.2\n");
+    let forwards: String = (1..100).map(forward).collect();
+    assert_eq!(
+        warnings_after(&format!("*mangle\n-A OUTPUT -j MARK --set-mark 1\nCOMMIT\n*nat\n{forwards}COMMIT\n")),
+        [2, 1]
+    );
+}

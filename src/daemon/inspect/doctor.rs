@@ -198,8 +198,8 @@ fn shortcoming(capabilities: &Capabilities) -> Option<Finding> {
 }
 
 fn firewall(capabilities: &Capabilities, is_serving: bool) -> Vec<Finding> {
-    let findings = diagnosis::closed_chains(capabilities).into_iter().map(|(chain, command)| {
-        if capabilities.marks_input && !is_serving {
+    let findings = diagnosis::closed_chains(capabilities).into_iter().map(|(chain, command, will_open)| {
+        if will_open && !is_serving {
             return Level::Ok.because(format!("the chain {chain} filters input; the proxy will open it for Services"));
         }
         Level::Warning
@@ -223,7 +223,7 @@ fn rivals(Neighbours { kube_proxy, unread, .. }: &Neighbours, is_serving: bool) 
         });
     }
     findings.extend(diagnosis::ipvs_warning().map(|warning| Level::Warning.because(warning)));
-    findings.extend(unread.iter().map(|cause| Level::Skipped.because(format!("some rules were not read: {cause}"))));
+    findings.extend(unread.iter().map(|cause| Level::Warning.because(cause).remedy(diagnosis::UNREAD_REMEDY)));
     or_fine(findings, "kube-proxy has no rules here")
 }
 
