@@ -75,9 +75,13 @@ impl Share {
         Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into() })
     }
 
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
     /// TCP may take three quarters of what the others leave. UDP may take half, as its flows can be evicted.
     pub fn has_room(&self, protocol: Protocol) -> bool {
-        let (own, free) = (self.used.load(Relaxed), self.budget.free());
+        let (own, free) = (self.used(), self.budget.free());
         free >= files_of(protocol)
             && match protocol {
                 Protocol::Tcp => own < 3 * free,

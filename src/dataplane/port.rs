@@ -31,6 +31,11 @@ impl Port {
         self.share.has_room(self.key.protocol)
     }
 
+    /// The files that its Service holds for this protocol, if it may take no more.
+    pub fn full_share(&self) -> Option<usize> {
+        (!self.has_room()).then(|| self.share.used())
+    }
+
     pub(super) fn pick(
         &self,
         policy: TrafficPolicy,

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Launch, Programs, Service, Way, each_way, eventually};
+use crate::harness::{Cluster, Launch, PATIENCE, Programs, Service, Way, each_way, eventually};
 
 each_way!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
 each_way!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
@@ -168,6 +168,23 @@ fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
         fs::remove_file("/run/broken").unwrap();
         eventually("the rules are back", || launch.command(&["explain", &web.tcp().address.to_string()]).0.success());
     }
+}
+
+#[test]
+fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
+    let c = Cluster::new();
+    let [full, other] = ["full", "other"].map(|name| c.service(name).ipv4_only().to(&[&c.red]).apply());
+    let (proxy, launch) = (c.proxy().max_files(600).start(), c.proxy());
+    let open = |_| c.pod.try_connect(full.tcp(), PATIENCE).and_then(|new| new.greeting().map(|_| new)).ok();
+    let held: Vec<_> = (0..600).map_while(open).collect();
+    says(&launch, &explain(&full), 1, &["its share", "new connections are reset", "LimitNOFILE"]);
+    says(&launch, &explain(&other), 0, &["It works"]);
+    drop(held);
+    proxy.await_metric("kube_splice_active_connections", 0);
+    says(&launch, &explain(&full), 0, &["It works"]);
+
+    let _flows: Vec<_> = (0..300).map(|_| c.pod.flow(full.udp())).inspect(|flow| drop(flow.ask())).collect();
+    says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its share", "oldest"]);
 }
 
 #[test]

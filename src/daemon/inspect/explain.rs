@@ -42,6 +42,7 @@ pub fn begin(target: &Target, node: &str, proxy: &Proxy, world: &World) -> impl 
     let problems_of = |Match { row, .. }: &Match| verdict::Problems {
         faults: services.faults().get(&row.key).cloned().unwrap_or_default(),
         limitations: services.limitations(row),
+        full_share: services.dataplane.port(&row.key).and_then(|port| port.full_share()),
     };
     let problems: Vec<_> = matches.iter().map(problems_of).collect();
     let mut probes = Vec::new();

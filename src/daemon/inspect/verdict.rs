@@ -3,16 +3,22 @@
 use std::mem::discriminant;
 
 use crate::admin::control::report::{Clients, Dial, EndpointReport, Finding, FrontendReport, Level, PortReport, Rule};
-use crate::model::{ObjectName, TrafficPolicy};
+use crate::model::{ObjectName, Protocol, TrafficPolicy};
 
-/// What the proxy has logged about a port.
+/// What the proxy knows to be wrong with a port.
 pub struct Problems {
     /// Each names the first address of a listener that could not be opened.
     pub faults: Vec<String>,
     pub limitations: Vec<String>,
+    /// The files that the Service holds, if it may take no more.
+    pub full_share: Option<usize>,
 }
 
-pub fn of(port: &PortReport, Problems { mut faults, limitations }: Problems, by_address: bool) -> Vec<Finding> {
+pub fn of(
+    port: &PortReport,
+    Problems { mut faults, limitations, full_share }: Problems,
+    by_address: bool,
+) -> Vec<Finding> {
     if port.frontends.is_empty() {
         let cause = limitations.first().map_or("other Services have all of the port's addresses", String::as_str);
         return vec![Level::Fault.because(cause)];
@@ -28,6 +34,7 @@ pub fn of(port: &PortReport, Problems { mut faults, limitations }: Problems, by_
     findings.extend(port.frontends.iter().filter_map(rule));
     findings.extend(port.frontends.iter().filter_map(|frontend| without_endpoints(port, frontend, by_address)));
     findings.dedup();
+    findings.extend(full_share.map(|held| at_its_share(port.protocol, held)));
     findings.extend(failed_dials(port));
     findings
 }
@@ -41,6 +48,22 @@ fn rule(frontend: &FrontendReport) -> Option<Finding> {
         _ => return None,
     };
     Some(finding.remedy("the proxy puts its rules back within seconds; if this lasts, run `kube-splice doctor`"))
+}
+
+fn at_its_share(protocol: Protocol, held: usize) -> Finding {
+    let (level, effect) = match (protocol, held) {
+        (Protocol::Tcp, _) => (Level::Fault, "new connections are reset"),
+        (Protocol::Udp, 0) => (Level::Fault, "new flows are dropped"),
+        (Protocol::Udp, _) => (Level::Warning, "each new flow ends one of its oldest"),
+    };
+    let cause = match held {
+        0 => "the proxy has no files to spare".into(),
+        _ => format!("the Service holds {held} files for {protocol}, which is all of its share"),
+    };
+    level.because(format!("{cause}, so {effect}")).remedy(
+        "look in `kube-splice top` for clients that leave too many open, or raise LimitNOFILE of the proxy's or the \
+         container runtime's unit",
+    )
 }
 
 fn used(port: &PortReport, policy: TrafficPolicy) -> impl Iterator<Item = &EndpointReport> {
