@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+pub use super::firewall::overruled;
 use super::firewall::{self, Obstacle};
 use super::leftovers::{self, KUBE_PROXY_TABLE, is_kube_proxys, stacks_with};
 pub use super::leftovers::{UNREAD_REMEDY, ipvs_warning};

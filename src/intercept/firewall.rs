@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::xtables::{Flavour, Jump, Outline, Script, Xtables, legacy_tables};
+use super::xtables::{Flavour, Jump, OUR_PREFIX, Outline, Script, Xtables, blocks, legacy_tables, target_of};
 use super::{Capabilities, Error, nftables::TABLE, program};
 use crate::model::mark::DELIVER;
 use crate::model::{Family, Way};
@@ -144,6 +144,33 @@ fn in_nftables(families: &[Family]) -> io::Result<Vec<Obstacle>> {
         }
     }
     Ok(found)
+}
+
+/// The names of the host's input chains in which a rule that drops or rejects stands before ours.
+pub fn overruled(families: &[Family]) -> Vec<String> {
+    let is_ours = |target: Option<&str>| target.is_some_and(|chain| chain.starts_with(OUR_PREFIX));
+    let in_legacy = |&family: &Family| {
+        Outline::of(family, JUMP.table)?;
+        let (tool, saved) = Xtables { flavour: Flavour::Legacy, family }.save_or_plain(Some(JUMP.table)).ok()?;
+        let rules = saved.chains.get(&(JUMP.table.into(), JUMP.from.into()))?;
+        let ours = rules.iter().position(|rule| is_ours(target_of(rule)))?;
+        rules[..ours].iter().any(|rule| blocks(rule)).then_some(Obstacle::Iptables { tool, has_jump: true })
+    };
+    let mut found: Vec<_> = families.iter().filter_map(in_legacy).collect();
+    if let Ok(mut netlink) = Netlink::netfilter() {
+        let chains = nftables::chains(&mut netlink).unwrap_or_default();
+        found.extend(chains.into_iter().filter(|chain| chain.filters_input).filter_map(|chain| {
+            let rules = nftables::rules(&mut netlink, &chain.table, Some(&chain.name)).ok()?;
+            let ours = rules.iter().position(|rule| rule.comment == COMMENT || is_ours(rule.jumps_to.as_deref()))?;
+            rules[..ours].iter().any(|rule| rule.blocks).then_some(match chain.table.family {
+                Some(family) if chain.table.name == JUMP.table && rules[ours].jumps_to.is_some() => {
+                    Obstacle::Iptables { tool: Xtables { flavour: Flavour::Nft, family }, has_jump: true }
+                }
+                _ => Obstacle::Native(chain),
+            })
+        }));
+    }
+    found.iter().map(Obstacle::name).collect()
 }
 
 #[derive(Default)]

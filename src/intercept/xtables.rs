@@ -146,6 +146,12 @@ pub fn target_of(rule: &str) -> Option<&str> {
     words.next().filter(|_| matches!(words.next(), Some("-j" | "-g")))
 }
 
+/// Whether a rule drops or rejects what it matches.
+pub fn blocks(rule: &str) -> bool {
+    let after_comment = rule.rsplit('"').next().unwrap_or(rule);
+    matches!(after_comment.split(' ').skip_while(|word| *word != "-j").nth(1), Some("DROP" | "REJECT"))
+}
+
 /// The chain `from`, and all to which jumps lead from it.
 pub fn reached(found: &Chains, table: &str, from: &str) -> Chains {
     let (mut reached, mut next) = (Chains::new(), vec![from]);

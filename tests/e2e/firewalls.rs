@@ -141,6 +141,35 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
 }
 
 #[test]
+fn a_rule_that_blocks_above_ours_is_a_warning() {
+    let c = Cluster::new();
+    c.node.nft(PLAIN);
+    ["legacy", "nft"].iter().for_each(|flavour| load_ufw(&c, flavour));
+    let web = c.service("web").to(&[&c.red]).apply();
+    let launch = c.proxy().way(Way::Auto);
+    let _proxy = launch.start();
+    let assert_warns = |chain: Option<&str>| {
+        for command in [&["doctor"][..], &["explain", &web.tcp().address.to_string()]] {
+            let (status, output) = launch.command(command);
+            let warnings: Vec<_> = output.lines().filter(|line| line.contains("before our rule")).collect();
+            assert!(status.success() && warnings.len() == chain.iter().len(), "{output}");
+            assert!(chain.is_none_or(|chain| warnings[0].contains(chain)), "{output}");
+        }
+    };
+    for tool in ["iptables-legacy", "iptables-nft"] {
+        c.node.sh(&format!("{tool} -I INPUT -p tcp --dport 22 -m comment --comment 'not -j DROP' -j ACCEPT"));
+        assert_warns(None);
+        for verdict in ["DROP", "REJECT"] {
+            c.node.sh(&format!("{tool} -I INPUT -i cni0 -m conntrack --ctstate NEW -j {verdict}"));
+            assert_warns(Some(&format!("INPUT of {tool}")));
+            c.node.sh(&format!("{tool} -D INPUT 1"));
+        }
+    }
+    c.node.nft("insert rule inet filter input iifname cni0 ct state new reject");
+    assert_warns(Some("inet filter input"));
+}
+
+#[test]
 fn direct_cannot_open_a_firewall_and_names_it() {
     let c = Cluster::using(Way::Direct);
     c.node.nft(PLAIN);

@@ -206,7 +206,12 @@ fn firewall(capabilities: &Capabilities, is_serving: bool) -> Vec<Finding> {
             .because(format!("the host's chain {chain} may block Services, and the proxy can't open it"))
             .remedy(format!("if it does, run {command}"))
     });
-    or_fine(findings.collect(), "no input chain of the host is in the way")
+    let overruled = diagnosis::overruled(&capabilities.families).into_iter().map(|chain| {
+        Level::Warning
+            .because(format!("the host's chain {chain} drops or rejects before our rule, and may block Services"))
+            .remedy("unless that is meant, move the host's rule below ours, which accepts only Services' traffic")
+    });
+    or_fine(findings.chain(overruled).collect(), "no input chain of the host is in the way")
 }
 
 fn rivals(Neighbours { kube_proxy, unread, .. }: &Neighbours, is_serving: bool) -> Vec<Finding> {

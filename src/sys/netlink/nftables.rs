@@ -53,6 +53,8 @@ pub struct Rule {
     pub handle: u64,
     pub comment: String,
     pub jumps_to: Option<String>,
+    /// It drops or rejects what it matches.
+    pub blocks: bool,
 }
 
 /// Goes up by one with every transaction on any table.
@@ -100,12 +102,17 @@ pub fn rules(netlink: &mut Netlink, table: &Table, chain: Option<&str>) -> io::R
     let parse = |body: &[u8]| {
         // User data is a list of type, length and value; type 0 is the comment, which `nft` writes first.
         let comment = find(body, HEADER, &[7]).filter(|data| data.first() == Some(&0)).and_then(|data| data.get(2..));
-        let mut expressions =
-            attributes(find(body, HEADER, &[4]).unwrap_or_default()).map(|(_, expression)| expression);
-        let verdict =
-            expressions.find(|expression| find(expression, 0, &[1]).is_some_and(|name| text(name) == "immediate"));
+        let named = |kind: &'static str| {
+            let expressions = attributes(find(body, HEADER, &[4]).unwrap_or_default()).map(|(_, found)| found);
+            expressions.filter(move |expression| find(expression, 0, &[1]).is_some_and(|name| text(name) == kind))
+        };
+        let verdict = |part| named("immediate").find_map(|immediate| find(immediate, 0, &[2, 2, 2, part]));
         Some(Rule {
-            jumps_to: verdict.and_then(|verdict| find(verdict, 0, &[2, 2, 2, 2])).map(text),
+            jumps_to: verdict(2).map(text),
+            // iptables-nft rejects through the legacy target.
+            blocks: verdict(1).and_then(network_u32) == Some(libc::NF_DROP as u32)
+                || named("reject").next().is_some()
+                || named("target").any(|target| find(target, 0, &[2, 1]).is_some_and(|name| text(name) == "REJECT")),
             chain: text(find(body, HEADER, &[2])?),
             handle: u64::from_be_bytes(*find(body, HEADER, &[3])?.first_chunk()?),
             comment: comment.map(text).unwrap_or_default(),
