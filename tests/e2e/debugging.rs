@@ -71,6 +71,15 @@ fn what_is_not_a_service_is_named_for_what_it_is() {
 }
 
 #[test]
+fn a_port_that_was_skipped_has_its_reason() {
+    let c = Cluster::new();
+    let ports = json!([{"name": "sctp", "protocol": "SCTP", "port": 80}, {"name": "tcp", "port": 81}]);
+    let mixed = c.service("mixed").spec(json!({"ports": ports})).apply();
+    let _proxy = c.start();
+    says(&c.proxy(), &explain(&mixed), 1, &["no TCP or UDP port 80", "SCTP"]);
+}
+
+#[test]
 fn each_unused_endpoint_has_its_reason() {
     let c = Cluster::new();
     let hinted = |zone| json!({"hints": {"forZones": [{"name": zone}]}});

@@ -31,8 +31,11 @@ pub fn begin(target: &Target, node: &str, proxy: &Proxy, world: &World) -> impl 
         Err(finding) => (Vec::new(), vec![finding]),
     };
     let mut names: BTreeSet<_> = matches.iter().map(|found| &found.row.key.service).collect();
-    if let Target::Service(name) = target {
-        names.insert(name);
+    match target {
+        Target::Service(name) => names.extend([name]),
+        // The port may be one that was skipped.
+        Target::Address(address) if matches.is_empty() => names.extend(lookup::services_at(address.ip(), &world.table)),
+        Target::Address(_) => {}
     }
     let notices: BTreeSet<_> = names.into_iter().flat_map(|name| world.table.notices_of(name)).collect();
     findings.extend(notices.into_iter().map(|notice| Level::Warning.because(notice)));

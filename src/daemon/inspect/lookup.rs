@@ -1,11 +1,11 @@
 //! Which Service ports a target of `explain` means, or why there is none.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::admin::control::report::{Finding, Level, Target};
-use crate::model::{Family, Frontend, FrontendKind, Host, ServicePort, any_contains};
+use crate::model::{Family, Frontend, FrontendKind, Host, ObjectName, ServicePort, any_contains};
 use crate::routing::Table;
 
 pub struct Match {
@@ -36,6 +36,12 @@ fn frontends(table: &Table) -> impl Iterator<Item = (&Arc<ServicePort>, &Fronten
     table.ports().flat_map(|row| row.frontends.iter().map(move |frontend| (row, frontend)))
 }
 
+/// The Services that have this IP on some port.
+pub fn services_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = &ObjectName> {
+    let same_ip = frontends(table).filter(move |(_, f)| f.address.ip() == ip && f.kind != FrontendKind::NodePort);
+    same_ip.map(|(row, _)| &row.key.service)
+}
+
 /// Rows hold only the frontends that they have won, so a contested address finds its winner.
 fn at_address(address: SocketAddr, table: &Table, host: &Host) -> Result<Vec<Match>, Finding> {
     let (ip, port) = (address.ip(), address.port());
@@ -62,7 +68,7 @@ fn unknown_port(address: SocketAddr, table: &Table) -> Option<Finding> {
     let ports: BTreeSet<_> = same_ip.iter().map(|(row, _)| (row.port, row.key.protocol)).collect();
     let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
     let (ip, kind, service) = (address.ip(), frontend.kind, &row.key.service);
-    let message = format!("{ip} is the {kind} of Service {service}, but has no port {}", address.port());
+    let message = format!("{ip} is the {kind} of Service {service}, but has no TCP or UDP port {}", address.port());
     Some(Level::Fault.because(message).remedy(format!("use {}, or add the port to the Service", ports.join(" or "))))
 }
 
@@ -87,11 +93,11 @@ fn unknown_address(address: SocketAddr, table: &Table, host: &Host) -> Finding {
             .remedy(format!("run `kube-splice explain {service}`"));
     }
     let message = match host.owns(address.ip()) || address.ip().is_unspecified() {
-        true => format!("no Service has the node port {}", address.port()),
-        false => format!("no Service has the address {}", address.ip()),
+        true => format!("no Service has the node port {} in TCP or UDP", address.port()),
+        false => format!("no Service has the address {} with a TCP or UDP port", address.ip()),
     };
     Level::Fault.because(message).remedy(
-        "look it up with `kubectl get service -A`; if it is there, `kube-splice doctor` says whether the proxy \
-         is up to date",
+        "look it up with `kubectl get service -A`; if it is there, `kube-splice explain NAMESPACE/NAME` says \
+         what was skipped, and `kube-splice doctor` whether the proxy is up to date",
     )
 }
