@@ -15,8 +15,7 @@ use crate::dataplane::Probe;
 use crate::model::Protocol;
 
 /// Longer than the three seconds after which the kernel gives up on a neighbour and says "no route to host".
-const TCP_PATIENCE: Duration = Duration::from_secs(4);
-const UDP_PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(4);
 /// No dial begins later than this.
 const LAST_START: Duration = Duration::from_secs(7);
 
@@ -41,8 +40,8 @@ async fn one(probe: Probe) -> Dial {
     let started = Instant::now();
     let result = match (socket, probe.protocol()) {
         (Err(error), _) => Ok(Err(error)),
-        (Ok(socket), Protocol::Tcp) => timeout(TCP_PATIENCE, established(socket)).await.or(Err(Dial::Timeout)),
-        (Ok(socket), Protocol::Udp) => timeout(UDP_PATIENCE, answered(socket)).await.or(Err(Dial::Silent)),
+        (Ok(socket), Protocol::Tcp) => timeout(PATIENCE, established(socket)).await.or(Err(Dial::Timeout)),
+        (Ok(socket), Protocol::Udp) => timeout(PATIENCE, answered(socket)).await.or(Err(Dial::Silent)),
     };
     match result {
         Err(silence) => silence,
