@@ -1,6 +1,8 @@
 //! Lists and watches Services, EndpointSlices and our Node, with nothing but kube-proxy's rights.
 
+mod access;
 mod client;
+mod url;
 
 use std::marker::PhantomData;
 use std::path::PathBuf;

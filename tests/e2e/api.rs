@@ -136,7 +136,7 @@ fn a_rotated_token_is_picked_up() {
     let web = c.service("web").to(&[&c.red]).apply();
     let _proxy = c.start();
 
-    c.set_token(&second);
+    c.set_token(&format!("{second}\n"));
     c.api().call(&format!("DELETE {accounts}/first"), &Value::Null);
     eventually("the first token is void", || c.api().call_as(&first, "GET /api", &Value::Null).status == 401);
     c.api_link().cut();

@@ -18,6 +18,7 @@ mod frontends;
 mod handover;
 mod handover_faults;
 mod kernels;
+mod kubeconfig;
 mod monitoring;
 mod overload;
 mod repair;

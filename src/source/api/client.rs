@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Bytes;
 use kube::client::Body;
-use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use tokio::time::{timeout, timeout_at};
 
+use super::access::{self, Token};
 use crate::stats;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
@@ -23,8 +23,8 @@ pub enum Error {
     Kubeconfig { path: PathBuf, cause: String },
     #[error("not in a pod ({0}); give --kubeconfig, or --manifests to run without a cluster")]
     NotInCluster(String),
-    #[error("--master {0:?} is not a URL; write it as https://HOST:PORT")]
-    Master(String),
+    #[error("cannot set up the API client: {0}")]
+    Setup(String),
     #[error("{0}")]
     Transport(String),
     #[error("the API server has gone silent")]
@@ -48,7 +48,7 @@ fn remedy(code: u16) -> &'static str {
 }
 
 /// The innermost cause is the one that says what went wrong.
-fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+pub(super) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
     let root = std::iter::successors(error.source(), |error| error.source()).last().map(ToString::to_string);
     text.extend(root.filter(|root| !text.contains(root.as_str())).map(|root| format!(": {root}")));
@@ -60,31 +60,22 @@ pub struct Client {
     kubeconfig: Option<PathBuf>,
     master: Option<String>,
     inner: kube::Client,
+    token: Option<Token>,
+    /// The host and any proxy, for errors.
+    route: String,
     pub host: String,
 }
 
 impl Client {
     pub async fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
-        let url = master.as_ref().map(|master| {
-            let url = if master.contains("://") { master.clone() } else { format!("https://{master}") };
-            url.parse::<hyper::Uri>().map_err(|_| Error::Master(master.clone()))
-        });
-        let url = url.transpose()?;
-        let mut config = match (&kubeconfig, &url) {
-            (Some(path), _) => {
-                let failed = |error| Error::Kubeconfig { path: path.clone(), cause: describe(&error) };
-                let file = Kubeconfig::read_from(path).map_err(failed)?;
-                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await.map_err(failed)?
-            }
-            (None, Some(url)) => Config::incluster().unwrap_or_else(|_| Config::new(url.clone())),
-            (None, None) => Config::incluster().map_err(|error| Error::NotInCluster(describe(&error)))?,
-        };
-        config.cluster_url = url.unwrap_or(config.cluster_url);
-        (config.connect_timeout, config.default_retry) = (Some(Duration::from_secs(5)), false);
+        let (config, token) = access::config(kubeconfig.as_deref(), master.as_deref())?;
         let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
-        let inner = kube::Client::try_from(config)
-            .map_err(|error| Error::Transport(format!("cannot set up the API client: {}", describe(&error))))?;
-        Ok(Self { kubeconfig, master, inner, host })
+        let route = match config.proxy_url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next()) {
+            Some(proxy) => format!("{host} through the proxy {proxy}"),
+            None => host.clone(),
+        };
+        let inner = kube::Client::try_from(config).map_err(|error| Error::Setup(describe(&error)))?;
+        Ok(Self { kubeconfig, master, inner, token, route, host })
     }
 
     /// Reads the credentials again, as they may have been rotated, and drops connections that may be dead.
@@ -98,9 +89,9 @@ impl Client {
         let (started, mut request) = (Instant::now(), request.map(Body::from));
         let agent = hyper::header::HeaderValue::from_static(concat!("kube-splice/", env!("CARGO_PKG_VERSION")));
         request.headers_mut().insert(hyper::header::USER_AGENT, agent);
+        request.headers_mut().extend(self.token.as_ref().map(|token| (hyper::header::AUTHORIZATION, token.header())));
         let response = timeout(ANSWER_WITHIN, self.inner.send(request)).await.or(Err(Error::Silent));
-        let response = response
-            .and_then(|sent| sent.map_err(|error| Error::Transport(format!("{}: {}", self.host, describe(&error)))));
+        let response = response.and_then(|sent| sent.map_err(|error| self.failure(&error)));
         stats::node::api_request(&self.host, response.as_ref().ok().map(|r| r.status().as_u16()), started.elapsed());
         let (head, body) = response?.into_parts();
         match head.status.as_u16() {
@@ -117,6 +108,16 @@ impl Client {
                 Err(Error::Status { code, message: message.replace(char::is_control, " ") })
             }
         }
+    }
+
+    fn failure(&self, error: &kube::Error) -> Error {
+        let mut text = format!("{}: {}", self.route, describe(error));
+        // Go also trusts a server whose own certificate is in the bundle; rustls wants its issuer.
+        if text.contains("UnknownIssuer") || text.contains("CaUsedAsEndEntity") {
+            text +=
+                "; certificate-authority must hold the CA that signed the server's certificate, not that certificate";
+        }
+        Error::Transport(text)
     }
 
     pub async fn fetch(&self, request: hyper::Request<Vec<u8>>) -> Result<Bytes, Error> {
