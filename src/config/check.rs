@@ -30,10 +30,10 @@ pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), 
         cluster_cidrs: cluster_cidrs(v)?,
         pod_detection: pod_detection(v)?,
         sync_period: sync_period(v, kernel_mode)?,
-        udp_idle_timeout: udp_idle_timeout(v),
+        udp_idle_timeout: udp_idle_timeout(v)?,
         proxy_ports: proxy_ports(v)?,
         oom_score_adj: v.number("oomScoreAdj"),
-        conntrack: conntrack(v),
+        conntrack: conntrack(v)?,
         logging: logging(v)?,
         intercept: Intercept::Auto,
         workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST_DEFAULT_WORKERS)),
@@ -75,9 +75,20 @@ fn bind_address(values: &Values) -> Result<IpAddr, Error> {
     }
 }
 
+/// kube-proxy takes leading zeros in an address, and reads `010` as ten.
+fn unpadded(text: &str) -> String {
+    let parts = text.split_inclusive(['.', ':', '/']).map(|mut part| {
+        while let [b'0', b'0'..=b'9', ..] = part.as_bytes() {
+            part = &part[1..];
+        }
+        part
+    });
+    parts.collect()
+}
+
 fn parse_ip(text: &str) -> Option<IpAddr> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    bare.parse().ok().map(|ip: IpAddr| ip.to_canonical())
+    unpadded(bare).parse().ok().map(|ip: IpAddr| ip.to_canonical())
 }
 
 /// Port 0 turns a server off. That is the only way for a file to say so, as an empty field is the default.
@@ -86,9 +97,9 @@ fn server(values: &mut Values, key: &str, port_flag: &str, default: SocketAddr) 
     let mut address = match values.text(key) {
         _ if values.origin(key) == Origin::Default => SocketAddr::new(default.ip(), port),
         "" => SocketAddr::new(default.ip(), 0),
-        text => parse_ip(text).map(|ip| SocketAddr::new(ip, port)).or_else(|| text.parse().ok()).ok_or_else(|| {
-            values.invalid(key, format!("expected an IP address, or one with a port such as {default}"))
-        })?,
+        text => parse_ip(text).map(|ip| SocketAddr::new(ip, port)).or_else(|| unpadded(text).parse().ok()).ok_or_else(
+            || values.invalid(key, format!("expected an IP address, or one with a port such as {default}")),
+        )?,
     };
     if port == 0 {
         address.set_port(0);
@@ -98,7 +109,7 @@ fn server(values: &mut Values, key: &str, port_flag: &str, default: SocketAddr) 
 }
 
 fn cidrs<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Vec<IpNet>> {
-    texts.into_iter().map(|text| text.trim().parse().ok().map(|net: IpNet| net.trunc())).collect()
+    texts.into_iter().map(|text| unpadded(text.trim()).parse().ok().map(|net: IpNet| net.trunc())).collect()
 }
 
 fn node_port_addresses(values: &mut Values, kernel_mode: Option<&str>) -> Result<NodePortAddresses, Error> {
@@ -128,22 +139,22 @@ fn cluster_cidrs(values: &Values) -> Result<Vec<IpNet>, Error> {
 
 fn pod_detection(values: &Values) -> Result<PodDetection, Error> {
     let mode = values.text("detectLocalMode");
-    let interface = |key, longest| {
+    let interface = |key, longest, marks: &str| {
         let name = values.text(key);
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
         if plain && (1..=longest).contains(&name.len()) {
             Ok(name.to_owned())
         } else {
-            Err(values.invalid(key, format!("{mode} needs 1 to {longest} letters, digits, `_`, `.` or `-` here")))
+            Err(values.invalid(key, format!("{mode} needs 1 to {longest} letters, digits or any of `{marks}` here")))
         }
     };
     match mode {
         "" | "ClusterCIDR" => Ok(PodDetection::ClusterCidr),
         "NodeCIDR" => Ok(PodDetection::NodeCidr),
-        "BridgeInterface" => interface("detectLocal.bridgeInterface", 15).map(PodDetection::BridgeInterface),
-        // One less, to leave room for the wildcard.
+        "BridgeInterface" => interface("detectLocal.bridgeInterface", 15, "_.-").map(PodDetection::BridgeInterface),
+        // One less, to leave room for the wildcard. With that after it, iptables takes a `+` literally too.
         "InterfaceNamePrefix" => {
-            interface("detectLocal.interfaceNamePrefix", 14).map(PodDetection::InterfaceNamePrefix)
+            interface("detectLocal.interfaceNamePrefix", 14, "_.-+").map(PodDetection::InterfaceNamePrefix)
         }
         _ => {
             Err(values
@@ -162,15 +173,15 @@ fn sync_period(values: &mut Values, kernel_mode: Option<&str>) -> Result<std::ti
         mode => mode.unwrap_or("iptables"),
     };
     let (key, min_key) = (format!("{section}.syncPeriod"), format!("{section}.minSyncPeriod"));
-    if values.duration(&min_key) > values.duration(&key) {
+    if values.duration(&min_key)? > values.duration(&key)? {
         return Err(values.invalid(&min_key, format!("expected at most the sync period, {}", values.text(&key))));
     }
-    Ok(values.duration(&key))
+    values.duration(&key)
 }
 
 /// kube-proxy wrote its default of `250ms` into every generated file, and lost slow DNS answers by it.
 /// So in a file that spelling is nobody's choice, and any other spelling is.
-fn udp_idle_timeout(values: &mut Values) -> std::time::Duration {
+fn udp_idle_timeout(values: &mut Values) -> Result<std::time::Duration, Error> {
     const KEY: &str = "udpIdleTimeout";
     if values.text(KEY) == "250ms" {
         values.settle(KEY, if values.origin(KEY) == Origin::File { "30s" } else { "0.25s" });
@@ -195,16 +206,16 @@ fn proxy_ports(values: &Values) -> Result<Option<RangeInclusive<u16>>, Error> {
     }
 }
 
-fn conntrack(values: &Values) -> Conntrack {
-    Conntrack {
+fn conntrack(values: &Values) -> Result<Conntrack, Error> {
+    Ok(Conntrack {
         max_per_core: values.number("conntrack.maxPerCore").unwrap_or_default(),
         min: values.number("conntrack.min").unwrap_or_default(),
-        tcp_established_timeout: values.duration("conntrack.tcpEstablishedTimeout"),
-        tcp_close_wait_timeout: values.duration("conntrack.tcpCloseWaitTimeout"),
-        udp_timeout: values.duration("conntrack.udpTimeout"),
-        udp_stream_timeout: values.duration("conntrack.udpStreamTimeout"),
+        tcp_established_timeout: values.duration("conntrack.tcpEstablishedTimeout")?,
+        tcp_close_wait_timeout: values.duration("conntrack.tcpCloseWaitTimeout")?,
+        udp_timeout: values.duration("conntrack.udpTimeout")?,
+        udp_stream_timeout: values.duration("conntrack.udpStreamTimeout")?,
         tcp_be_liberal: values.is_true("conntrack.tcpBeLiberal"),
-    }
+    })
 }
 
 fn logging(values: &Values) -> Result<Logging, Error> {

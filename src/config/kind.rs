@@ -55,6 +55,10 @@ impl Kind {
             Self::Bool | Self::Int(..) | Self::Float if value.is_string() => {
                 Err(format!("{}, without quotes", self.expected()))
             }
+            // Kubernetes turns YAML into JSON first, and `10.0` into `10` with it.
+            Self::Int(..) if value.is_f64() && value.as_f64().is_some_and(|n| n.fract() == 0.0) => {
+                self.read_field(value.as_f64().map(|n| n as i64).into())
+            }
             _ => self.check(&value).map(|()| Some(value)),
         }
     }
@@ -65,7 +69,9 @@ impl Kind {
             (Self::Text, Value::String(_)) | (Self::Unchecked, _) => true,
             (Self::Int(min, max), _) => value.as_i64().is_some_and(|n| (min.into()..=max.into()).contains(&n)),
             (Self::Duration | Self::Period, Value::String(text)) => {
-                !parse_duration(text).map_err(|error| error.to_string())?.is_zero() || self == Self::Duration
+                // A negative one is refused only where it has an effect, by `Values::duration`.
+                let size = text.strip_prefix('-').map_or(text.clone(), |size| format!("+{size}"));
+                !parse_duration(&size).map_err(|error| error.to_string())?.is_zero() || self == Self::Duration
             }
             (Self::List, Value::Array(items)) => items.iter().all(Value::is_string),
             (Self::Gates, Value::Object(gates)) => gates.values().all(Value::is_boolean),

@@ -124,9 +124,25 @@ fn reads_port_ranges_cidrs_and_interfaces() {
         assert_eq!(settings(&format!("portRange: '{text}'")).proxy_ports, ports, "{text}");
     }
     assert_eq!(settings("clusterCIDR: fd00::/56, 10.0.0.0/8").cluster_cidrs.len(), 2);
-    let detection = settings("detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: cali}");
-    assert_eq!(detection.pod_detection, PodDetection::InterfaceNamePrefix("cali".into()));
+    for prefix in ["cali", "cali+"] {
+        let fields = format!("detectLocalMode: InterfaceNamePrefix\ndetectLocal: {{interfaceNamePrefix: {prefix}}}");
+        assert_eq!(settings(&fields).pod_detection, PodDetection::InterfaceNamePrefix(prefix.into()));
+    }
     assert_eq!(settings("hostnameOverride: ' Node-1 '").node_name, "node-1");
+}
+
+#[test]
+fn takes_the_odd_spellings_that_kube_proxy_takes() {
+    for (odd, plain) in [
+        ("clientConnection: {burst: 10.0}\noomScoreAdj: -5.0", "oomScoreAdj: -5"),
+        ("ipvs: {syncPeriod: -1s, minSyncPeriod: -1s, tcpTimeout: -1s}", ""),
+        ("clusterCIDR: 010.244.00.0/016,fd00:0010::/64", "clusterCIDR: 10.244.0.0/16,fd00:10::/64"),
+        ("nodePortAddresses: [192.168.001.0/24]", "nodePortAddresses: [192.168.1.0/24]"),
+        ("bindAddress: 010.0.0.01", "bindAddress: 10.0.0.1"),
+        ("metricsBindAddress: 127.0.0.01:80", "metricsBindAddress: 127.0.0.1:80"),
+    ] {
+        assert_eq!(behaviour(settings(odd)), behaviour(settings(plain)), "{odd}");
+    }
 }
 
 #[test]
@@ -149,12 +165,19 @@ fn errors_name_the_field() {
         ("conntrack: {min: -1}", "conntrack.min"),
         ("iptables: {syncPeriod: 30}", "iptables.syncPeriod"),
         ("iptables: {syncPeriod: -1s}", "iptables.syncPeriod"),
+        ("iptables: {minSyncPeriod: -1s}", "iptables.minSyncPeriod"),
+        ("conntrack: {udpTimeout: -1s}", "conntrack.udpTimeout"),
+        ("udpIdleTimeout: -1s", "udpIdleTimeout"),
+        ("ipvs: {tcpTimeout: --1s}", "ipvs.tcpTimeout"),
+        ("clientConnection: {burst: 10.5}", "clientConnection.burst"),
+        ("clientConnection: {burst: 1.0e+30}", "clientConnection.burst"),
         ("iptables: {minSyncPeriod: 31s}", "iptables.minSyncPeriod"),
         ("featureGates: {A: 1}", "featureGates"),
         ("logging: {format: xml}", "logging.format"),
         ("detectLocalMode: Guess", "detectLocalMode"),
         ("detectLocalMode: InterfaceNamePrefix", "detectLocal.interfaceNamePrefix"),
         (&bridge("a\" accept"), "detectLocal.bridgeInterface"),
+        (&bridge("br+"), "detectLocal.bridgeInterface"),
         (&bridge("0123456789abcdef"), "detectLocal.bridgeInterface"),
     ] {
         let error = from_fields(fields).unwrap_err().to_string();

@@ -92,8 +92,11 @@ impl Values {
         self.get(key).as_i64()?.try_into().ok()
     }
 
-    pub fn duration(&self, key: &str) -> Duration {
-        parse_duration(self.text(key)).unwrap_or_default()
+    pub fn duration(&self, key: &str) -> Result<Duration, Error> {
+        match self.text(key) {
+            "" => Ok(Duration::ZERO),
+            text => parse_duration(text).map_err(|error| self.invalid(key, error.to_string())),
+        }
     }
 
     pub fn invalid(&self, key: &str, problem: impl Into<String>) -> Error {
