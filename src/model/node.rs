@@ -43,7 +43,7 @@ pub enum PodDetection {
     NodeCidr,
     /// Holds only ASCII letters, digits and `_.-`, at most 15 of them: it goes into rules.
     BridgeInterface(String),
-    /// Likewise, at most 14.
+    /// Likewise, at most 14, and a literal `+` too.
     InterfaceNamePrefix(String),
 }
 
