@@ -232,7 +232,12 @@ fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, mo
             }
         }
         Err(cause) if denies_splice(cause) => pipes.disable(cause),
-        Err(error) => from.read_failed(error),
+        Err(error @ (Errno::AGAIN | Errno::INTR)) => from.read_failed(error),
+        // At an urgent mark, `splice` reports a reset although there are bytes left to read.
+        Err(error) => {
+            from.fail(error);
+            from.urgent = true;
+        }
     }
     pipes.give_back(pipe);
 }
@@ -279,5 +284,47 @@ fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Move
     }
     if sent < data.len() {
         from.held = Some(Box::new(Held::Bytes { data: data[sent..].to_vec(), urgent: at_mark }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    fn pair() -> (Socket, Socket) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        (TcpStream::connect(listener.local_addr().unwrap()).unwrap().into(), listener.accept().unwrap().0.into())
+    }
+
+    /// Both come after the last event, so `splice` is the first to meet them.
+    #[test]
+    fn a_reset_behind_urgent_data_costs_no_byte() {
+        let ((sender, from), (to, mut receiver)) = (pair(), pair());
+        [&from, &receiver].iter().for_each(|socket| socket.set_out_of_band_inline(true).unwrap());
+        sender.set_tcp_nodelay(true).unwrap();
+        sender.send_out_of_band(b"before!").unwrap();
+        sender.send(b"after").unwrap();
+        sender.set_linger(Some(Duration::ZERO)).unwrap();
+        drop(sender);
+        poll(&mut [PollFd::new(&from, PollFlags::empty())], None).unwrap();
+
+        let mut from = Side { readable: true, bulk: SMALL_BURSTS, ..Side::new(from) };
+        let mut to = Side { writable: true, ..Side::new(to) };
+        let (mut pipes, mut bytes) = (Pipes::new(false, Default::default()), Vec::new());
+        from.closing = true;
+        while !from.urgent && !from.ended {
+            let (read, write) = rustix::pipe::pipe().unwrap();
+            splice_once(&mut from, &mut to, Pipe::inherited(read, write), &mut pipes, &mut Moved::default());
+        }
+        pump(&mut from, &mut to, &mut [0; SMALL], &mut pipes);
+        drop(to);
+        receiver.read_to_end(&mut bytes).unwrap();
+        assert_eq!((bytes.as_slice(), from.broken), (&b"before!after"[..], Some(Break::Reset)));
     }
 }
