@@ -10,7 +10,7 @@ pub mod tcp_table;
 pub use raw::{BATCH, LARGEST_DATAGRAM, at_urgent_mark, legacy_table_size, receive_datagrams, send_datagrams};
 pub use raw::{
     defer_handshake, dropped_packets, enable_packet_info, peer_user, release_free_memory, report_unreachable,
-    share_source_ports, tcp_progress, unacknowledged_bytes,
+    share_source_ports, take_queued_error, tcp_progress, unacknowledged_bytes,
 };
 pub use source_filter::source_filter;
 

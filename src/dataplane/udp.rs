@@ -106,16 +106,12 @@ impl Flows {
         let known = self.by_key.get(&key).copied();
         let slot = match known.and_then(|slot| live(&mut self.slab, slot)) {
             Some(flow) if flow.lease.left_at().is_none() => flow.slot,
-            moved => {
-                match moved {
-                    Some(flow) => {
-                        flow.retire(context.now);
-                        self.by_key.remove(&key);
-                    }
-                    None => listener.port.stats.count(Counter::Connections),
-                }
+            Some(flow) => {
+                flow.retire(context.now);
+                self.by_key.remove(&key);
                 self.open(listener, key, context)?
             }
+            None => self.open(listener, key, context).inspect(|_| listener.port.stats.count(Counter::Connections))?,
         };
         self.drive(slot, context, |flow, context| flow.send(data, context));
         Ok(())

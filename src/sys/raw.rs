@@ -124,6 +124,23 @@ pub fn report_unreachable(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> 
     }
 }
 
+/// Takes the oldest entry off a socket's error queue, and says whether it means that the peer can't be reached. That
+/// the peer has missed a fragment does not, and has the same `errno`.
+pub fn take_queued_error(fd: BorrowedFd<'_>) -> io::Result<bool> {
+    const REASSEMBLY_TIME_EXCEEDED: (u8, u8, u8) = (libc::SO_EE_ORIGIN_ICMP6, 3, 1);
+    let mut control = Control::default();
+    // SAFETY: all zeros are a valid msghdr. Its one pointer is to `control`, with that length. `control` is aligned for
+    // a header and has room for the error after it, of which any bits are valid.
+    let error = unsafe {
+        let mut header: libc::msghdr = zeroed();
+        (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of::<Control>() as _);
+        checked(libc::recvmsg(fd.as_raw_fd(), &mut header, libc::MSG_ERRQUEUE))?;
+        libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::sock_extended_err>().read_unaligned()
+    };
+    Ok((error.ee_origin, error.ee_type, error.ee_code) != REASSEMBLY_TIME_EXCEEDED
+        && ![libc::EMSGSIZE, libc::EPROTO].contains(&(error.ee_errno as c_int)))
+}
+
 pub struct Datagram {
     pub client: SocketAddr,
     /// The address that it was sent to, if the socket reports packet info.

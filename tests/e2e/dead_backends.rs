@@ -164,6 +164,41 @@ fn a_datagram_that_a_router_cannot_deliver_goes_to_another_endpoint() {
     proxy.assert_rests();
 }
 
+#[test]
+fn a_datagram_passes_over_every_endpoint_that_the_node_blocks() {
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.red, &c.green, &c.blue]).apply();
+    let lost = c.service("lost").to(&[&c.peer_pod]).apply();
+    let proxy = c.start();
+    c.node.nft(
+        "table ip host { chain out { type filter hook output priority 0; ip daddr 10.244.1.2-10.244.1.3 drop; }; }",
+    );
+    assert!(c.pod.tally(dns.udp(), 3).into_keys().eq(["blue"]));
+
+    c.node.configure(&format!("route add unreachable {}", c.peer_pod.ip));
+    let flow = c.pod.flow(lost.udp());
+    (0..5).for_each(|_| assert_eq!(flow.0.send(b"question").unwrap(), 8));
+    proxy.await_metric("kube_splice_dropped_datagrams_total service=lost", 5);
+    assert_eq!(proxy.metric("kube_splice_connections_total service=lost"), 0);
+}
+
+#[test]
+fn a_lost_fragment_is_no_fault_of_the_endpoint() {
+    let c = Cluster::new();
+    let dns = c.service("dns").to(&[&c.blue]).apply();
+    let proxy = c.start();
+    c.blue.sysctl("ipv6/ip6frag_time", 1);
+    c.blue.nft("table ip6 lossy { chain in { type filter hook prerouting priority -450; frag frag-off > 0 drop; }; }");
+    let flow = c.pod.flow(Target::udp(dns.ip6, 53));
+    flow.0.send(&[0; 3000]).unwrap();
+    eventually("the error reaches the node", || {
+        c.node.sh("awk '/InTimeExcds/ { print $2 }' /proc/net/snmp6").trim() != "0"
+    });
+    assert_eq!(flow.ask().backend, "blue");
+    assert_eq!(proxy.metric("kube_splice_dial_errors_total"), 0);
+    proxy.assert_rests();
+}
+
 /// The kernel reports a pending ICMP error on the next send, in place of sending.
 #[test]
 fn an_old_icmp_error_costs_no_later_datagram() {

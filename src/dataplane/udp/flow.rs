@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::take;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,6 +20,7 @@ use crate::dataplane::port::Ticket;
 use crate::dataplane::worker::Context;
 use crate::model::Selection;
 use crate::stats::Counter;
+use crate::sys;
 
 /// The least time that an answer is waited for. Resolvers wait as long.
 const ANSWER_WAIT: Millis = 5_000;
@@ -184,9 +186,13 @@ impl Flow {
         }
         // A send can fail with the ICMP error of an earlier datagram, and then this one has not been sent.
         let mut sent = send(&self.socket, data, SendFlags::empty());
-        if let Err(error) = sent.map(drop).or_else(|error| if error == Errno::AGAIN { Ok(()) } else { Err(error) }) {
+        while let Some(error) = sent.err().filter(|error| *error != Errno::AGAIN) {
+            let endpoint = self.lease.address;
             self.on_error(error, context);
             sent = send(&self.socket, data, SendFlags::empty());
+            if self.lease.address == endpoint {
+                break;
+            }
         }
         if sent.is_err() {
             self.listener.port.stats.count(Counter::Undeliverable);
@@ -226,24 +232,23 @@ impl Flow {
                 self.lease.bytes.fetch_add(length as u64, Relaxed);
                 context.outbox.push(length, self.key.local, self.key.client);
             }
-            Err(Errno::AGAIN | Errno::INTR) => self.clear_errors(),
+            Err(Errno::AGAIN | Errno::INTR) => _ = self.clear_errors(),
             Err(_) if self.retired => return Fate::Over,
             Err(error) => self.on_error(error, context),
         }
         Fate::Open
     }
 
-    /// Queued errors keep the socket ready, and each would fail one more call.
-    fn clear_errors(&self) {
-        let take_one = |_: &usize| recv(&self.socket, &mut [0], RecvFlags::ERRQUEUE).is_ok();
-        (0..MOST_ERRORS).take_while(take_one).for_each(drop);
+    /// Queued errors keep the socket ready, and each would fail one more call. Says whether any is against the endpoint,
+    /// if there were some.
+    fn clear_errors(&self) -> Option<bool> {
+        (0..MOST_ERRORS).map_while(|_| sys::take_queued_error(self.socket.as_fd()).ok()).max()
     }
 
     /// Moves to another endpoint, if there is one, and gives it the burst that this one refused.
     fn on_error(&mut self, error: Errno, context: &mut Context) {
-        self.clear_errors();
         // Path MTU discovery and a full queue say nothing about the endpoint.
-        if matches!(error, Errno::MSGSIZE | Errno::NOBUFS) {
+        if !self.clear_errors().unwrap_or(!matches!(error, Errno::MSGSIZE | Errno::NOBUFS)) {
             return;
         }
         let port = &self.listener.port;
