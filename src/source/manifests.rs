@@ -17,6 +17,7 @@ mod activity;
 mod documents;
 mod listing;
 mod objects;
+mod slips;
 #[cfg(test)]
 mod tests;
 
@@ -169,7 +170,8 @@ impl Watcher {
                 return Ok(false);
             }
             let earlier = self.files.get(file).map(|(_, contents)| contents);
-            let contents = documents::parse(file, &text?, &self.node_name, earlier)?;
+            let mut contents = documents::parse(file, &text?, &self.node_name, earlier)?;
+            earlier.inspect(|earlier| contents.keep_for_the_nameless(earlier));
             self.files.insert(file.clone(), (*stamp, contents));
         }
         self.files.retain(|file, _| listing.contains_key(file));

@@ -1,12 +1,13 @@
 //! Keeps, of the objects in a file, the compact forms of those that a proxy reads.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::slips;
 use crate::config::yaml::{self, Error};
 use crate::model::{Node, ObjectName};
 use crate::routing::objects::{NodeObject, ServiceObject, SliceObject};
@@ -21,6 +22,19 @@ pub struct Contents {
     /// By the hash of a document's text, its first line and its objects. Only for those that gave no message,
     /// as a message holds a line number.
     documents: HashMap<u64, (usize, Range<usize>)>,
+    /// The kinds of which an object has no name.
+    nameless: HashSet<&'static str>,
+}
+
+impl Contents {
+    /// An object that has lost its name may be any of those that are missing now, so none of them goes.
+    pub fn keep_for_the_nameless(&mut self, earlier: &Self) {
+        let of_interest = |object: &&Object| self.nameless.contains(object.body.kind());
+        let named: HashSet<_> = self.objects.iter().filter(of_interest).map(|o| (o.body.kind(), &o.name)).collect();
+        let missing = earlier.objects.iter().filter(of_interest).filter(|o| !named.contains(&(o.body.kind(), &o.name)));
+        let missing: Vec<_> = missing.cloned().collect();
+        self.objects.extend(missing);
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -133,33 +147,38 @@ impl<'a> Collector<'a> {
         if list == "List" && !items.is_empty() {
             return Err(self.broken("an item of this list has no `kind`"));
         }
-        let Some(kind) = list.strip_suffix("List").filter(|kind| KINDS.contains(kind)) else { return Ok(()) };
+        let Some(kind) = KINDS.into_iter().find(|kind| list.strip_suffix("List") == Some(kind)) else { return Ok(()) };
         for item in items {
             self.add_as(kind, &serde_json::from_str(&item).map_err(|error| self.broken(&error.to_string()))?);
         }
         Ok(())
     }
 
-    fn add_as(&mut self, kind: &str, object: &Value) {
+    fn add_as(&mut self, kind: &'static str, object: &Value) {
         // Read apart from the rest, so that an object that is otherwise unusable can keep its last good version.
         let text = |key| object["metadata"][key].as_str().filter(|text: &&str| !text.is_empty());
         let Some(name) = text("name") else {
-            return self.warn(&format!("this {kind} is skipped: it needs a metadata.name, as a string"));
+            self.contents.nameless.insert(kind);
+            let remedy = "it needs a metadata.name, as a string";
+            return self.warn(&format!("this {kind} is skipped, and no {kind} of this file is removed: {remedy}"));
         };
         let name = ObjectName::new(text("namespace").unwrap_or("default"), name);
-        let body = match kind {
-            "Service" => Body::Service(self.entry(object, ServiceObject::into_entry)),
-            "EndpointSlice" => {
-                if object["metadata"]["labels"]["kubernetes.io/service-name"].is_null() {
-                    self.warn(&format!("{kind} {name} is skipped: it needs the label kubernetes.io/service-name"));
+        let body =
+            match kind {
+                "Service" => Body::Service(self.entry(object, |service: ServiceObject| {
+                    unless(service.into_entry(), |_| slips::of_service(object))
+                })),
+                "EndpointSlice" => Body::Slice(self.entry(object, |slice: SliceObject| {
+                    if object["metadata"]["labels"]["kubernetes.io/service-name"].is_null() {
+                        return Entry::Invalid("it needs the label kubernetes.io/service-name".into());
+                    }
+                    unless(slice.into_entry(self.node_name), |slice| slips::of_slice(object, slice))
+                })),
+                _ if *name.name == *self.node_name => {
+                    Body::Node(self.entry(object, |node: NodeObject| Entry::Present(node.into_node())))
                 }
-                Body::Slice(self.entry(object, |slice: SliceObject| slice.into_entry(self.node_name)))
-            }
-            _ if *name.name == *self.node_name => {
-                Body::Node(self.entry(object, |node: NodeObject| Entry::Present(node.into_node())))
-            }
-            _ => return,
-        };
+                _ => return,
+            };
         self.contents.objects.push(Object { line: self.line, name, body });
     }
 
@@ -174,5 +193,12 @@ impl<'a> Collector<'a> {
 
     fn warn(&mut self, what: &str) {
         self.contents.warnings.push(format!("{}: {what}", yaml::place(self.path, self.line)));
+    }
+}
+
+fn unless<T>(entry: Entry<T>, slip: impl FnOnce(&T) -> Option<String>) -> Entry<T> {
+    match entry {
+        Entry::Present(object) => slip(&object).map_or(Entry::Present(object), Entry::Invalid),
+        entry => entry,
     }
 }

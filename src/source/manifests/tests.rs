@@ -222,6 +222,33 @@ fn an_invalid_service_keeps_its_last_good_version_and_harms_no_other() {
 }
 
 #[test]
+fn a_slip_is_reported_with_its_place_and_takes_nothing_down() {
+    let good = web("10.0.0.1");
+    for (right, wrong, said) in [
+        ("port: 80\n", "port: 80800\n", "spec.ports[0].port is 80800"),
+        ("port: 80\n", "{port: 80, protocol: tcp}\n", "write TCP or UDP"),
+        ("port: 80\n", "{port: 80, nodePort: 300800}\n", "nodePort is 300800"),
+        ("  ports:", "  port:", "no spec.ports"),
+        ("port: 8080", "port: 80850", "ports[0].port is 80850"),
+        ("port: 8080", "prot: 8080", "has a `port`"),
+        ("endpoints:", "endpoint:", "no `endpoints`"),
+        ("10.0.0.1", "10.0.0.256", "10.0.0.256"),
+        ("addresses:", "address:", "`addresses`"),
+        ("service-name", "servicename", "needs the label"),
+        ("metadata:", "metdata:", "metadata.name"),
+    ] {
+        let mut rig = Rig::new("a.yaml", &good);
+        assert!(good.contains(right), "{right}");
+        rig.write("a.yaml", &(good.replace(right, wrong) + &to_yaml(&[service("db", "10.96.0.2")])));
+        assert_eq!(rig.served(), "db= web=10.0.0.1", "{wrong}");
+        let messages: Vec<_> = rig.notices.iter().chain(&rig.watcher.warnings).collect();
+        assert!(messages.iter().any(|line| line.contains(said) && line.contains("a.yaml:")), "{wrong}: {messages:?}");
+        rig.write("a.yaml", "# none");
+        assert_eq!(rig.served(), "", "{wrong}");
+    }
+}
+
+#[test]
 fn a_save_in_place_applies_only_when_it_is_complete() {
     let mut rig = Rig::new("a.yaml", web("10.0.0.1"));
     let mut file = fs::File::create(rig.path("a.yaml")).unwrap();
