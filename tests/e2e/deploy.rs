@@ -115,12 +115,24 @@ fn a_bad_value_is_named() {
         ("image=a,apiServer.host=b:6443", "give only the name"),
         ("image=a,apiServer.host=[fd00::1]:6443", "give only the name"),
         ("image=a,apiServer.host=b,maxSurge=0", "maxSurge"),
+        ("image=a,apiServer.host=b,maxSurge=200%", "maxSurge"),
+        ("image=a,apiServer.host=b,shutdownTimeoutSeconds=null", "shutdownTimeoutSeconds"),
+        ("image=a,apiServer.host=b,apiServer.port=null", "port"),
         ("image=a,apiServer.host=b,clusterCidr=10.0.0.0/8", "clusterCidr"),
     ] {
         let output = helm(&["template", CHART, "--set", values]);
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && errors.contains(complaint), "{values}: {errors}");
     }
+}
+
+#[test]
+fn the_users_labels_replace_the_charts() {
+    enter_sandbox();
+    let objects =
+        render("default", "apiServer.host=b,monitoring.dashboard=true,monitoring.labels.grafana_dashboard=ops");
+    let labels = &find(&objects, "ConfigMap")["metadata"]["labels"];
+    assert_eq!([&labels["grafana_dashboard"], &labels["app.kubernetes.io/name"]], ["ops", "kube-splice"]);
 }
 
 #[test]

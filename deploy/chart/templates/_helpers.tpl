@@ -10,11 +10,12 @@ labels:
   {{- include "kube-splice.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* Takes the root and further labels. The user's replace any of the same name. */}}
 {{- define "kube-splice.monitoringMetadata" -}}
-{{ include "kube-splice.metadata" . }}
-  {{- with .Values.monitoring.labels }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+{{- $root := first . }}
+{{- $metadata := include "kube-splice.metadata" $root | fromYaml }}
+{{- $_ := mergeOverwrite $metadata.labels (last .) ($root.Values.monitoring.labels | default dict) }}
+{{- toYaml $metadata }}
 {{- end }}
 
 {{- define "kube-splice.image" -}}

@@ -5,7 +5,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
+  {{- include "kube-splice.monitoringMetadata" (list . dict) | nindent 2 }}
 spec:
   {{- toYaml $spec | nindent 2 }}
 {{- end }}
@@ -14,7 +14,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
+  {{- include "kube-splice.monitoringMetadata" (list . dict) | nindent 2 }}
 spec:
   {{- .Files.Get "monitoring/alerts.yaml" | trim | nindent 2 }}
 {{- end }}
@@ -23,8 +23,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "kube-splice.monitoringMetadata" . | nindent 2 }}
-    grafana_dashboard: "1"
+  {{- include "kube-splice.monitoringMetadata" (list . (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   kube-splice.json: |
     {{- .Files.Get "monitoring/dashboard.json" | trim | nindent 4 }}
