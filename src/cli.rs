@@ -18,6 +18,7 @@ mod args_tests;
 mod demo;
 mod doctor;
 mod explain;
+mod interruption;
 mod logging;
 mod output;
 mod top;
@@ -77,7 +78,8 @@ pub fn main() -> ExitCode {
             // Into memory first, because the generator panics on a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
-            print(&script)
+            // For bash, clap_complete spells a name with a hyphen in two ways, and then finds no subcommand.
+            print(String::from_utf8_lossy(&script).replace("kube__subcmd__splice", "kube__splice").as_bytes())
         }
     }
 }

@@ -66,6 +66,19 @@ fn prints_help_version_and_completions() {
 }
 
 #[test]
+fn bash_completes_subcommands_and_their_flags() {
+    for (words, offered) in [("expl", "explain"), ("demo --on", "--once"), ("top --output j", "json")] {
+        let script = r#"source <("$0" completions bash)
+            COMP_WORDS=(kube-splice "$@") COMP_CWORD=$#
+            _kube__splice kube-splice "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+            echo "${COMPREPLY[@]}""#;
+        let outcome: Outcome =
+            Command::new("bash").args(["-c", script, BINARY]).args(words.split(' ')).output().unwrap().into();
+        assert_eq!(outcome.stdout.trim(), offered, "{words}: {}", outcome.stderr);
+    }
+}
+
+#[test]
 fn a_bad_flag_or_field_is_fatal_and_named() {
     let folder = folder("conntrack:\n  min: many");
     for (line, code, named) in [

@@ -2,13 +2,14 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, getpid, kill_process};
 use tracing::level_filters::LevelFilter;
 
-use super::{logging, output};
+use super::{interruption, logging, output};
 use crate::config::{Conntrack, Intercept, Settings, Source};
 use crate::daemon;
 
@@ -35,6 +36,8 @@ pub enum Error {
     NotReady,
     #[error("cannot write the output: {0}")]
     Output(io::Error),
+    #[error("the tour was interrupted")]
+    Interrupted,
     #[error("{0} of the tour's steps failed")]
     Tour(usize),
 }
@@ -47,6 +50,7 @@ pub fn run(once: bool) -> Result<(), Error> {
     let manifests = folder.path().join("services.yaml");
     std::fs::write(&manifests, layout.manifests()).map_err(Error::Folder)?;
 
+    let interrupted = interruption::watch();
     let ready_file = folder.path().join("ready");
     let proxy = Proxy::start(
         Settings {
@@ -63,11 +67,13 @@ pub fn run(once: bool) -> Result<(), Error> {
             ..Settings::defaults()
         },
         &ready_file,
-    )?;
+    )
+    .map_err(|error| if interrupted.load(Relaxed) { Error::Interrupted } else { error })?;
 
     let mut out = io::stdout();
     let colour = output::wants_colour(&out);
-    let mut toured = match tour::run(&layout, &mut out, colour) {
+    let mut toured = match tour::run(&layout, &mut out, colour, &interrupted) {
+        _ if interrupted.load(Relaxed) => Err(Error::Interrupted),
         Ok(0) => Ok(()),
         Ok(failed) => Err(Error::Tour(failed)),
         Err(error) => Err(Error::Output(error)),

@@ -27,7 +27,7 @@ pub fn listen(settings: &Settings, state_dir: Option<&StateDir>) -> Receiver<(Qu
 pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply): (Query, Reply)) {
     match query {
         Query::Explain(target) => {
-            let explanation = explain::begin(&target, &settings.node_name, proxy, world);
+            let explanation = explain::begin(&target, settings, proxy, world);
             tokio::spawn(async move { reply.send(&explanation.await) });
         }
         Query::Doctor => {

@@ -64,10 +64,22 @@ fn what_is_not_a_service_is_named_for_what_it_is() {
         (format!("{}:32767", c.node.ip), "no Service has the node port"),
         (format!("{}:{}", c.peer.ip, web.node_port), "no interface of this node"),
         (format!("10.244.1.1:{}", web.node_port), "nodePortAddresses"),
-        ("shop/none".into(), "Headless"),
+        ("shop/none".into(), "check the manifests"),
     ];
     cases.iter().for_each(|(target, cause)| drop(says(&launch, &format!("explain {target}"), 1, &[cause])));
     says(&launch, "explain web", 2, &["kube-system/kube-dns"]);
+    says(&launch, "explain default/web:80", 2, &["kube-system/kube-dns"]);
+}
+
+#[test]
+fn in_a_cluster_the_remedies_name_kubectl() {
+    let c = Cluster::with_api();
+    let empty = c.service("empty").apply();
+    let unready = c.service("unready").endpoints(&[c.red.unready()]).apply();
+    let (_proxy, launch) = (c.start(), c.proxy());
+    says(&launch, "explain shop/none", 1, &["Headless"]);
+    says(&launch, &explain(&empty), 1, &["selector matches", "kubectl"]);
+    says(&launch, &explain(&unready), 1, &["readiness", "kubectl"]);
 }
 
 #[test]
@@ -92,8 +104,8 @@ fn each_unused_endpoint_has_its_reason() {
     let external = c.service("external").ipv4_only().with_node_ports().external_local().to(&[&c.blue]).apply();
     let (_proxy, launch) = (c.start(), c.proxy());
     says(&launch, &explain(&mixed), 0, &["1 of 4", "not used: not ready", "topology hints", "others are ready"]);
-    says(&launch, &explain(&empty), 1, &["no endpoints", "selector"]);
-    says(&launch, &explain(&unready), 1, &["no endpoint is ready", "readiness"]);
+    says(&launch, &explain(&empty), 1, &["no endpoints", "EndpointSlice"]);
+    says(&launch, &explain(&unready), 1, &["no endpoint is ready", "manifests"]);
     says(&launch, &explain(&internal), 1, &["internalTrafficPolicy is Local", "on another node"]);
     says(&launch, &format!("explain {}:{}", c.node.ip, external.node_port), 1, &["externalTrafficPolicy is Local"]);
     says(&launch, &format!("explain {}/external", c.namespace()), 0, &["warning  externalTrafficPolicy is Local"]);

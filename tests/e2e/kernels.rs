@@ -1,10 +1,11 @@
 //! Kernels and hosts that lack things. The proxy is given no flag, and has to find its way.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way, eventually};
+use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way, enter_sandbox, eventually};
 
 each_way!(no_ipv6_is_needed, no_right_to_change_settings_is_needed);
 
@@ -184,4 +185,12 @@ fn settings_of_the_host_apply_where_they_can() {
     }
     assert_eq!(fs::read_to_string(format!("/proc/{}/oom_score_adj", proxy.id())).unwrap().trim(), "900");
     assert!(proxy.metric("process_max_fds") >= 2048);
+}
+
+#[test]
+fn without_loopback_the_demo_says_so() {
+    enter_sandbox();
+    let demo = Command::new(env!("CARGO_BIN_EXE_kube-splice")).args(["demo", "--once"]).output().unwrap();
+    let errors = String::from_utf8_lossy(&demo.stderr);
+    assert!(demo.status.code() == Some(1) && errors.contains("needs `lo` up"), "{errors}");
 }

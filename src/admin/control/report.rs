@@ -25,7 +25,7 @@ impl FromStr for Target {
             return Ok(Self::Address((address.ip().to_canonical(), address.port()).into()));
         }
         match text.split('/').collect::<Vec<_>>()[..] {
-            [namespace, name] if !namespace.is_empty() && !name.is_empty() && !namespace.contains(':') => {
+            [namespace, name] if !namespace.is_empty() && !name.is_empty() && !text.contains(':') => {
                 Ok(Self::Service(ObjectName::new(namespace, name)))
             }
             _ => Err("write an address as 10.96.0.10:53 or [fd00::a]:53, or a Service as kube-system/kube-dns"),

@@ -1,7 +1,8 @@
 //! The addresses of the example manifests, moved to other ports where those are taken.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
 
 use super::backends::Backends;
 
@@ -20,6 +21,9 @@ pub struct Layout {
 impl Layout {
     /// The first shift at which every port is free, with the backends' sockets bound.
     pub fn claim() -> io::Result<(Self, Backends)> {
+        // Binding works even while `lo` is down.
+        let trial = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        TcpStream::connect_timeout(&trial.local_addr()?, Duration::from_secs(3))?;
         let in_use =
             |claim: &io::Result<_>| claim.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
         let claim = (0..=MOST_SHIFT).map(Self::claim_at).find(|claim| !in_use(claim));

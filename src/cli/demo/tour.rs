@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use clap::builder::styling::{AnsiColor, Style};
@@ -21,7 +22,7 @@ const REQUESTS: usize = 2 * NAMES.len();
 type Step = fn(&Layout, &mut Vec<String>) -> io::Result<()>;
 
 /// Returns how many steps failed.
-pub fn run(layout: &Layout, out: &mut impl Write, colour: bool) -> io::Result<usize> {
+pub fn run(layout: &Layout, out: &mut impl Write, colour: bool, interrupted: &AtomicBool) -> io::Result<usize> {
     let Layout { web, sticky, echo, metrics, .. } = layout;
     let steps: [(_, _, Step); 5] = [
         ("Round robin", format!("Service demo/web at {web}"), round_robin),
@@ -38,6 +39,9 @@ pub fn run(layout: &Layout, out: &mut impl Write, colour: bool) -> io::Result<us
         writeln!(out, "\n{bold}{number}. {title}{bold:#}: {place}")?;
         let mut lines = Vec::new();
         let result = step(layout, &mut lines);
+        if interrupted.load(Relaxed) {
+            break;
+        }
         lines.iter().try_for_each(|line| writeln!(out, "   {line}"))?;
         failed += usize::from(result.is_err());
         match result {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use ratatui::{DefaultTerminal, Frame};
 use super::rows::{self, Key, Order, Rates, size};
 use crate::admin::control::report::{Detail, Traffic};
 use crate::admin::control::{self, Query};
+use crate::cli::interruption;
 use crate::cli::output::{plain, wants_colour};
 use crate::model::ObjectName;
 
@@ -23,8 +25,8 @@ const REFRESH: Duration = Duration::from_secs(1);
 const KEY_POLL: Duration = Duration::from_millis(100);
 const HEADINGS: [&str; 8] = ["SERVICE", "STATE", "ACTIVE", "CONN/S", "BYTES/S", "BYTES", "ERR/S", "ERRORS"];
 const KEYS: &str = "q quit  Enter endpoints  sort by: c connections, b bytes, e errors, n name";
-/// On a narrower screen the total of bytes gives way to the names.
-const WIDE: u16 = 100;
+/// For each column after the name: its width, and the narrowest screen on which it leaves room for the names.
+const COLUMNS: [(u16, u16); 7] = [(11, 72), (7, 0), (6, 60), (10, 44), (10, 100), (6, 52), (7, 80)];
 /// Lines kept in view below the cursor, so that a Service opened at the bottom shows endpoints.
 const LOOKAHEAD: usize = 3;
 
@@ -47,8 +49,9 @@ struct View {
 
 pub fn run(state_dir: PathBuf, traffic: Traffic) -> io::Result<()> {
     let (wishes, readings) = read_in_background(state_dir)?;
-    let result =
-        ratatui::try_init().and_then(|mut terminal| View::new(traffic).show(&mut terminal, &wishes, &readings));
+    let interrupted = interruption::watch();
+    let result = ratatui::try_init()
+        .and_then(|mut terminal| View::new(traffic).show(&mut terminal, &wishes, &readings, &interrupted));
     ratatui::try_restore().and(result)
 }
 
@@ -91,11 +94,15 @@ impl View {
         terminal: &mut DefaultTerminal,
         wishes: &Sender<Detail>,
         readings: &Receiver<Reading>,
+        interrupted: &AtomicBool,
     ) -> io::Result<()> {
         loop {
             self.rows = rows::rows(&self.traffic, &self.rates, self.order, |name| self.open.contains(name));
             terminal.draw(|frame| self.draw(frame))?;
             let event = loop {
+                if interrupted.load(Relaxed) {
+                    return Ok(());
+                }
                 if let Ok(reading) = readings.try_recv() {
                     self.take(reading);
                     break None;
@@ -181,8 +188,8 @@ impl View {
             Order::Errors => "ERR/S",
         };
         let headings = HEADINGS.map(|name| if name == sorted_by { format!("*{name}") } else { name.into() });
-        let total = if body.width < WIDE { 0 } else { 10 };
-        let widths = [Constraint::Fill(1)].into_iter().chain([11, 7, 6, 10, total, 6, 7].map(Constraint::Length));
+        let widths = COLUMNS.map(|(width, from)| Constraint::Length(if body.width < from { 0 } else { width }));
+        let widths = [Constraint::Fill(1)].into_iter().chain(widths);
         frame.render_widget(Table::new(shown, widths).header(line(headings).bold()), body);
     }
 }

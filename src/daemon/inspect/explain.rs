@@ -9,8 +9,9 @@ use tokio::sync::oneshot;
 use super::lookup::{self, Match};
 use super::{dial, doctor, verdict};
 use crate::admin::control::report::{
-    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
+    Clients, Dial, EndpointReport, Explanation, Finding, FrontendReport, Level, PortReport, Rule, Target,
 };
+use crate::config::{Settings, Source};
 use crate::daemon::proxy::Proxy;
 use crate::daemon::services::Services;
 use crate::daemon::world::World;
@@ -24,8 +25,14 @@ const KERNEL_PATIENCE: Duration = Duration::from_secs(10);
 const LOOPBACK_INTERFACE: u32 = 1;
 
 /// Takes what it needs from the proxy at once. The slow part is the future, which borrows nothing.
-pub fn begin(target: &Target, node: &str, proxy: &Proxy, world: &World) -> impl Future<Output = Explanation> + use<> {
+pub fn begin(
+    target: &Target,
+    settings: &Settings,
+    proxy: &Proxy,
+    world: &World,
+) -> impl Future<Output = Explanation> + use<> {
     let (services, capabilities) = (&proxy.services, proxy.services.capabilities.clone());
+    let from_files = matches!(settings.source, Source::Manifests(_));
     let (matches, mut findings) = match lookup::find(target, &world.table, &world.host) {
         Ok(matches) => (matches, Vec::new()),
         Err(finding) => (Vec::new(), vec![finding]),
@@ -58,7 +65,7 @@ pub fn begin(target: &Target, node: &str, proxy: &Proxy, world: &World) -> impl 
     let (sender, captures) = oneshot::channel();
     proxy.rules.read_back(move |captures| drop(sender.send(captures)));
 
-    let (node, by_address) = (node.to_owned(), matches!(target, Target::Address(_)));
+    let (node, by_address) = (settings.node_name.clone(), matches!(target, Target::Address(_)));
     async move {
         let way = capabilities.way;
         let (dials, captures, surroundings) = tokio::join!(
@@ -79,8 +86,21 @@ pub fn begin(target: &Target, node: &str, proxy: &Proxy, world: &World) -> impl 
             port.findings = verdict::of(port, problems, by_address);
         }
         findings.extend(surroundings.ok().and_then(Result::ok).filter(|_| !ports.is_empty()).into_iter().flatten());
+        if from_files {
+            ports.iter_mut().flat_map(|port| &mut port.findings).chain(&mut findings).for_each(without_cluster);
+        }
         let works = ports.iter().flat_map(|port| &port.findings).chain(&findings).all(|f| f.level != Level::Fault);
         Explanation { works, node, way, ports, findings }
+    }
+}
+
+/// Remedies that send the user to `kubectl` are of no use with `--manifests`.
+fn without_cluster(finding: &mut Finding) {
+    if let Some(remedy) = finding.remedy.as_mut().filter(|remedy| remedy.contains("`kubectl ")) {
+        *remedy = "check the manifests and the proxy's log. A Service needs a clusterIP, and an EndpointSlice in its \
+            namespace with the label kubernetes.io/service-name, ready endpoints, and ports of the same name and \
+            protocol; a selector has no effect"
+            .into();
     }
 }
 
