@@ -109,6 +109,18 @@ pub fn any_contains(nets: &[IpNet], ip: IpAddr) -> bool {
     nets.iter().any(|net| net.contains(&ip))
 }
 
+/// Drops the leading zeros of each number between `separators`. Kubernetes reads `010.0.0.1` as decimal, and Rust
+/// refuses it.
+pub fn unpad_numbers(text: &str, separators: &[char]) -> String {
+    let parts = text.split_inclusive(separators).map(|mut part| {
+        while let [b'0', b'0'..=b'9', ..] = part.as_bytes() {
+            part = &part[1..];
+        }
+        part
+    });
+    parts.collect()
+}
+
 /// The namespace and name of an API object.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ObjectName {

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::values::{Origin, Values};
 use super::{Conntrack, Error, Intercept, Logging, Settings, Source};
 use super::{DEFAULT_SHUTDOWN_TIMEOUT, DEFAULT_STATE_DIR, MOST_DEFAULT_WORKERS};
-use crate::model::{Family, NodePortAddresses, PodDetection};
+use crate::model::{Family, NodePortAddresses, PodDetection, unpad_numbers};
 
 /// Returns the settings, and the kernel mode that they name.
 pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), Error> {
@@ -77,13 +77,7 @@ fn bind_address(values: &Values) -> Result<IpAddr, Error> {
 
 /// kube-proxy takes leading zeros in an address, and reads `010` as ten.
 fn unpadded(text: &str) -> String {
-    let parts = text.split_inclusive(['.', ':', '/']).map(|mut part| {
-        while let [b'0', b'0'..=b'9', ..] = part.as_bytes() {
-            part = &part[1..];
-        }
-        part
-    });
-    parts.collect()
+    unpad_numbers(text, &['.', ':', '/'])
 }
 
 fn parse_ip(text: &str) -> Option<IpAddr> {

@@ -15,7 +15,7 @@ pub use node::NodeObject;
 pub use service::{Service, ServiceObject};
 pub use slice::{Slice, SliceEndpoint, SliceObject};
 
-use crate::model::{ObjectName, Protocol};
+use crate::model::{ObjectName, Protocol, unpad_numbers};
 
 /// An object with this label belongs to another proxy, whatever the value.
 pub const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -70,16 +70,7 @@ fn parse_ip(text: &str) -> Option<IpAddr> {
 /// The API server has long accepted `010.0.0.1`, and reads it as decimal.
 fn without_leading_zeros(text: &str) -> String {
     let text = text.trim();
-    if text.contains(':') {
-        return text.to_owned();
-    }
-    let parts = text.split('.').map(|mut part| {
-        while part.starts_with('0') && part.as_bytes().get(1).is_some_and(u8::is_ascii_digit) {
-            part = &part[1..];
-        }
-        part
-    });
-    parts.collect::<Vec<_>>().join(".")
+    if text.contains(':') { text.to_owned() } else { unpad_numbers(text, &['.']) }
 }
 
 fn parse_protocol(text: Option<&str>) -> Option<Protocol> {
