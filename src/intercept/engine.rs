@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::firewall::Firewall;
 use super::policy_routing::{Keeper, Routing};
 use super::stale_flows::{self, Debts};
-use super::xtables::{Outline, legacy_tables};
+use super::xtables::Outline;
 use super::{Batch, Capabilities, Delta, Error, Interceptor, ProxyPort, Wanted, keep_source, leftovers};
 use crate::model::{Capture, Family, Host, Protocol, Way};
 use crate::stats;
@@ -45,9 +45,8 @@ struct Fingerprint {
 
 impl Fingerprint {
     fn take(netlink: &mut Option<Netlink>) -> Self {
-        let sizes = |family| legacy_tables(family).into_iter().filter_map(move |table| Outline::of(family, &table));
         let generation = netlink.as_mut().and_then(|netlink| nftables::generation(netlink).ok());
-        Self { generation, legacy: Family::ALL.into_iter().flat_map(sizes).collect() }
+        Self { generation, legacy: Family::ALL.into_iter().flat_map(Outline::all).collect() }
     }
 }
 

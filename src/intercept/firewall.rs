@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::xtables::{Flavour, Jump, OUR_PREFIX, Outline, Script, Xtables, blocks, legacy_tables, target_of};
+use super::xtables::{Flavour, Jump, OUR_PREFIX, Outline, Script, Xtables, blocks, has_legacy_table, target_of};
 use super::{Capabilities, Error, nftables::TABLE, program};
 use crate::model::mark::DELIVER;
 use crate::model::{Family, Way};
@@ -94,9 +94,7 @@ fn accept_marked() -> String {
 
 pub fn obstacles(families: &[Family]) -> Vec<Obstacle> {
     let mut found = in_nftables(families).unwrap_or_default();
-    for family in
-        families.iter().copied().filter(|family| legacy_tables(*family).iter().any(|table| table == JUMP.table))
-    {
+    for family in families.iter().copied().filter(|family| has_legacy_table(*family, JUMP.table)) {
         let legacy = Xtables { flavour: Flavour::Legacy, family };
         let filters = || Outline::of(family, JUMP.table).is_some_and(|table| table.has_rules(libc::NF_INET_LOCAL_IN));
         let (tool, saved) = match legacy.save_or_plain(Some(JUMP.table)) {
@@ -150,13 +148,13 @@ fn in_nftables(families: &[Family]) -> io::Result<Vec<Obstacle>> {
 pub fn overruled(families: &[Family]) -> Vec<String> {
     let is_ours = |target: Option<&str>| target.is_some_and(|chain| chain.starts_with(OUR_PREFIX));
     let in_legacy = |&family: &Family| {
-        Outline::of(family, JUMP.table)?;
         let (tool, saved) = Xtables { flavour: Flavour::Legacy, family }.save_or_plain(Some(JUMP.table)).ok()?;
         let rules = saved.chains.get(&(JUMP.table.into(), JUMP.from.into()))?;
         let ours = rules.iter().position(|rule| is_ours(target_of(rule)))?;
         rules[..ours].iter().any(|rule| blocks(rule)).then_some(Obstacle::Iptables { tool, has_jump: true })
     };
-    let mut found: Vec<_> = families.iter().filter_map(in_legacy).collect();
+    let mut found: Vec<_> =
+        families.iter().filter(|family| has_legacy_table(**family, JUMP.table)).filter_map(in_legacy).collect();
     if let Ok(mut netlink) = Netlink::netfilter() {
         let chains = nftables::chains(&mut netlink).unwrap_or_default();
         found.extend(chains.into_iter().filter(|chain| chain.filters_input).filter_map(|chain| {

@@ -96,6 +96,10 @@ pub fn legacy_tables(family: Family) -> Vec<String> {
     std::fs::read_to_string(path).unwrap_or_default().lines().map(str::to_owned).collect()
 }
 
+pub fn has_legacy_table(family: Family, table: &str) -> bool {
+    legacy_tables(family).iter().any(|loaded| loaded == table)
+}
+
 /// What the kernel tells of a legacy table without a program: its `struct ipt_getinfo`.
 #[derive(PartialEq)]
 pub struct Outline([u8; 84]);
@@ -103,7 +107,14 @@ pub struct Outline([u8; 84]);
 impl Outline {
     /// `None` unless the table is loaded.
     pub fn of(family: Family, table: &str) -> Option<Self> {
-        legacy_tables(family).iter().find(|loaded| *loaded == table)?;
+        has_legacy_table(family, table).then(|| Self::of_loaded(family, table))?
+    }
+
+    pub fn all(family: Family) -> impl Iterator<Item = Self> {
+        legacy_tables(family).into_iter().filter_map(move |table| Self::of_loaded(family, &table))
+    }
+
+    fn of_loaded(family: Family, table: &str) -> Option<Self> {
         sys::legacy_table_size(sys::socket(family, Protocol::Udp).ok()?.as_fd(), family, table).ok().map(Self)
     }
 
