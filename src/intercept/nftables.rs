@@ -86,26 +86,18 @@ impl Interceptor for Nftables {
     }
 
     fn read_back(&mut self) -> BTreeMap<Capture, u16> {
-        self.capabilities
-            .families
-            .iter()
-            .filter_map(|family| read(*family).ok())
-            .flat_map(|found| found.captures)
-            .collect()
+        captures_of(&self.capabilities.families)
     }
 
     fn in_force(&mut self, _: &Wanted) -> BTreeMap<Capture, u16> {
         let has_rules = |family: &&Family| {
-            let table = Table::new(**family, TABLE);
-            let rules = Netlink::netfilter().and_then(|mut netlink| nftables::rules(&mut netlink, &table, None));
             // Until our first write succeeds the rules are an earlier process's, and their number is not known.
-            rules.is_ok_and(|rules| {
+            read_rules(**family).is_ok_and(|rules| {
                 self.frames.get(family).is_none_or(|frame| rules.len() >= frame.rule_count())
                     && ["prerouting", "output"].iter().all(|hook| rules.iter().any(|rule| rule.chain == *hook))
             })
         };
-        let families = self.capabilities.families.iter().filter(has_rules);
-        families.filter_map(|family| read(*family).ok()).flat_map(|found| found.captures).collect()
+        captures_of(self.capabilities.families.iter().filter(has_rules))
     }
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
@@ -136,12 +128,20 @@ impl Interceptor for Nftables {
 
     fn is_intact(&mut self, wanted: &Wanted, suspect: bool) -> bool {
         let check = |family: Family, frame: &Frame| -> io::Result<bool> {
-            let rules = nftables::rules(&mut Netlink::netfilter()?, &Table::new(family, TABLE), None)?;
+            let rules = read_rules(family)?;
             let delta = read(family)?.delta(family, wanted);
             Ok(rules.len() == frame.rule_count() && render::elements(wanted, &delta).is_empty())
         };
         !suspect || self.frames.iter().all(|(family, frame)| check(*family, frame).unwrap_or(false))
     }
+}
+
+fn read_rules(family: Family) -> io::Result<Vec<nftables::Rule>> {
+    nftables::rules(&mut Netlink::netfilter()?, &Table::new(family, TABLE), None)
+}
+
+fn captures_of<'a>(families: impl IntoIterator<Item = &'a Family>) -> BTreeMap<Capture, u16> {
+    families.into_iter().filter_map(|family| read(*family).ok()).flat_map(|found| found.captures).collect()
 }
 
 /// Fails unless the table is in force and in this release's format.

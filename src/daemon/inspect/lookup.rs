@@ -36,10 +36,13 @@ fn frontends(table: &Table) -> impl Iterator<Item = (&Arc<ServicePort>, &Fronten
     table.ports().flat_map(|row| row.frontends.iter().map(move |frontend| (row, frontend)))
 }
 
+fn frontends_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = (&Arc<ServicePort>, &Frontend)> {
+    frontends(table).filter(move |(_, f)| f.address.ip() == ip && f.kind != FrontendKind::NodePort)
+}
+
 /// The Services that have this IP on some port.
 pub fn services_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = &ObjectName> {
-    let same_ip = frontends(table).filter(move |(_, f)| f.address.ip() == ip && f.kind != FrontendKind::NodePort);
-    same_ip.map(|(row, _)| &row.key.service)
+    frontends_at(ip, table).map(|(row, _)| &row.key.service)
 }
 
 /// Rows hold only the frontends that they have won, so a contested address finds its winner.
@@ -62,8 +65,7 @@ fn at_address(address: SocketAddr, table: &Table, host: &Host) -> Result<Vec<Mat
 }
 
 fn unknown_port(address: SocketAddr, table: &Table) -> Option<Finding> {
-    let same_ip: Vec<_> =
-        frontends(table).filter(|(_, f)| f.address.ip() == address.ip() && f.kind != FrontendKind::NodePort).collect();
+    let same_ip: Vec<_> = frontends_at(address.ip(), table).collect();
     let (row, frontend) = same_ip.iter().min_by_key(|(row, _)| &row.key)?;
     let ports: BTreeSet<_> = same_ip.iter().map(|(row, _)| (row.port, row.key.protocol)).collect();
     let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
