@@ -95,7 +95,7 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static
 
 async fn live(settings: &Settings) -> Result<(), Error> {
     let mut signals = Signals::new()?;
-    let mut world = World::start(settings).await?;
+    let mut world = World::start(settings)?;
     let mut state_dir = StateDir::open(&settings.state_dir).inspect_err(|error| without_state(settings, error)).ok();
     let mut lock = None;
     loop {

@@ -43,11 +43,11 @@ fn watch_addresses(changed: Arc<Notify>) -> std::io::Result<()> {
 }
 
 impl World {
-    pub async fn start(settings: &Settings) -> Result<Self, Error> {
+    pub fn start(settings: &Settings) -> Result<Self, Error> {
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
         let node_name = settings.node_name.clone();
         match settings.source.clone() {
-            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender).await?,
+            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender)?,
             Source::Manifests(path) => manifests::watch(path, node_name, sender)?,
         }
         let registry = Arc::new(Registry::default());

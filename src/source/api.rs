@@ -149,13 +149,13 @@ struct Identity {
 }
 
 /// Fails only if the client can't be set up. From then on every fault is waited out.
-pub async fn watch(
+pub fn watch(
     kubeconfig: Option<PathBuf>,
     master: Option<String>,
     node_name: String,
     events: Sender<Event>,
 ) -> Result<(), Error> {
-    let client = Client::new(kubeconfig, master).await?;
+    let client = Client::new(kubeconfig, master)?;
     tokio::spawn(async move {
         let mut node = Watcher::<NodeObject>::new(&client, &node_name, &events);
         // The zone decides between endpoints, so it should be known first; but Services don't wait long for it.
@@ -236,7 +236,7 @@ impl<K: Kind> Watcher<K> {
                         );
                         last_warning = Some(Instant::now());
                     }
-                    self.client.renew().await;
+                    self.client.renew();
                 }
             }
             tokio::time::sleep(backoff.mul_f64(rand::random_range(0.5..1.0))).await;

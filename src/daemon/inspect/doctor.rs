@@ -293,7 +293,7 @@ pub async fn api_access(settings: &Settings) -> Vec<Check> {
             vec![Level::Ok.because(format!("not needed: Services come from {}", path.display()))]
         }
         Source::Api { kubeconfig, master } => {
-            let attempt = async { Ok(rights(&api::Client::new(kubeconfig, master).await?, &settings.node_name).await) };
+            let attempt = async { Ok(rights(&api::Client::new(kubeconfig, master)?, &settings.node_name).await) };
             match tokio::time::timeout(API_PATIENCE, attempt).await.unwrap_or(Err(api::Error::Silent)) {
                 Ok(findings) => findings,
                 Err(api::Error::NotInCluster(_)) => {

@@ -67,7 +67,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub async fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
+    pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
         let (config, token) = access::config(kubeconfig.as_deref(), master.as_deref())?;
         let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
         let route = match config.proxy_url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next()) {
@@ -79,8 +79,8 @@ impl Client {
     }
 
     /// Reads the credentials again, as they may have been rotated, and drops connections that may be dead.
-    pub async fn renew(&mut self) {
-        if let Ok(renewed) = Self::new(self.kubeconfig.clone(), self.master.clone()).await {
+    pub fn renew(&mut self) {
+        if let Ok(renewed) = Self::new(self.kubeconfig.clone(), self.master.clone()) {
             *self = renewed;
         }
     }
