@@ -1,23 +1,23 @@
 //! `doctor`'s checks. A running proxy makes them itself, with its own programs, limits and credentials.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+mod api_access;
 
+use std::collections::BTreeSet;
+
+pub use api_access::api_access;
 use rustix::io::Errno;
 use rustix::pipe::{SpliceFlags, pipe, splice};
 
 use crate::admin::control::report::{Check, Checkup, Finding, Level};
-use crate::config::{Intercept, Settings, Source};
+use crate::config::{Intercept, Settings};
 use crate::daemon::proxy::Proxy;
 use crate::daemon::world::World;
 use crate::intercept::diagnosis::{self, Neighbours};
 use crate::intercept::tuning;
 use crate::intercept::{Capabilities, Reach};
 use crate::model::{Family, ObjectName, Way};
-use crate::source::api;
 use crate::sys;
 
-const API_PATIENCE: Duration = Duration::from_secs(8);
 /// A connection takes two files, so this is room for about 2,000.
 const FEW_FILES: usize = 4096;
 
@@ -284,42 +284,6 @@ fn files((used, most): (usize, usize)) -> Finding {
             "raise LimitNOFILE of the proxy's or the container runtime's unit; `kube-splice top` shows who uses them",
         ),
     }
-}
-
-/// Lists and watches each kind, as the proxy does.
-pub async fn api_access(settings: &Settings) -> Vec<Check> {
-    let findings = match settings.source.clone() {
-        Source::Manifests(path) => {
-            vec![Level::Ok.because(format!("not needed: Services come from {}", path.display()))]
-        }
-        Source::Api { kubeconfig, master } => {
-            let attempt = async { Ok(rights(&api::Client::new(kubeconfig, master)?, &settings.node_name).await) };
-            match tokio::time::timeout(API_PATIENCE, attempt).await.unwrap_or(Err(api::Error::Silent)) {
-                Ok(findings) => findings,
-                Err(api::Error::NotInCluster(_)) => {
-                    vec![Level::Skipped.because("access was not checked; give --kubeconfig or --config")]
-                }
-                Err(error) => vec![Level::Fault.because(error.to_string())],
-            }
-        }
-    };
-    findings.into_iter().map(|finding| Check { topic: "API server".into(), finding }).collect()
-}
-
-async fn rights(client: &api::Client, node_name: &str) -> Vec<Finding> {
-    let failures = api::check_access(client, node_name).await.into_iter().filter_map(|(kind, result)| {
-        Some(match result.err()? {
-            error @ (api::Error::Transport(_) | api::Error::Silent) => Level::Fault.because(error.to_string()).remedy(
-                "check the address and the certificate authority; the address must be the server's own, not the \
-                 cluster IP, which needs a proxy first",
-            ),
-            error @ api::Error::Status { code: 401, .. } => Level::Fault.because(error.to_string()),
-            error => Level::Fault.because(format!("cannot follow {kind}: {error}")),
-        })
-    });
-    let mut findings: Vec<_> = failures.collect();
-    findings.dedup();
-    or_fine(findings, &format!("{} lets us list and watch Services, EndpointSlices and the Node", client.host))
 }
 
 #[cfg(test)]

@@ -1,0 +1,1 @@
+//! What the proxy asks of an API server, above all of one that is in trouble.
