@@ -1,5 +1,8 @@
 //! The real binary, as a user starts it. Nothing here gets as far as the kernel's rules.
 
+#[path = "e2e/harness/journal.rs"]
+mod journal;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -16,6 +19,22 @@ use tempfile::TempDir;
 const BINARY: &str = env!("CARGO_BIN_EXE_kube-splice");
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 const NOBODY: u32 = 65534;
+
+/// Records in the journal that the test starts and, when dropped, that it ends.
+struct JournalEntry;
+
+impl JournalEntry {
+    fn start() -> Self {
+        journal::record(&format!("start {}", journal::test_name()));
+        Self
+    }
+}
+
+impl Drop for JournalEntry {
+    fn drop(&mut self) {
+        journal::record(&format!("end {}", journal::test_name()));
+    }
+}
 
 struct Outcome {
     code: Option<i32>,
@@ -49,6 +68,7 @@ fn folder(fields: &str) -> TempDir {
 
 #[test]
 fn prints_help_version_and_completions() {
+    let _entry = JournalEntry::start();
     let folder = folder("");
     for (line, shown) in [
         ("--help", "--proxy-port-range"),
@@ -67,6 +87,7 @@ fn prints_help_version_and_completions() {
 
 #[test]
 fn bash_completes_subcommands_and_their_flags() {
+    let _entry = JournalEntry::start();
     for (words, offered) in [("expl", "explain"), ("demo --on", "--once"), ("top --output j", "json")] {
         let script = r#"source <("$0" completions bash)
             COMP_WORDS=(kube-splice "$@") COMP_CWORD=$#
@@ -80,6 +101,7 @@ fn bash_completes_subcommands_and_their_flags() {
 
 #[test]
 fn a_bad_flag_or_field_is_fatal_and_named() {
+    let _entry = JournalEntry::start();
     let folder = folder("conntrack:\n  min: many");
     for (line, code, named) in [
         ("--no-such-flag", 2, "--no-such-flag"),
@@ -98,6 +120,7 @@ fn a_bad_flag_or_field_is_fatal_and_named() {
 
 #[test]
 fn writes_a_config_that_reads_back_the_same() {
+    let _entry = JournalEntry::start();
     let folder = folder("");
     for line in ["--proxy-mode=userspace --udp-timeout=2s --write-config-to=a", "--config=a --write-config-to=b"] {
         let outcome = run(&folder, line);
@@ -110,6 +133,7 @@ fn writes_a_config_that_reads_back_the_same() {
 
 #[test]
 fn logs_plain_text_or_json() {
+    let _entry = JournalEntry::start();
     let folder = folder("colour: blue\nlogging: {format: json}");
     let json = run(&folder, "--config=proxy.conf --write-config-to=out").stderr;
     let line: serde_json::Value = serde_json::from_str(&json).unwrap();
@@ -120,6 +144,7 @@ fn logs_plain_text_or_json() {
 
 #[test]
 fn output_that_nobody_reads_is_no_crash() {
+    let _entry = JournalEntry::start();
     let folder = folder("colour: blue");
     for (line, code) in
         [("--config=proxy.conf --write-config-to=out", 0), ("--config=missing", 1), ("completions zsh", 0)]
@@ -140,6 +165,7 @@ fn assert_toured(outcome: &Outcome) {
 
 #[test]
 fn two_demos_run_at_once_beside_a_busy_port_and_leave_nothing() {
+    let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
     // If this fails, another program keeps the port busy for us.
     let _busy = TcpListener::bind("127.96.0.11:8080");
@@ -153,6 +179,7 @@ fn two_demos_run_at_once_beside_a_busy_port_and_leave_nothing() {
 
 #[test]
 fn the_demo_needs_no_root_no_checkout_and_no_programs() {
+    let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
@@ -188,6 +215,7 @@ fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 
 #[test]
 fn the_demo_serves_and_follows_edits_until_ctrl_c() {
+    let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
     let folder = tempfile::tempdir().unwrap();
     let log = tempfile::NamedTempFile::new().unwrap();

@@ -1,15 +1,20 @@
 //! What the tests are written with. Start at [`Cluster`].
 
+mod admission;
 mod api_server;
 mod backend;
 mod client;
 mod cluster;
 mod host;
 mod http;
+mod journal;
 mod kernel;
+mod ledger;
 mod link;
+mod network;
 mod process;
 mod proxy;
+mod sandbox;
 mod service;
 mod source;
 mod wait;
@@ -20,8 +25,9 @@ pub use client::{Connection, Flow, Outcome, Protocol, Target, noise};
 pub use cluster::Cluster;
 pub use host::{Host, ip};
 pub use kernel::{Lack, Programs, Way};
-pub use process::{Process, enter_sandbox, mortal, program};
+pub use process::{Process, mortal, program};
 pub use proxy::{Launch, Proxy};
+pub use sandbox::enter_sandbox;
 pub use service::Service;
 pub use wait::{PATIENCE, eventually, throughout, within};
 

@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 
 use super::host::in_namespace;
 use super::http::{Response, request};
-use super::process::{Process, enter_sandbox, mortal, program};
+use super::process::{Process, mortal, program};
+use super::sandbox::isolate;
 use super::{PATIENCE, within};
 
 /// Where every test's network has the API server.
@@ -45,7 +46,7 @@ impl ApiServer {
     }
 
     fn start() -> Self {
-        enter_sandbox();
+        isolate();
         assert!(Command::new(program("ip")).args(["link", "set", "lo", "up"]).status().unwrap().success());
         let etcd_url = format!("http://127.0.0.1:{ETCD_PORT}");
         let mut etcd = mortal(program("etcd"));

@@ -3,10 +3,11 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::IpAddr;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
@@ -17,22 +18,66 @@ pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
+#[derive(Clone, Copy)]
+pub struct Addresses {
+    pub ip: IpAddr,
+    pub ip6: IpAddr,
+}
+
+impl Addresses {
+    pub(super) fn parse(v4: &str, v6: &str) -> Self {
+        Self { ip: ip(v4), ip6: ip(v6) }
+    }
+}
+
+type LazyNamespace = LazyLock<Arc<File>, Box<dyn FnOnce() -> Arc<File> + Send>>;
+
+/// A host is made when a test first runs something on it or reads one of its addresses.
 #[derive(Clone)]
 pub struct Host {
     pub name: String,
-    pub ip: IpAddr,
-    pub ip6: IpAddr,
     /// The name of the Node that it runs on, or is.
     pub node_name: String,
+    /// Its addresses, for code that must not cause it to be made.
+    pub(super) addresses: Addresses,
     /// What its sockets are bound to, if the choice is not the kernel's.
     pub(super) source: Option<IpAddr>,
-    namespace: Arc<File>,
+    namespace: Arc<LazyNamespace>,
     next_port: Arc<AtomicU16>,
+}
+
+/// Gives `host.ip` and `host.ip6`. Whoever knows an address may send to it, so reading one makes the host. Otherwise a
+/// test that expects silence there would pass for want of a host.
+impl Deref for Host {
+    type Target = Addresses;
+
+    fn deref(&self) -> &Addresses {
+        self.make();
+        &self.addresses
+    }
+}
+
+impl DerefMut for Host {
+    fn deref_mut(&mut self) -> &mut Addresses {
+        &mut self.addresses
+    }
+}
+
+/// The network namespace of the calling thread.
+pub fn own_namespace() -> File {
+    File::open(OWN_NAMESPACE).unwrap()
+}
+
+pub fn new_namespace() -> File {
+    in_namespace(&own_namespace(), || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        own_namespace()
+    })
 }
 
 /// Runs `work` in the network namespace of this file.
 pub fn in_namespace<T>(namespace: &File, work: impl FnOnce() -> T) -> T {
-    let home = File::open(OWN_NAMESPACE).unwrap();
+    let home = own_namespace();
     setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
     let result = work();
     setns(home, CloneFlags::CLONE_NEWNET).unwrap();
@@ -40,31 +85,57 @@ pub fn in_namespace<T>(namespace: &File, work: impl FnOnce() -> T) -> T {
 }
 
 impl Host {
-    /// A host with no links yet.
-    pub(super) fn new(name: &str, node_name: &str, v4: &str, v6: &str) -> Self {
-        let namespace = in_namespace(&File::open(OWN_NAMESPACE).unwrap(), || {
-            unshare(CloneFlags::CLONE_NEWNET).unwrap();
-            File::open(OWN_NAMESPACE).unwrap()
-        });
-        let host = Self {
+    /// At the host's first use, `namespace` gives it a namespace with no links, and `set_up` does the rest.
+    pub(super) fn new(
+        name: &str,
+        node_name: &str,
+        addresses: Addresses,
+        namespace: impl FnOnce() -> File + Send + 'static,
+        set_up: impl FnOnce(Self) + Send + 'static,
+    ) -> Self {
+        let (own_name, own_node_name) = (name.to_owned(), node_name.to_owned());
+        Self::with_namespace(name, node_name, addresses, move || {
+            let namespace = Arc::new(namespace());
+            // `set_up` gets a twin, because any use of the host itself waits for this closure.
+            let shared = namespace.clone();
+            let twin = Self::with_namespace(&own_name, &own_node_name, addresses, move || shared);
+            twin.reset_sysctls();
+            set_up(twin);
+            namespace
+        })
+    }
+
+    fn with_namespace(
+        name: &str,
+        node_name: &str,
+        addresses: Addresses,
+        namespace: impl FnOnce() -> Arc<File> + Send + 'static,
+    ) -> Self {
+        Self {
             name: name.into(),
-            ip: ip(v4),
-            ip6: ip(v6),
             node_name: node_name.into(),
+            addresses,
             source: None,
-            namespace: Arc::new(namespace),
+            namespace: Arc::new(LazyLock::new(Box::new(namespace))),
             next_port: Arc::default(),
-        };
+        }
+    }
+
+    /// Makes the host now, unless it exists.
+    pub(super) fn make(&self) {
+        LazyLock::force(&self.namespace);
+    }
+
+    fn reset_sysctls(&self) {
         // A new namespace may copy these from the machine's own.
         for scope in ["all", "default"] {
-            host.sysctl(&format!("ipv4/conf/{scope}/rp_filter"), 0);
-            host.sysctl(&format!("ipv4/conf/{scope}/forwarding"), 0);
-            host.sysctl(&format!("ipv6/conf/{scope}/accept_dad"), 0);
+            self.sysctl(&format!("ipv4/conf/{scope}/rp_filter"), 0);
+            self.sysctl(&format!("ipv4/conf/{scope}/forwarding"), 0);
+            self.sysctl(&format!("ipv6/conf/{scope}/accept_dad"), 0);
         }
         // Tests count on an ICMP error for every refused datagram.
-        host.sysctl("ipv4/icmp_ratemask", 0);
-        host.sysctl("ipv6/icmp/ratelimit", 0);
-        host
+        self.sysctl("ipv4/icmp_ratemask", 0);
+        self.sysctl("ipv6/icmp/ratelimit", 0);
     }
 
     pub fn ips(&self) -> [IpAddr; 2] {
@@ -82,7 +153,7 @@ impl Host {
 
     /// Moves the calling thread here for good.
     pub fn settle_in(&self) {
-        setns(&self.namespace, CloneFlags::CLONE_NEWNET).unwrap();
+        setns(&**self.namespace, CloneFlags::CLONE_NEWNET).unwrap();
     }
 
     /// What `ip link ... netns` takes.
@@ -154,10 +225,12 @@ impl Host {
                  done")
     }
 
-    /// Routing rules, routes and addresses, but for the link-local ones, which come in their own time.
+    /// Routing rules, routes and addresses, but for the link-local ones, which come in their own time. The state of
+    /// a link is left out too, because a bridge's changes when the test first uses a pod on it.
     pub fn routing(&self) -> String {
         self.sh("for family in -4 -6; do
-                     ip $family rule; ip $family route show table all; ip $family -brief address show scope global
+                     ip $family rule; ip $family route show table all
+                     ip $family -brief address show scope global | awk '{ $2 = \"\"; print }'
                  done | grep -v -e fe80: -e ff00:")
     }
 }

@@ -1,4 +1,4 @@
-//! The sandbox of a test, and child processes that cannot outlive it.
+//! Child processes that cannot outlive their test.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -7,29 +7,9 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, mpsc};
 use std::{env, thread};
 
-use nix::sched::{CloneFlags, unshare};
-use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_remount};
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::eventually;
-
-/// Gives this thread, and all that it starts, an empty network and an empty `/run`. The kernel frees
-/// both with their last user, so even a killed test leaves nothing behind.
-///
-/// The table of open files is its own too. Otherwise a `fork` in another test would hold this test's
-/// sockets open for a moment after they were closed. It starts as a copy of the process's table, so every test
-/// must come here before it opens a file or runs a program.
-pub fn enter_sandbox() {
-    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FILES).unwrap_or_else(|error| {
-        panic!("cannot make namespaces: {error}; these tests need root, so start them with tests/run")
-    });
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).expect("making mounts private");
-    mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), c"mode=755").expect("mounting a tmpfs on /run");
-    // Module parameters, such as the size of conntrack's hash table, belong to the whole machine.
-    mount_remount("/sys", MountFlags::BIND | MountFlags::RDONLY, "").expect("making /sys read-only");
-    let files = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files }).expect("raising the file limit");
-}
 
 /// The path of a program that the tests need.
 pub fn program(name: &str) -> PathBuf {

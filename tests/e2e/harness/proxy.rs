@@ -11,6 +11,7 @@ use std::{fs, thread};
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::mount_bind;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use socket2::Socket;
 
 use super::process::{Process, mortal, program};
@@ -38,6 +39,7 @@ impl Launch {
             format!("--hostname-override={}", node.node_name),
             "--cluster-cidr=10.244.0.0/16,fd00:244::/32".into(),
             "--conntrack-max-per-core=0".into(),
+            "--oom-score-adj=0".into(),
             "--workers=2".into(),
         ];
         let (node, source, programs) = (node.clone(), cluster.source.clone(), cluster.way.programs());
@@ -82,9 +84,9 @@ impl Launch {
         self
     }
 
-    /// A limit that it can't raise. Nor can it then lower its OOM score.
+    /// A limit that it can't raise.
     pub fn max_files(self, limit: usize) -> Self {
-        self.through("prlimit", &[&format!("--nofile={limit}")]).through("setpriv", &["--bounding-set=-sys_resource"])
+        self.through("prlimit", &[&format!("--nofile={limit}")])
     }
 
     fn spawn_with(&self, arguments: &[&str]) -> Process {
@@ -99,6 +101,9 @@ impl Launch {
             unshare(CloneFlags::CLONE_NEWNS).unwrap();
             fs::create_dir_all(STATE_DIR).unwrap();
             mount_bind(state, STATE_DIR).unwrap();
+            // A `--config` file overrides the flag for the OOM score. Without this capability, which the pod lacks too,
+            // the score can't be lowered.
+            remove_capability_from_bounding_set(CapabilitySet::SYS_RESOURCE).unwrap();
             lacks.into_iter().for_each(Lack::impose);
         })
     }
