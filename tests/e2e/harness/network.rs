@@ -163,6 +163,6 @@ fn plug(host: &Host, parent: &Host, bridge: Option<&str>, routes: &str) {
         eventually(&format!("{link} is up"), || parent.sh(&format!("exec ip link show {link}")).contains("state UP"));
     }
     eventually(&format!("{} has a link-local address", host.name), || {
-        host.feed("exec ip -batch -", "link show eth0\naddress show eth0 scope link -tentative\n").contains("fe80:")
+        host.sh("ip link show eth0; exec ip address show eth0 scope link -tentative").contains("fe80:")
     });
 }
