@@ -225,12 +225,12 @@ impl Host {
                  done")
     }
 
-    /// Routing rules, routes and addresses, but for the link-local ones, which come in their own time. The state of
-    /// a link is left out too, because a bridge's changes when the test first uses a pod on it.
+    /// Routing rules, routes and addresses, but for the link-local ones, which come in their own time. A link's
+    /// state and peer are left out too, because `ip` shows them differently once the test has made another host.
     pub fn routing(&self) -> String {
         self.sh("for family in -4 -6; do
                      ip $family rule; ip $family route show table all
-                     ip $family -brief address show scope global | awk '{ $2 = \"\"; print }'
+                     ip $family -brief address show scope global | sed -E 's/^([^@ ]+)[^ ]* +[A-Z]+ +/\\1 /'
                  done | grep -v -e fe80: -e ff00:")
     }
 }
