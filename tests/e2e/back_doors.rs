@@ -14,7 +14,7 @@ each_way!(
 );
 
 /// Tries every port that the proxy listens on, on the node's addresses, from outside, from a pod and from the node.
-/// Node ports are meant to be open, and are left out.
+/// Node ports are meant to be open, and are left out. The caller shows that Services answer these clients.
 #[track_caller]
 pub fn assert_proxy_ports_are_shut(c: &Cluster) {
     let ports: Vec<_> = c.proxy_ports().into_iter().filter(|(_, port)| !(30_000..32_768).contains(port)).collect();
@@ -33,9 +33,13 @@ pub fn assert_proxy_ports_are_shut(c: &Cluster) {
 fn proxy_ports_are_no_second_way_in(c: &Cluster) {
     let internal = c.service("internal").to(&[&c.red]).apply();
     let ranges = json!({"loadBalancerSourceRanges": ["192.0.2.0/24"]});
-    c.service("local").load_balancer(&c.external_ips(1)).external_local().spec(ranges).to(&[&c.red]).apply();
+    let local =
+        c.service("local").load_balancer(&c.external_ips(1)).external_local().spec(ranges).to(&[&c.red]).apply();
     let _proxy = c.start();
-    c.pod.assert_reaches(internal.cluster_ips(), &[&c.red]);
+    for client in [&c.pod, &c.node] {
+        client.assert_reaches(internal.cluster_ips(), &[&c.red]);
+    }
+    c.outside.assert_reaches(local.node_ports(&c.node.ips()), &[&c.red]);
     assert_proxy_ports_are_shut(c);
 }
 
@@ -46,8 +50,10 @@ fn host_daemons_do_not_answer_on_service_ips(c: &Cluster) {
     let daemon = |on| [Target::tcp(on, Service::BACKEND_PORT), Target::udp(on, Service::BACKEND_PORT)];
     c.pod.assert_reaches(daemon(ip("10.244.1.1")), &[&c.node]);
     for client in [&c.pod, &c.node] {
+        client.assert_reaches(web.cluster_ips(), &[&c.red]);
         client.assert_unserved([web.ip, web.ip6].into_iter().flat_map(daemon));
     }
+    c.outside.assert_reaches(web.at(&balancer), &[&c.red]);
     c.outside.assert_unserved(balancer.into_iter().flat_map(daemon));
 }
 

@@ -49,6 +49,10 @@ fn services_that_are_not_ours_are_left_alone_in_silence() {
     c.assert_refused(&c.outside, foreign.node_ports(&c.node.ips()));
     assert_eq!(c.proxy_ports(), []);
     assert_eq!(proxy.logged(&["default/"]), [""; 0]);
+
+    foreign.with(json!({"metadata": {"labels": null}})).apply();
+    proxy.settle();
+    c.pod.assert_reaches(foreign.cluster_ips(), &[&c.red]);
 }
 
 #[test]

@@ -36,8 +36,10 @@ fn a_node_reaches_a_remote_pod_over_an_overlay_with_strict_rp_filter(c: &Cluster
 }
 
 fn a_forward_policy_of_drop_is_no_obstacle(c: &Cluster) {
+    let forwarded = [Target::tcp(c.blue.ip, 8080)];
+    c.pod.assert_reaches(forwarded, &[&c.blue]);
     c.node.nft("table inet docker { chain forward { type filter hook forward priority filter; policy drop; }; }");
-    c.pod.assert_dropped([Target::tcp(c.blue.ip, 8080)]);
+    c.pod.assert_dropped(forwarded);
     let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
     let _proxy = c.start();
     c.outside.assert_reaches(web.node_ports(&c.node.ips()), &[&c.blue]);

@@ -130,7 +130,11 @@ fn a_retry_never_leaves_the_node_under_a_local_policy() {
     assert_eq!(c.outside.outcome(node_ports[0]), Outcome::Reset);
     c.pod.assert_unserved([web.udp()]);
     c.outside.assert_unserved([node_ports[1]]);
-    c.pod.assert_reaches(node_ports, &[&c.blue]);
+    c.pod.assert_reaches(node_ports.clone(), &[&c.blue]);
+
+    let _red = c.red.serve(PORT);
+    c.pod.assert_reaches(web.ipv4(), &[&c.red]);
+    c.outside.assert_reaches(node_ports, &[&c.red]);
 }
 
 #[test]

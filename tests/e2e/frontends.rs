@@ -193,6 +193,7 @@ fn an_exact_address_wins_over_a_node_port(c: &Cluster) {
 fn a_changed_port_moves_and_a_deleted_service_goes(c: &Cluster) {
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     let proxy = c.start();
+    c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&[c.node.ip])].concat(), &[&c.red]);
     let ports = json!([{"name": "tcp", "port": 81, "nodePort": web.node_port}]);
     web.spec(json!({"ports": ports})).apply();
     proxy.settle();

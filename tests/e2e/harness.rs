@@ -11,12 +11,15 @@ mod journal;
 mod kernel;
 mod ledger;
 mod link;
+mod metrics;
 mod network;
 mod process;
 mod proxy;
 mod sandbox;
 mod service;
+mod silence;
 mod source;
+mod threads;
 mod wait;
 
 pub use api_server::ADDRESS as API_ADDRESS;

@@ -65,8 +65,10 @@ fn the_external_policy_binds_only_outsiders(c: &Cluster) {
 fn without_a_local_endpoint_outsiders_are_dropped_and_without_any_refused(c: &Cluster) {
     let (web, targets) = local_balancer(c, &c.node);
     web.to(&[&c.blue]).apply();
+    let control = c.service("control").with_node_ports().to(&[&c.blue]).apply();
     let proxy = c.start();
     c.outside.assert_dropped(targets.clone());
+    c.outside.assert_reaches(control.node_ports(&c.node.ips()), &[&c.blue]);
     c.pod.assert_reaches(targets.clone(), &[&c.blue]);
     c.node.assert_reaches(targets.clone(), &[&c.blue]);
 
@@ -87,6 +89,8 @@ fn source_ranges_hold_beside_the_external_policy(c: &Cluster) {
     c.pod.assert_reaches(guarded.to_vec(), &[&c.red, &c.blue]);
     c.outside.sending_from(c.outside.ip).assert_dropped(guarded.to_vec());
     c.green.assert_dropped(guarded.to_vec());
+    c.outside.sending_from(c.outside.ip).assert_reaches(web.node_ports(&[c.node.ip]), &[&c.red]);
+    c.green.assert_reaches(web.ipv4(), &[&c.red, &c.blue]);
 }
 
 fn dropped_clients_are_counted_with_their_reason(c: &Cluster) {
@@ -96,6 +100,7 @@ fn dropped_clients_are_counted_with_their_reason(c: &Cluster) {
     let (web, targets) = local_balancer(c, &c.node);
     web.to(&[&c.blue]).apply();
     let proxy = c.start();
+    c.outside.assert_reaches(guarded.node_ports(&c.node.ips()), &[&c.red]);
     c.outside.assert_dropped([guarded.at(&[guarded_ip]), targets].concat());
     for name in ["kube_splice_refused_connections_total", "kube_splice_dropped_datagrams_total"] {
         let count = |labels: &str| proxy.metric(&format!("{name} {labels}"));
@@ -119,7 +124,11 @@ fn assert_known_by_interface(c: &Cluster, node: &Host, pod: &Host, remote: &Host
     c.patch_node(node, json!({"spec": {"podCIDRs": null}}));
     let (web, _) = local_balancer(c, node);
     web.to(&[remote]).apply();
+    let control = c.service("control").with_node_ports().to(&[remote]).apply();
     let proxy = c.proxy_on(node).without("--cluster-cidr").flag(flags[0]).flag(flags[1]).start();
+    for client in [pod, &c.outside] {
+        client.assert_reaches(control.node_ports(&node.ips()), &[remote]);
+    }
     let targets = web.node_ports(&node.ips());
     if c.way == Way::Direct {
         pod.assert_dropped(targets.clone());
@@ -146,6 +155,7 @@ fn without_a_cidr_no_client_is_a_pod(c: &Cluster) {
     let _proxy = c.proxy().flag("--cluster-cidr=10.244.0.0/16").start();
     c.pod.assert_reaches(web.node_ports(&[c.node.ip]), &[&c.blue]);
     c.pod.assert_dropped(web.node_ports(&[c.node.ip6]));
+    c.pod.assert_reaches(web.at(&[web.ip6]), &[&c.blue]);
     c.node.assert_reaches(web.node_ports(&[c.node.ip6]), &[&c.blue]);
 }
 

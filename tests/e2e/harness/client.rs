@@ -13,7 +13,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::{Host, PATIENCE, eventually};
 
 /// How long to listen for something that may well not come.
-const GLANCE: Duration = Duration::from_millis(500);
+pub(super) const GLANCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -60,11 +60,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    fn of(result: io::Result<Answer>) -> Self {
+    pub(super) fn of(result: io::Result<Answer>) -> Self {
         result.map_or_else(|error| Self::of_error(&error), Self::Answered)
     }
 
-    fn of_error(error: &io::Error) -> Self {
+    pub(super) fn of_error(error: &io::Error) -> Self {
         match error.kind() {
             ErrorKind::ConnectionRefused => Self::Refused,
             // The node's own firewall tells a local sender EPERM, and IPv6 reports "prohibited" as EACCES.
@@ -86,7 +86,7 @@ impl Outcome {
     }
 }
 
-fn parse_answer(bytes: &[u8]) -> Answer {
+pub(super) fn parse_answer(bytes: &[u8]) -> Answer {
     let text = String::from_utf8_lossy(bytes);
     let parts = text.lines().next().and_then(|line| line.split_once(' '));
     let answer = parts.and_then(|(name, ip)| Some(Answer { backend: name.into(), client: ip.parse().ok()? }));
@@ -218,7 +218,7 @@ impl Flow {
 }
 
 impl Host {
-    fn socket(&self, target: Target, kind: Type, port: u16) -> io::Result<Socket> {
+    pub(super) fn socket(&self, target: Target, kind: Type, port: u16) -> io::Result<Socket> {
         let socket = self.enter(|| Socket::new(Domain::for_address(target.address), kind, None))?;
         let any = super::ip(if target.address.is_ipv4() { "0.0.0.0" } else { "::" });
         if port != 0 || self.source.is_some() {
@@ -249,7 +249,7 @@ impl Host {
         (connection, answer)
     }
 
-    fn try_flow(&self, target: Target) -> io::Result<Flow> {
+    pub(super) fn try_flow(&self, target: Target) -> io::Result<Flow> {
         let socket = self.socket(target, Type::DGRAM, self.fresh_port())?;
         socket.connect(&target.address.into())?;
         Ok(Flow(socket.into()))
@@ -319,31 +319,5 @@ impl Host {
     pub fn await_backend(&self, target: Target, backend: &Host) {
         let what = format!("{} reaches {} at {target:?}", self.name, backend.name);
         eventually(&what, || self.probe(target).backend() == Some(&backend.name));
-    }
-
-    fn probe_all(&self, targets: impl IntoIterator<Item = Target>) -> Vec<(Target, Outcome)> {
-        thread::scope(|scope| {
-            let probes: Vec<_> = targets.into_iter().map(|to| scope.spawn(move || (to, self.probe(to)))).collect();
-            probes.into_iter().map(|probe| probe.join().unwrap()).collect()
-        })
-    }
-
-    /// Checks that no backend answers, however the attempt ends.
-    #[track_caller]
-    pub fn assert_unserved(&self, targets: impl IntoIterator<Item = Target>) {
-        for (target, outcome) in self.probe_all(targets) {
-            assert_eq!(outcome.backend(), None, "{} is served at {target:?}", self.name);
-        }
-    }
-
-    /// Checks that not even an error comes back.
-    #[track_caller]
-    pub fn assert_dropped(&self, targets: impl IntoIterator<Item = Target>) {
-        for (target, outcome) in self.probe_all(targets) {
-            // The kernel tells a process on the node itself that its datagram was dropped.
-            let told = self.node_name.starts_with(&self.name) && target.protocol == Protocol::Udp;
-            let dropped = outcome == Outcome::Silent || (told && outcome == Outcome::Unreachable);
-            assert!(dropped, "{target:?}, from {}: {outcome:?} instead of silence", self.name);
-        }
     }
 }

@@ -12,11 +12,12 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::mount::mount_bind;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use rustix::time::{ClockId, clock_gettime};
 use socket2::Socket;
 
 use super::process::{Process, mortal, program};
 use super::source::Source;
-use super::{Cluster, Host, Lack, PATIENCE, Programs, Service, Way, eventually, ip, within};
+use super::{Cluster, Host, Lack, PATIENCE, Programs, Service, Way, eventually, ip, metrics, threads, within};
 
 const STATE_DIR: &str = "/run/kube-splice";
 
@@ -127,7 +128,9 @@ impl Launch {
         let ready_file = PathBuf::from(format!("/run/ready-{}", rand::random::<u64>()));
         let ready_flag = format!("--ready-file={}", ready_file.display());
         let arguments: Vec<_> = self.flags.iter().chain([&ready_flag]).map(String::as_str).collect();
-        Proxy { process: self.spawn_with(&arguments), launch: self.clone(), ready_file }
+        let process = self.spawn_with(&arguments);
+        threads::register_proxy(process.id());
+        Proxy { process, launch: self.clone(), ready_file }
     }
 
     /// Starts the proxy and waits until it says that it serves.
@@ -230,27 +233,22 @@ impl Proxy {
     /// The values of the series that a selector such as `name service=web protocol=TCP` matches.
     #[track_caller]
     pub fn series(&self, selector: &str) -> Vec<f64> {
-        let mut words = selector.split(' ');
-        let name = words.next().unwrap();
-        let wanted: Vec<_> = words.map(|label| format!("{}\"", label.replacen('=', "=\"", 1))).collect();
-        let matching = |line: &str| {
-            let (series, value) = line.rsplit_once(' ')?;
-            let parts: Vec<_> = series.split(['{', ',', '}']).collect();
-            (parts[0] == name && wanted.iter().all(|label| parts.contains(&&**label))).then(|| value.parse().unwrap())
-        };
-        self.scrape().lines().filter_map(matching).collect()
+        metrics::series(&self.scrape(), selector)
     }
 
-    /// The sum of [`Self::series`], as a whole number.
+    /// The sum of [`Self::series`], as a whole number. A selector that names nothing that the proxy counts is a
+    /// failure, so that a check for 0 does not outlive a rename.
     #[track_caller]
     pub fn metric(&self, selector: &str) -> usize {
-        self.series(selector).iter().sum::<f64>() as usize
+        let Some(total) = metrics::total(&self.scrape(), selector) else { panic!("no series matches {selector}") };
+        total
     }
 
+    /// Waits until the series exist and have this sum.
     #[track_caller]
     pub fn await_metric(&self, selector: &str, expected: usize) {
         let start = std::time::Instant::now();
-        while self.metric(selector) != expected && start.elapsed() < PATIENCE {
+        while metrics::total(&self.scrape(), selector) != Some(expected) && start.elapsed() < PATIENCE {
             thread::sleep(Duration::from_millis(50));
         }
         assert_eq!(self.metric(selector), expected, "{selector}");
@@ -274,9 +272,7 @@ impl Proxy {
 
     /// The letter that `ps` shows, for each thread.
     fn thread_states(&self) -> Vec<char> {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
-        let stats = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("stat")).ok());
-        stats.filter_map(|stat| stat.rsplit_once(") ")?.1.chars().next()).collect()
+        threads::threads_of(&self.id().to_string()).iter().filter_map(|thread| threads::state(thread)).collect()
     }
 
     /// A field of `/proc/PID/stat`, by its number in proc(5).
@@ -289,16 +285,22 @@ impl Proxy {
         self.stat(24) * rustix::param::page_size()
     }
 
-    /// Checks that it does not spin. On a busy machine a spinning thread gets little CPU, so this counts
-    /// how often one is found wanting it.
+    fn cpu_time(&self) -> Duration {
+        let ticks = self.stat(14) + self.stat(15);
+        Duration::from_secs(ticks as u64) / rustix::param::clock_ticks_per_second() as u32
+    }
+
+    /// Checks that it does not spin. On a busy machine a spinning thread gets little CPU, so the measure is what the
+    /// calling thread gets by spinning beside it.
     #[track_caller]
     pub fn assert_rests(&self) {
-        eventually("all threads of the proxy sleep most of the time", || {
-            let busy = (0..20).filter(|_| {
-                thread::sleep(Duration::from_millis(25));
-                self.thread_states().contains(&'R')
-            });
-            busy.count() <= 4
+        const SPIN: Duration = Duration::from_millis(400);
+        let own_cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+        eventually("the proxy takes at most a fifth of the CPU that a spinning thread gets", || {
+            let before = self.cpu_time();
+            let end = own_cpu_time() + SPIN;
+            while own_cpu_time() < end {}
+            self.cpu_time() - before <= SPIN / 5
         });
     }
 }
