@@ -229,7 +229,7 @@ impl Host {
     /// state and peer are left out too, because `ip` shows them differently once the test has made another host.
     pub fn routing(&self) -> String {
         self.sh("for family in -4 -6; do
-                     ip $family rule; ip $family route show table all
+                     ip $family rule; ip $family route show table all | sed 's/ linkdown//'
                      ip $family -brief address show scope global | sed -E 's/^([^@ ]+)[^ ]* +[A-Z]+ +/\\1 /'
                  done | grep -v -e fe80: -e ff00:")
     }
