@@ -82,12 +82,11 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let Ticket(index) = self.0;
-        let (name, made) = {
-            let test = &mut tests()[index];
-            test.ended = Some(Instant::now());
-            (test.name.clone(), test.namespaces)
-        };
+        let name = tests()[index].name.clone();
+        let made = tests()[index].namespaces;
+        // The line comes first, so that the journal never shows more tests than ran at once.
         journal::record(&format!("end {name} made={made} alive={}", LEDGER.ids().len()));
+        tests()[index].ended = Some(Instant::now());
     }
 }
 
