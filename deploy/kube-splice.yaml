@@ -81,7 +81,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
         kube-splice/node: cleanup
-      # Wait until the proxy has drained and gone, or it would put its rules back.
+      # Wait until the proxy has drained and gone, as --cleanup fails until then.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -190,7 +190,7 @@ spec:
                   app.kubernetes.io/component: cleanup
       containers:
         # No ports: they would keep the new pod off the node while the old one is there.
-        # No liveness probe: a restart ends every connection, and mends nothing that makes /livez fail.
+        # No liveness probe: a restart ends every connection, and seldom mends what makes /livez fail.
         - name: kube-splice
           image: "KUBE_SPLICE_IMAGE"
           imagePullPolicy: IfNotPresent

@@ -11,6 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+pub use health::Phase;
 use routes::Purpose;
 pub use routes::State;
 use server::{Crowd, Server};
@@ -79,7 +80,7 @@ impl Admin {
             let socket = self.inherited.remove(&address).map_or_else(|| server::bind(address), Ok);
             let (state, crowd) = (self.state.clone(), self.crowds.entry(purpose).or_default().clone());
             let answer = move |request| routes::answer(state.clone(), purpose, address.port(), request);
-            match socket.and_then(|socket| Server::start(socket, crowd, answer)) {
+            match socket.and_then(|socket| Server::start(&self.state.runtime, socket, crowd, answer)) {
                 Ok(server) => {
                     self.failing.remove(&address);
                     self.servers.insert(address, server);

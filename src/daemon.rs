@@ -1,9 +1,13 @@
 //! Wires the parts: start, apply changes, hand over, stop.
 
+mod cleanup;
+mod drain;
 mod inspect;
+mod presence;
 mod proxy;
 mod proxy_ports;
 mod services;
+mod supervise;
 mod world;
 
 use std::io;
@@ -13,12 +17,13 @@ use std::time::{Duration, Instant};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
+pub use cleanup::cleanup;
 pub use inspect::doctor;
 use proxy::{Outcome, Proxy};
 use world::World;
 
-use crate::admin::{self, Admin};
-use crate::config::Settings;
+use crate::admin::{self, Admin, Phase};
+use crate::config::{Intercept, Settings};
 use crate::handover::{self, Claim, Predecessor, StateDir};
 use crate::intercept::{self, Engine, tuning};
 use crate::source::{api, manifests};
@@ -27,6 +32,8 @@ use crate::{stats, sys};
 /// How often a process that has handed over looks whether its successor is still there.
 const STANDBY_POLL: Duration = Duration::from_millis(200);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// How long the main loop may wait for another thread before it counts as stuck. A handover's deadlines add up to less.
+const OFF_THREAD_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,6 +53,7 @@ pub enum Error {
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: Settings) -> Result<(), Error> {
+    supervise::exit_on_panic();
     settings.ready_file.iter().for_each(|path| drop(std::fs::remove_file(path)));
     sys::process::raise_file_limit();
     // While there is one thread, this costs nothing.
@@ -56,16 +64,6 @@ pub fn run(settings: Settings) -> Result<(), Error> {
     let result = runtime.block_on(live(&settings));
     runtime.shutdown_background();
     result
-}
-
-pub fn cleanup(settings: &Settings) -> Result<(), Error> {
-    intercept::cleanup()?;
-    if StateDir::remove(&settings.state_dir, admin::control::SOCKET) {
-        tracing::info!("kube-splice has nothing left in the kernel");
-    } else {
-        tracing::warn!("a kube-splice is running and will put its rules back; stop it and run --cleanup again");
-    }
-    Ok(())
 }
 
 pub fn init_only(settings: &Settings) {
@@ -88,13 +86,23 @@ impl Signals {
     }
 }
 
-/// Runs blocking work without holding up health checks and watches.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
-    spawn_blocking(work).await.map_err(io::Error::other)
+/// Runs blocking work without holding up the watches.
+async fn off_thread<T: Send + 'static>(world: &World, work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    world.admin.health().expect_heartbeat_by(Instant::now() + OFF_THREAD_TIMEOUT);
+    let result = spawn_blocking(work).await;
+    world.heartbeat();
+    result.map_err(io::Error::other)
 }
 
 async fn live(settings: &Settings) -> Result<(), Error> {
     let mut signals = Signals::new()?;
+    // The demo writes no rules, so it and a cleanup can't harm each other.
+    if settings.intercept != Intercept::LocalAddresses {
+        tokio::select! {
+            () = cleanup::exclude() => {}
+            () = signals.next() => return Ok(()),
+        }
+    }
     let mut world = World::start(settings)?;
     let mut state_dir = StateDir::open(&settings.state_dir).inspect_err(|error| without_state(settings, error)).ok();
     let mut lock = None;
@@ -155,6 +163,10 @@ async fn begin<'a>(
         }
         let owner = state_dir.as_ref().filter(|_| lock.is_none());
         if owner.is_none() {
+            if admin.is_none() {
+                // Until now another process may have served the node, and answered its health checks.
+                world.admin.health().phase = Phase::Starting(Instant::now());
+            }
             // Liveness probes pass while the API server is away.
             let admin = admin.get_or_insert_with(|| Admin::new(settings, world.admin.clone(), Default::default()));
             let mut errors = admin.reconcile(&world.host);
@@ -163,10 +175,12 @@ async fn begin<'a>(
             }
             proxy::report(errors);
         }
+        // Only now that health checks are answered: a credential plugin or a large manifest may take a while.
+        world.start_source(settings)?;
         let choice = settings.intercept;
         let chosen = match engine.take() {
             Some(engine) => engine,
-            None => off_thread(move || intercept::choose(choice)).await??,
+            None => off_thread(world, move || intercept::choose(choice)).await??,
         };
         if !world.table.is_complete() {
             if lock.is_some() {
@@ -182,7 +196,7 @@ async fn begin<'a>(
             return Proxy::afresh(settings, world, chosen, admin, lock);
         };
         let offer = match owner.call_owner() {
-            Ok(stream) => off_thread(|| Predecessor::ask(stream)).await?,
+            Ok(stream) => off_thread(world, || Predecessor::ask(stream)).await?,
             Err(error) => Err(error.into()),
         };
         let taken = match offer {

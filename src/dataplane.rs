@@ -30,6 +30,7 @@ pub use listener::{Binding, bind};
 pub use port::Port;
 pub use tcp::{Break, Held, Pipe};
 pub use transfer::{ConnectionState, FlowState, Paused, SideState};
+pub use udp::ANSWER_TIMEOUT;
 use worker::{Command, Shared};
 
 use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort};

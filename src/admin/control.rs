@@ -48,8 +48,9 @@ impl Reply {
 /// Serves until the receiver is dropped. Without a listener, no query ever comes.
 pub fn serve(listener: Option<UnixListener>) -> mpsc::Receiver<(Query, Reply)> {
     let (queries, receiver) = mpsc::channel(1);
-    let Some(listener) = listener else { return receiver };
     tokio::spawn(async move {
+        // The channel stays open, as its closing tells the daemon that this task has died.
+        let Some(listener) = listener else { return queries.closed().await };
         let crowd = Crowd::default();
         loop {
             let accepted = tokio::select! {

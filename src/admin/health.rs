@@ -1,4 +1,4 @@
-//! What the health checks are judged by.
+//! What the health checks are judged by. The main thread writes it and the HTTP thread reads it, each in short steps.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -7,28 +7,126 @@ use jiff::Timestamp;
 
 use crate::model::{Family, HealthCheck, ObjectName};
 
-#[derive(Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// This process is the node's proxy, and has served nothing since this time.
+    Starting(Instant),
+    Serving,
+    /// SIGTERM has come, and there is no successor.
+    Draining,
+}
+
 pub struct Health {
+    pub phase: Phase,
     pub families: Vec<Family>,
     pub last_updated: Timestamp,
     /// Since when a change, or a repair, has been waiting for the rules to be written.
     pub waiting_since: Option<Instant>,
     pub node_is_leaving: bool,
-    /// SIGTERM has come, and there is no successor.
-    pub draining: bool,
     pub checks: BTreeMap<ObjectName, HealthCheck>,
+    /// When the main loop should next be heard from. One that is stuck can't even report that changes are waiting.
+    heartbeat_due: Instant,
+    /// Twice `syncPeriod`, as in kube-proxy.
+    timeout: Duration,
 }
 
 impl Health {
-    pub fn is_live(&self, timeout: Duration) -> bool {
-        self.waiting_since.is_none_or(|since| since.elapsed() < timeout)
+    pub fn new(sync_period: Duration, now: Instant) -> Self {
+        Self {
+            phase: Phase::Starting(now),
+            families: Vec::new(),
+            last_updated: Timestamp::default(),
+            waiting_since: None,
+            node_is_leaving: false,
+            checks: BTreeMap::new(),
+            heartbeat_due: now,
+            timeout: sync_period.saturating_mul(2),
+        }
+    }
+
+    /// Whether changes get applied, which is what `/livez` tells. It holds while the API server is away, as a restart
+    /// would cure nothing.
+    pub fn is_live(&self, now: Instant) -> bool {
+        let changes_are_stuck = self.waiting_since.is_some_and(|since| self.has_timed_out(since, now));
+        !changes_are_stuck && !self.has_timed_out(self.heartbeat_due, now)
+    }
+
+    /// The `healthy` of `/healthz`: the proxy is live, and has not been without Services for too long.
+    pub fn is_healthy(&self, now: Instant) -> bool {
+        let start_is_stuck = matches!(self.phase, Phase::Starting(since) if self.has_timed_out(since, now));
+        self.is_live(now) && !start_is_stuck
+    }
+
+    /// Whether a `healthCheckNodePort` may draw its Service's traffic to this node.
+    pub fn is_serving(&self, now: Instant) -> bool {
+        self.phase == Phase::Serving && self.is_live(now)
     }
 
     pub fn is_eligible(&self) -> bool {
-        !self.node_is_leaving && !self.draining
+        !self.node_is_leaving && self.phase != Phase::Draining
+    }
+
+    fn has_timed_out(&self, since: Instant, now: Instant) -> bool {
+        now.saturating_duration_since(since) >= self.timeout
+    }
+
+    pub fn expect_heartbeat_by(&mut self, due: Instant) {
+        self.heartbeat_due = due;
+    }
+
+    /// Ends the start. A drain that has begun meanwhile goes on.
+    pub fn began_serving(&mut self) {
+        if matches!(self.phase, Phase::Starting(_)) {
+            self.phase = Phase::Serving;
+        }
     }
 
     pub fn updated(&mut self, waiting_since: Option<Instant>) {
-        (self.last_updated, self.waiting_since) = (Timestamp::now(), waiting_since);
+        self.last_updated = Timestamp::now();
+        self.waiting_since = waiting_since;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SYNC_PERIOD: Duration = Duration::from_secs(30);
+
+    /// What `/livez`, `/healthz` and a `healthCheckNodePort` go by.
+    fn verdicts(health: &Health, now: Instant) -> [bool; 3] {
+        [health.is_live(now), health.is_healthy(now), health.is_serving(now)]
+    }
+
+    #[test]
+    fn a_long_start_is_live_but_not_healthy() {
+        let start = Instant::now();
+        let mut health = Health::new(SYNC_PERIOD, start);
+        let late = start + 2 * SYNC_PERIOD;
+        health.expect_heartbeat_by(late);
+        assert_eq!(verdicts(&health, start + SYNC_PERIOD), [true, true, false]);
+        assert_eq!(verdicts(&health, late), [true, false, false]);
+        health.began_serving();
+        assert_eq!(verdicts(&health, late), [true; 3]);
+    }
+
+    #[test]
+    fn a_missed_heartbeat_fails_every_check_until_the_next() {
+        let start = Instant::now();
+        let mut health = Health::new(SYNC_PERIOD, start);
+        health.began_serving();
+        let late = start + 2 * SYNC_PERIOD;
+        assert_eq!(verdicts(&health, start + SYNC_PERIOD), [true; 3]);
+        assert_eq!(verdicts(&health, late), [false; 3]);
+        health.expect_heartbeat_by(late);
+        assert_eq!(verdicts(&health, late), [true; 3]);
+    }
+
+    #[test]
+    fn the_first_rules_do_not_end_a_drain() {
+        let mut health = Health::new(SYNC_PERIOD, Instant::now());
+        health.phase = Phase::Draining;
+        health.began_serving();
+        assert!(!health.is_eligible());
     }
 }

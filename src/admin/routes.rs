@@ -1,16 +1,18 @@
 //! The HTTP routes, with kube-proxy's paths, bodies and headers.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::Instant;
 
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::health::Health;
-use super::server::{Request, Response};
+use super::server::{self, Request, Response};
 use crate::config::Settings;
 use crate::stats::{self, Registry};
 
@@ -24,8 +26,9 @@ pub enum Purpose {
 }
 
 pub struct State {
+    /// The runtime of the HTTP thread.
+    pub(super) runtime: Handle,
     health: Mutex<Health>,
-    health_timeout: Duration,
     registry: Arc<Registry>,
     config: Value,
     /// Rendering thousands of Services takes a core for a while, so scrapes take turns.
@@ -33,16 +36,17 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(settings: &Settings, registry: Arc<Registry>) -> Self {
-        Self {
-            health: Mutex::default(),
-            health_timeout: settings.sync_period.saturating_mul(2),
+    pub fn start(settings: &Settings, registry: Arc<Registry>) -> io::Result<Self> {
+        Ok(Self {
+            runtime: server::start_thread()?,
+            health: Health::new(settings.sync_period, Instant::now()).into(),
             registry,
             config: json!({"kubeproxy.config.k8s.io": settings.effective}),
             scraping: Semaphore::new(1).into(),
-        }
+        })
     }
 
+    /// Health checks wait for this lock, so hold it across nothing slow: no log line, system call or long loop.
     pub fn health(&self) -> MutexGuard<'_, Health> {
         self.health.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -61,7 +65,7 @@ impl State {
 
     fn node_health(&self, livez: bool) -> Response {
         let (health, now) = (self.health(), jiff::Timestamp::now());
-        let healthy = health.is_live(self.health_timeout);
+        let healthy = if livez { health.is_live(Instant::now()) } else { health.is_healthy(Instant::now()) };
         let passes = healthy && (livez || health.is_eligible());
         let status = json!({"lastUpdated": health.last_updated.to_string(), "healthy": healthy});
         let mut body = json!({
@@ -82,7 +86,7 @@ impl State {
         let Some((name, check)) = health.checks.iter().find(|(_, check)| check.node_port == port) else {
             return not_found();
         };
-        let healthy = health.is_live(self.health_timeout) && !health.draining;
+        let healthy = health.is_serving(Instant::now());
         let body = json!({"service": name, "localEndpoints": check.local_endpoints, "serviceProxyHealthy": healthy});
         let mut response = verdict(healthy && check.local_endpoints > 0, &body);
         response.headers_mut().insert("x-load-balancing-endpoint-weight", check.local_endpoints.into());

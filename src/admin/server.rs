@@ -6,6 +6,7 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 use std::time::Duration;
 
 use http_body_util::Full;
@@ -13,6 +14,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::runtime::{self, Handle};
 use tokio::task::AbortHandle;
 
 use crate::model::{Family, Protocol};
@@ -75,6 +77,14 @@ pub fn bind(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket.into())
 }
 
+/// Starts the thread that answers health checks and scrapes, so that no work of the main thread can delay them.
+pub fn start_thread() -> io::Result<Handle> {
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    thread::Builder::new().name("http".into()).spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+    Ok(handle)
+}
+
 pub struct Server {
     listener: Arc<TcpListener>,
     task: AbortHandle,
@@ -82,6 +92,7 @@ pub struct Server {
 
 impl Server {
     pub fn start<F>(
+        runtime: &Handle,
         socket: OwnedFd,
         crowd: Arc<Crowd>,
         answer: impl Fn(Request) -> F + Clone + Send + 'static,
@@ -89,6 +100,7 @@ impl Server {
     where
         F: Future<Output = Response> + Send + 'static,
     {
+        let _in_runtime = runtime.enter();
         let listener = Arc::new(TcpListener::from_std(socket.into())?);
         let accepting = listener.clone();
         let task = tokio::spawn(async move {

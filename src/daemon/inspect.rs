@@ -11,8 +11,8 @@ use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinSet;
 
 use super::proxy::Proxy;
-use super::without_state;
 use super::world::World;
+use super::{supervise, without_state};
 use crate::admin::control::{self, Query, Reply};
 use crate::config::Settings;
 use crate::handover::StateDir;
@@ -60,5 +60,6 @@ pub fn while_waiting(settings: &Settings, state_dir: Option<&StateDir>, engine: 
                 reply.decline("it is still waiting for the list of Services; `kube-splice doctor` says why");
             }
         }
+        supervise::died("the task that serves the control socket");
     }])
 }

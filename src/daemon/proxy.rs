@@ -5,13 +5,14 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver};
 
+use super::drain::Drain;
 use super::proxy_ports::ProxyPorts;
 use super::services::Services;
 use super::world::World;
-use super::{Error, Signals, inspect, off_thread, without_state};
-use crate::admin::{Admin, BindError};
+use super::{Error, Signals, inspect, off_thread, supervise, without_state};
+use crate::admin::{Admin, BindError, Phase};
 use crate::config::{Intercept, Settings};
 use crate::dataplane::{Abilities, Dataplane, Options};
 use crate::handover::{Offer, StateDir, Successor};
@@ -24,6 +25,7 @@ const TICK: Duration = Duration::from_secs(1);
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 /// While the rules keep failing, changes past this many are not timed.
 const MOST_PENDING: usize = 1024;
+const RULES_THREAD: &str = "the thread that writes the rules";
 
 #[derive(PartialEq, Eq)]
 pub enum Outcome {
@@ -44,7 +46,8 @@ pub struct Proxy<'a> {
     admin: Admin,
     pub(super) rules: Running,
     pub(super) rule_error: Option<String>,
-    reports: (UnboundedSender<Report>, UnboundedReceiver<Report>),
+    /// Only the rules thread holds the sender, so this closes if that thread ends.
+    reports: UnboundedReceiver<Report>,
     pending: VecDeque<Pending>,
     lock: Option<OwnedFd>,
     started: SystemTime,
@@ -77,9 +80,18 @@ fn services(settings: &Settings, world: &World, engine: &mut Engine) -> io::Resu
     Ok(Services::new(dataplane, capabilities, ports, world.host.clone(), preserve_client_ip))
 }
 
-fn start_rules(settings: &Settings, engine: Engine, reports: &UnboundedSender<Report>) -> io::Result<Running> {
-    let reports = reports.clone();
-    engine.start(settings.sync_period, move |report| drop(reports.send(report)))
+/// `unread` are reports from before the engine was last stopped, which come first.
+fn start_rules(
+    settings: &Settings,
+    engine: Engine,
+    unread: impl IntoIterator<Item = Report>,
+) -> io::Result<(Running, UnboundedReceiver<Report>)> {
+    let (sender, reports) = mpsc::unbounded_channel();
+    for report in unread {
+        let _ = sender.send(report);
+    }
+    let rules = engine.start(settings.sync_period, move |report| drop(sender.send(report)))?;
+    Ok((rules, reports))
 }
 
 impl<'a> Proxy<'a> {
@@ -90,7 +102,7 @@ impl<'a> Proxy<'a> {
         admin: Admin,
         lock: Option<OwnedFd>,
     ) -> Result<Self, Error> {
-        world.take_changes();
+        world.skip_changes();
         let services = services(settings, world, &mut engine)?;
         Self::new(settings, services, engine, admin, lock)
     }
@@ -101,7 +113,7 @@ impl<'a> Proxy<'a> {
         mut engine: Engine,
         mut offer: Offer,
     ) -> Result<Self, Error> {
-        world.take_changes();
+        world.skip_changes();
         let mut services = services(settings, world, &mut engine)?;
         let paused = services.dataplane.pause();
         if let Err(error) = services.adopt(&world.table.ports().cloned().collect::<Vec<_>>(), &mut offer.listeners) {
@@ -111,6 +123,7 @@ impl<'a> Proxy<'a> {
         let count = offer.predecessor.take(&mut services.dataplane, paused)?;
         tracing::info!("took over from the running kube-splice, with {count} connections and flows");
         stats::node::handover("received");
+        world.admin.health().began_serving();
         Self::new(settings, services, engine, Admin::new(settings, world.admin.clone(), offer.admin), Some(offer.lock))
     }
 
@@ -122,8 +135,7 @@ impl<'a> Proxy<'a> {
         lock: Option<OwnedFd>,
     ) -> Result<Self, Error> {
         stats::node::intercepting(services.capabilities.way, &services.capabilities.families);
-        let reports = mpsc::unbounded_channel();
-        let rules = start_rules(settings, engine, &reports.0)?;
+        let (rules, reports) = start_rules(settings, engine, [])?;
         let (pending, started) = (VecDeque::new(), SystemTime::now());
         Ok(Self { settings, services, admin, rules, rule_error: None, reports, pending, lock, started })
     }
@@ -135,10 +147,14 @@ impl<'a> Proxy<'a> {
         state_dir: Option<&StateDir>,
     ) -> Result<Outcome, Error> {
         world.admin.health().families.clone_from(&self.services.capabilities.families);
+        world.heartbeat();
+        // Before the first sync, which may be long: a predecessor has stopped answering health checks by now.
+        self.reconcile_admin(world);
         self.sync(world, Changes::default(), true);
         let mut successors = await_successors(self.settings, state_dir);
         let mut queries = inspect::listen(self.settings, state_dir);
-        let (mut tick, mut deadline) = (tokio::time::interval(TICK), None);
+        let mut drain: Option<Drain> = None;
+        let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -146,19 +162,32 @@ impl<'a> Proxy<'a> {
                     let changes = world.take_changes();
                     self.sync(world, changes, false);
                 }
-                Some(report) = self.reports.1.recv() => self.on_report(world, report),
-                _ = tick.tick() => self.on_tick(world),
-                Some(query) = queries.recv() => inspect::answer(self.settings, &self, world, query),
-                Some(successor) = successors.recv() => match self.hand_over(successor).await? {
-                    Some(proxy) => self = proxy,
-                    None => return Ok(if deadline.is_some() { Outcome::Stopped } else { Outcome::HandedOver }),
+                report = self.reports.recv() => match report {
+                    Some(report) => self.on_report(world, report),
+                    None => supervise::died(RULES_THREAD),
                 },
-                () = signals.next() => deadline = Some(self.begin_drain(world, deadline.is_some())),
-                () = tokio::time::sleep(DRAIN_POLL), if deadline.is_some() => {}
+                _ = tick.tick() => self.on_tick(world),
+                query = queries.recv() => match query {
+                    Some(query) => inspect::answer(self.settings, &self, world, query),
+                    None => supervise::died("the task that serves the control socket"),
+                },
+                successor = successors.recv() => {
+                    let Some(successor) = successor else { supervise::died("the task that waits for successors") };
+                    match self.hand_over(world, successor).await? {
+                        Some(proxy) => self = proxy,
+                        None => return Ok(if drain.is_some() { Outcome::Stopped } else { Outcome::HandedOver }),
+                    }
+                }
+                () = signals.next() => drain = Some(self.begin_drain(world, drain.is_some())),
+                () = tokio::time::sleep(DRAIN_POLL), if drain.is_some() => {}
             }
-            let open = self.services.dataplane.open_connections();
-            if deadline.is_some_and(|deadline| open == 0 || Instant::now() >= deadline) {
-                self.services.dataplane.pause().reset_all();
+            world.heartbeat();
+            let dataplane = &self.services.dataplane;
+            let open = dataplane.open_connections();
+            if let Some(drain) = &mut drain
+                && drain.is_over(Instant::now(), open, || dataplane.pause().awaits_udp_answers())
+            {
+                dataplane.pause().reset_all();
                 tracing::info!("stopped, with {open} connections reset; the rules stay in place");
                 return Ok(Outcome::Stopped);
             }
@@ -166,14 +195,14 @@ impl<'a> Proxy<'a> {
     }
 
     /// New clients are still served, as nobody else would. A second signal ends the wait.
-    fn begin_drain(&self, world: &World, again: bool) -> Instant {
+    fn begin_drain(&self, world: &World, again: bool) -> Drain {
         let time = if again { Duration::ZERO } else { self.settings.shutdown_timeout };
         tracing::info!(
-            "stopping: waiting up to {time:?} for {} open connections",
+            "stopping: waiting up to {time:?} for {} open connections, and for UDP answers under way",
             self.services.dataplane.open_connections()
         );
-        world.admin.health().draining = true;
-        Instant::now() + time
+        world.admin.health().phase = Phase::Draining;
+        Drain::until(Instant::now() + time)
     }
 
     fn sync(&mut self, world: &World, mut changes: Changes, everything: bool) {
@@ -184,7 +213,9 @@ impl<'a> Proxy<'a> {
             changes.ports.sort_by(|a, b| a.key.cmp(&b.key));
         }
         self.services.apply(&changes.ports, &changes.removed);
-        if everything || host_changed || !changes.health_checks.is_empty() {
+        // Only now, or a load balancer could send clients to a listener that still drops them.
+        world.publish_health_checks(&changes);
+        if host_changed || !changes.health_checks.is_empty() {
             self.reconcile_admin(world);
         }
         changes.triggers.retain(|(_, time)| *time >= self.started);
@@ -227,6 +258,7 @@ impl<'a> Proxy<'a> {
                     stats::node::synced(&self.services.capabilities.families, done.started.elapsed(), &done.triggers);
                 }
                 world.admin.health().updated(self.pending.front().map(|pending| pending.started));
+                world.admin.health().began_serving();
                 self.rule_error = None;
             }
             Report::Failed(error) => {
@@ -262,11 +294,11 @@ impl<'a> Proxy<'a> {
     }
 
     /// Returns itself if the successor failed, and everything goes on as before.
-    async fn hand_over(self, successor: Successor) -> Result<Option<Self>, Error> {
+    async fn hand_over(self, world: &World, successor: Successor) -> Result<Option<Self>, Error> {
         let admin: io::Result<Vec<_>> =
             self.admin.sockets().map(|(address, socket)| Ok((address, socket.try_clone_to_owned()?))).collect();
-        let Self { services, rules, lock, .. } = self;
-        let (result, services, engine, lock) = off_thread(move || {
+        let Self { services, rules, mut reports, lock, .. } = self;
+        let (result, services, engine, lock) = off_thread(world, move || {
             // The successor reads the rules back, so they must hold still.
             let engine = rules.stop();
             let held = lock
@@ -290,9 +322,10 @@ impl<'a> Proxy<'a> {
             }
             Err(error) => {
                 handover_failed(&error);
-                let engine = engine.ok_or_else(|| io::Error::other("the thread that writes the rules has died"))?;
-                let rules = start_rules(self.settings, engine, &self.reports.0)?;
-                Ok(Some(Self { services, rules, lock, ..self }))
+                let Some(engine) = engine else { supervise::died(RULES_THREAD) };
+                let unread = std::iter::from_fn(|| reports.try_recv().ok());
+                let (rules, reports) = start_rules(self.settings, engine, unread)?;
+                Ok(Some(Self { services, rules, reports, lock, ..self }))
             }
         }
     }
@@ -316,8 +349,9 @@ fn await_successors(settings: &Settings, state_dir: Option<&StateDir>) -> Receiv
     let (sender, receiver) = mpsc::channel(1);
     let listener =
         state_dir.and_then(|dir| dir.listen_for_successors().inspect_err(|error| without_state(settings, error)).ok());
-    let Some(listener) = listener else { return receiver };
     tokio::spawn(async move {
+        // The channel stays open, as its closing tells the main loop that this task has died.
+        let Some(listener) = listener else { return sender.closed().await };
         let mut greetings = tokio::task::JoinSet::new();
         loop {
             tokio::select! {

@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use tokio::sync::mpsc::{self, Receiver};
+use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::Error;
+use super::{Error, supervise};
 use crate::admin;
 use crate::config::{Settings, Source};
 use crate::model::{Address, Family, Host, Node};
@@ -18,6 +18,8 @@ use crate::sys::netlink::{Netlink, Notifications, route};
 
 /// A source that gets this far ahead waits.
 const QUEUED_EVENTS: usize = 1024;
+/// The main loop comes round every second. The rest is slack for a busy node with a short `syncPeriod`.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct World {
     pub table: Table,
@@ -27,6 +29,8 @@ pub struct World {
     rules: HostRules,
     node_ip: Option<IpAddr>,
     events: Receiver<Event>,
+    /// The other end of `events`, until the source is started with it.
+    event_sender: Option<Sender<Event>>,
     addresses: Vec<Address>,
     address_changes: Arc<Notify>,
 }
@@ -45,11 +49,6 @@ fn watch_addresses(changed: Arc<Notify>) -> std::io::Result<()> {
 impl World {
     pub fn start(settings: &Settings) -> Result<Self, Error> {
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
-        let node_name = settings.node_name.clone();
-        match settings.source.clone() {
-            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender)?,
-            Source::Manifests(path) => manifests::watch(path, node_name, sender)?,
-        }
         let registry = Arc::new(Registry::default());
         let address_changes = Arc::new(Notify::new());
         if let Err(error) = watch_addresses(address_changes.clone()) {
@@ -58,7 +57,7 @@ impl World {
         let mut world = Self {
             table: Table::default(),
             host: Arc::default(),
-            admin: admin::State::new(settings, registry.clone()).into(),
+            admin: admin::State::start(settings, registry.clone())?.into(),
             registry,
             rules: HostRules {
                 node_port_addresses: settings.node_port_addresses.clone(),
@@ -68,18 +67,39 @@ impl World {
             },
             node_ip: settings.node_ip,
             events,
+            event_sender: Some(sender),
             addresses: Vec::new(),
             address_changes,
         };
         world.apply(Event::Node(Node::default()));
         world.read_addresses();
+        world.heartbeat();
         Ok(world)
+    }
+
+    /// Starts the watches, or reads the manifests, unless that has been done.
+    pub fn start_source(&mut self, settings: &Settings) -> Result<(), Error> {
+        let Some(sender) = self.event_sender.take() else { return Ok(()) };
+        let node_name = settings.node_name.clone();
+        match settings.source.clone() {
+            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender)?,
+            Source::Manifests(path) => manifests::watch(path, node_name, sender)?,
+        }
+        Ok(())
+    }
+
+    /// Tells the health checks that the main loop is not stuck.
+    pub fn heartbeat(&self) {
+        self.admin.health().expect_heartbeat_by(Instant::now() + HEARTBEAT_INTERVAL);
     }
 
     /// Waits for news, and takes all that there is. Nothing is lost if the wait is given up.
     pub async fn next(&mut self) {
         tokio::select! {
-            Some(event) = self.events.recv() => self.apply(event),
+            event = self.events.recv() => match event {
+                Some(event) => self.apply(event),
+                None => supervise::died("the watch of Services and EndpointSlices"),
+            },
             () = self.address_changes.notified() => self.read_addresses(),
         }
         for _ in 0..QUEUED_EVENTS {
@@ -93,10 +113,11 @@ impl World {
         let following = async {
             loop {
                 self.next().await;
-                self.take_changes();
+                self.skip_changes();
             }
         };
         let _: Result<(), _> = tokio::time::timeout(time, following).await;
+        self.heartbeat();
         stats::node::upkeep();
     }
 
@@ -107,6 +128,7 @@ impl World {
             }
         };
         let _ = tokio::time::timeout(at_most, following).await;
+        self.heartbeat();
         stats::node::upkeep();
     }
 
@@ -148,15 +170,42 @@ impl World {
         }
     }
 
-    /// Brings the table up to date, logs what is wrong with objects, and publishes the health checks.
+    /// Brings the table up to date, and logs what is wrong with objects.
     pub fn take_changes(&mut self) -> Changes {
         let changes = self.table.take_changes().unwrap_or_default();
         changes.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
-        let mut health = self.admin.health();
-        for (name, check) in &changes.health_checks {
-            health.checks.remove(name);
-            health.checks.extend(check.map(|check| (name.clone(), check)));
-        }
         changes
+    }
+
+    /// Brings the table and the health checks up to date, when there are no listeners to apply the changes to.
+    pub fn skip_changes(&mut self) {
+        let changes = self.take_changes();
+        self.publish_health_checks(&changes);
+    }
+
+    pub fn publish_health_checks(&self, changes: &Changes) {
+        for (name, check) in &changes.health_checks {
+            let mut health = self.admin.health();
+            match check {
+                Some(check) => health.checks.insert(name.clone(), *check),
+                None => health.checks.remove(name),
+            };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_that_ends_quietly_ends_the_process() {
+        supervise::tests::assert_fatal("the watch of Services and EndpointSlices has ended", || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            let settings = crate::config::load(None, Vec::new()).unwrap().settings;
+            let mut world = World::start(&settings).unwrap();
+            world.event_sender = None;
+            runtime.block_on(world.follow_for(Duration::from_secs(10)));
+        });
     }
 }

@@ -111,6 +111,12 @@ impl Paused {
         })
     }
 
+    /// Whether any UDP client may still be waiting for an answer.
+    pub fn awaits_udp_answers(&self) -> bool {
+        let now = crate::sys::now_millis();
+        self.0.iter().flat_map(|(worker, _)| worker.flows.iter()).any(|flow| flow.has_answers_due(now))
+    }
+
     /// By listener.
     pub fn flows(&self) -> Vec<(ListenerId, Vec<FlowState<&Socket>>)> {
         let mut groups = BTreeMap::new();
@@ -165,6 +171,7 @@ impl Paused {
             let lease = listener.port.balancer.resume(state.endpoint, state.last_active);
             let mut flow = Flow::new(slot, listener, key, state.socket, lease, state.last_active);
             (flow.unanswered, flow.retired, flow.balance) = (state.unanswered, state.retired, i32::MIN / 2);
+            flow.answers_due = state.unanswered.into();
             flow
         })
     }

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use flow::Fate;
-pub use flow::Flow;
+pub use flow::{ANSWER_TIMEOUT, Flow};
 pub use outbox::Outbox;
 pub use resting::Resting;
 

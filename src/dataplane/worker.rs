@@ -126,12 +126,7 @@ pub fn start(options: Options, terrain: Terrain) -> io::Result<Arc<Shared>> {
     let shared = Arc::new(Shared { options, files: Arc::default(), workers, terrain: terrain.into() });
     for (index, commands) in inboxes.into_iter().enumerate() {
         let worker = Box::new(Worker::new(index, commands, &shared)?);
-        std::thread::Builder::new().name(format!("worker-{index}")).spawn(|| {
-            // A dead worker's listeners would hang their clients while health checks pass. A restart serves them.
-            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.run())).is_err() {
-                std::process::abort();
-            }
-        })?;
+        std::thread::Builder::new().name(format!("worker-{index}")).spawn(|| worker.run())?;
     }
     Ok(shared)
 }

@@ -55,20 +55,32 @@ impl StateDir {
         self.listen(HANDOVER_SOCKET)
     }
 
-    /// Removes the folder's files, and the folder unless it is a mount point. Returns false if a proxy is using them.
-    pub fn remove(path: &Path, other_socket: &str) -> bool {
-        let lock = File::open(path.join("lock"));
-        if lock.as_ref().is_ok_and(|lock| lock.try_lock().is_err()) {
-            return false;
+    /// `None` if a proxy is using the directory. Creates nothing.
+    pub fn lock_for_removal(path: &Path) -> Option<Removal> {
+        let lock = File::open(path.join("lock")).ok();
+        if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock))) {
+            return None;
         }
-        for name in [HANDOVER_SOCKET, other_socket, "new.sock", "lock"] {
-            let _ = fs::remove_file(path.join(name));
-        }
-        let _ = fs::remove_dir(path);
-        true
+        Some(Removal { path: path.into(), _lock: lock })
     }
 
     pub fn call_owner(&self) -> io::Result<UnixStream> {
         UnixStream::connect(self.0.join(HANDOVER_SOCKET))
+    }
+}
+
+/// A state directory that no proxy can claim until this is dropped.
+pub struct Removal {
+    path: PathBuf,
+    _lock: Option<File>,
+}
+
+impl Removal {
+    /// Removes the directory's files, and the directory unless it is a mount point.
+    pub fn remove(self, other_socket: &str) {
+        for name in [HANDOVER_SOCKET, other_socket, "new.sock", "lock"] {
+            let _ = fs::remove_file(self.path.join(name));
+        }
+        let _ = fs::remove_dir(&self.path);
     }
 }

@@ -6,6 +6,7 @@ use std::sync::mpsc;
 use std::thread::sleep;
 use std::time::Duration;
 
+use rustix::process::Signal;
 use socket2::Type;
 
 use crate::harness::{Cluster, Flow, Host, PATIENCE, Target, each_way, eventually, noise, throughout};
@@ -255,4 +256,39 @@ fn a_burst_keeps_its_order() {
     let flow = c.pod.flow(logs.udp());
     (0..100).for_each(|number| assert_eq!(flow.0.send(&[number]).unwrap(), 1));
     (0..100).for_each(|number| assert_eq!(arrived.recv_timeout(PATIENCE), Ok(number)));
+}
+
+/// As with the A and AAAA queries of one lookup.
+#[test]
+fn sigterm_waits_for_every_answer_under_way() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let proxy = c.start();
+    let flow = c.pod.flow(dns.udp());
+    let senders = [backend.hear(&flow), backend.hear(&flow)];
+    proxy.signal(Signal::TERM);
+    proxy.await_log(&["stopping"]);
+    for sender in senders {
+        throughout(Duration::from_millis(300), || assert_eq!(proxy.health("/healthz"), 503));
+        backend.assert_answers(sender, &flow);
+    }
+    assert!(proxy.wait().success());
+}
+
+#[test]
+fn idle_flows_and_one_way_udp_do_not_hold_up_sigterm() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let logs = c.service("logs").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let proxy = c.proxy().flag("--shutdown-timeout=1h").flag("--udp-timeout=1h").start();
+    let idle = c.pod.flow(logs.udp());
+    backend.assert_answers(backend.hear(&idle), &idle);
+    backend.hear(&c.pod.flow(logs.udp()));
+    proxy.signal(Signal::TERM);
+    eventually("the proxy ends although new one-way flows keep coming", || {
+        c.pod.flow(logs.udp()).0.send(b"a line").unwrap();
+        proxy.status().is_some()
+    });
+    assert!(proxy.wait().success());
 }

@@ -25,7 +25,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
         kube-splice/node: cleanup
-      # Wait until the proxy has drained and gone, or it would put its rules back.
+      # Wait until the proxy has drained and gone, as --cleanup fails until then.
       affinity:
         {{- include "kube-splice.apartFrom" "proxy" | nindent 8 }}
       initContainers:

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
@@ -23,7 +24,8 @@ use crate::stats::Counter;
 use crate::sys;
 
 /// The least time that an answer is waited for. Resolvers wait as long.
-const ANSWER_WAIT: Millis = 5_000;
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_WAIT: Millis = ANSWER_TIMEOUT.as_millis() as Millis;
 /// Datagrams this close together are one request, such as the A and AAAA queries of one lookup.
 const BURST: Millis = 10;
 const MOST_KEPT: usize = 4 << 10;
@@ -47,6 +49,8 @@ pub struct Flow {
     pub last_active: Millis,
     /// The client spoke last.
     pub unanswered: bool,
+    /// Datagrams of the present exchange that have had no answer. The first answer to a lookup leaves the second due.
+    pub answers_due: u8,
     /// Its endpoint has left and another flow has taken its place; answers under way are still passed on.
     pub retired: bool,
     /// The latest unanswered burst, each datagram behind its length, to send again if the endpoint refuses it.
@@ -110,6 +114,7 @@ impl Flow {
             lease,
             last_active: now,
             unanswered: false,
+            answers_due: 0,
             retired: false,
             kept: Vec::new(),
             kept_at: 0,
@@ -173,12 +178,20 @@ impl Flow {
         self.unanswered && now < self.last_active + ANSWER_WAIT
     }
 
+    /// Whether a client may still be waiting for an answer to any of its latest datagrams.
+    pub fn has_answers_due(&self, now: Millis) -> bool {
+        self.answers_due > 0 && now < self.last_active + ANSWER_WAIT
+    }
+
     pub(super) fn has_expired(&self, timeout: Millis, now: Millis) -> bool {
         let life = if self.retired { ANSWER_WAIT } else { timeout };
         now.saturating_sub(self.last_active) >= life && !self.awaits_answer(now)
     }
 
     pub(super) fn send(&mut self, data: &[u8], context: &mut Context) -> Fate {
+        if !self.has_answers_due(context.now) {
+            self.answers_due = 0;
+        }
         (self.last_active, self.unanswered) = (context.now, true);
         if context.now > self.kept_at + BURST {
             self.kept_at = context.now;
@@ -201,6 +214,7 @@ impl Flow {
         self.listener.port.stats.add(Counter::BytesToBackend, data.len() as u64);
         self.lease.bytes.fetch_add(data.len() as u64, Relaxed);
         self.balance = self.balance.wrapping_add(1);
+        self.answers_due = self.answers_due.saturating_add(1);
         self.keep(data);
         Fate::Open
     }
@@ -227,6 +241,7 @@ impl Flow {
                     self.last_active = context.now;
                 }
                 (self.unanswered, self.balance) = (false, self.balance.wrapping_sub(1));
+                self.answers_due = self.answers_due.saturating_sub(1);
                 self.forget_burst();
                 self.lease.answered();
                 self.lease.bytes.fetch_add(length as u64, Relaxed);
@@ -260,6 +275,7 @@ impl Flow {
             attach(self.slot, &self.listener, self.key.client, None, &mut self.refused_by, context)
         else {
             self.kept.clear();
+            self.answers_due = 0;
             return port.stats.count(Counter::Undeliverable);
         };
         port.balancer.settle(self.key.client.ip(), lease.address, context.now);

@@ -1,0 +1,55 @@
+//! How long a proxy goes on serving after SIGTERM.
+
+use std::time::Instant;
+
+use crate::dataplane::ANSWER_TIMEOUT;
+
+pub struct Drain {
+    deadline: Instant,
+    /// When no TCP connection was open for the first time.
+    tcp_drained_at: Option<Instant>,
+}
+
+impl Drain {
+    pub fn until(deadline: Instant) -> Self {
+        Self { deadline, tcp_drained_at: None }
+    }
+
+    /// Whether the process may exit. `awaits_udp_answers` pauses the workers, so it is called only when it decides.
+    pub fn is_over(&mut self, now: Instant, connections: usize, awaits_udp_answers: impl FnOnce() -> bool) -> bool {
+        if now >= self.deadline {
+            return true;
+        }
+        if connections > 0 {
+            return false;
+        }
+        // One-way UDP looks like a stream of queries whose answers are all still due, so UDP gets a limit of its own.
+        let udp_wait = now - *self.tcp_drained_at.get_or_insert(now);
+        udp_wait >= ANSWER_TIMEOUT || !awaits_udp_answers()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn udp_is_waited_for_briefly_once_tcp_has_drained() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let mut drain = Drain::until(at(30));
+        assert!(!drain.is_over(at(0), 1, || false));
+        assert!(!drain.is_over(at(10), 0, || true));
+        assert!(!drain.is_over(at(14), 0, || true));
+        assert!(drain.is_over(at(14), 0, || false));
+        assert!(drain.is_over(at(15), 0, || true));
+    }
+
+    #[test]
+    fn nothing_outlasts_the_deadline() {
+        let deadline = Instant::now();
+        assert!(Drain::until(deadline).is_over(deadline, 1, || true));
+    }
+}
