@@ -28,9 +28,9 @@ pub use dialer::{Abilities, Probe};
 use listener::Listener;
 pub use listener::{Binding, bind};
 pub use port::Port;
-pub use tcp::{Break, Held, Pipe};
+pub use tcp::{Break, Held};
 pub use transfer::{ConnectionState, FlowState, Paused, SideState};
-pub use udp::ANSWER_TIMEOUT;
+pub use udp::{ANSWER_TIMEOUT, SourcePort};
 use worker::{Command, Shared};
 
 use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort};
@@ -48,7 +48,15 @@ pub struct Options {
 struct Served {
     port: Arc<Port>,
     row: Arc<ServicePort>,
+    /// Sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many.
     listeners: Vec<Arc<Listener>>,
+}
+
+impl Served {
+    /// Where the listener of this role is, or else where it belongs.
+    fn position(&self, role: Role) -> Result<usize, usize> {
+        self.listeners.binary_search_by_key(&role, |listener| listener.role)
+    }
 }
 
 pub struct Dataplane {
@@ -63,6 +71,7 @@ impl Dataplane {
         let shared = worker::start(options, Terrain::new(abilities))?;
         let dataplane = Self { shared, registry, ports: HashMap::new(), shares: HashMap::new() };
         dataplane.refresh_file_limit(0);
+        dataplane.refresh_pipe_quota();
         Ok(dataplane)
     }
 
@@ -72,6 +81,11 @@ impl Dataplane {
         // For the API, rule updates, health checks and scrapes, which must go on when traffic has taken the rest.
         let reserve = (limit / 4).min(256) + 4 * self.shared.workers.len() + others;
         self.shared.files.set_capacity(limit.saturating_sub(reserve));
+    }
+
+    /// Follows the sysctls, which can be changed from outside.
+    pub fn refresh_pipe_quota(&self) {
+        self.shared.pipe_quota.set_user_limit(sys::process::user_pipe_limit());
     }
 
     /// The files in use, and those available.
@@ -112,6 +126,7 @@ impl Dataplane {
         self.shared.terrain_mut().replace_frontends(old.as_ref().map(|old| &*old.row), Some(&row));
         let (port, listeners) =
             old.map_or_else(|| (self.new_port(&row.key), Vec::new()), |old| (old.port, old.listeners));
+        port.number.store(row.port, Relaxed);
         port.balancer.update(&row.endpoints, row.policies, sys::now_millis());
         port.stats.ready_endpoints.store(row.endpoints.iter().filter(|e| e.ready).count() as u64, Relaxed);
         self.registry.insert(row.key.clone(), row.label(), port.stats.clone());
@@ -145,6 +160,10 @@ impl Dataplane {
         listeners.map(|listener| (listener.role, listener.address)).collect()
     }
 
+    pub fn listener_address(&self, id: &ListenerId) -> Option<SocketAddr> {
+        self.listener(id).map(|listener| listener.address)
+    }
+
     /// Every listener's socket, for a successor.
     pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
         self.ports.values().flat_map(|served| &served.listeners).map(|listener| (listener.id(), &listener.socket))
@@ -163,8 +182,12 @@ impl Dataplane {
     pub fn add_listener(&mut self, id: &ListenerId, socket: Socket, admission: Admission) -> io::Result<()> {
         let served = self.ports.get_mut(&id.port).ok_or(io::ErrorKind::NotFound)?;
         let listener = Arc::new(Listener::new(served.port.clone(), id.role, socket, admission)?);
-        served.listeners.reserve_exact(1);
-        served.listeners.push(listener.clone());
+        // Most ports never get a second listener.
+        if served.listeners.is_empty() {
+            served.listeners.reserve_exact(1);
+        }
+        let (Ok(index) | Err(index)) = served.position(id.role);
+        served.listeners.insert(index, listener.clone());
         served.port.share.add_listener();
         self.shared.terrain_mut().set_bound(id.port.protocol, listener.address, true);
         self.shared.workers[served.port.worker].send(Command::Listen(listener));
@@ -184,12 +207,14 @@ impl Dataplane {
     }
 
     fn take_listener(&mut self, id: &ListenerId) -> Option<Arc<Listener>> {
-        let listeners = &mut self.ports.get_mut(&id.port)?.listeners;
-        Some(listeners.swap_remove(listeners.iter().position(|listener| listener.role == id.role)?))
+        let served = self.ports.get_mut(&id.port)?;
+        let index = served.position(id.role).ok()?;
+        Some(served.listeners.remove(index))
     }
 
     fn listener(&self, id: &ListenerId) -> Option<&Arc<Listener>> {
-        self.ports.get(&id.port)?.listeners.iter().find(|listener| listener.role == id.role)
+        let served = self.ports.get(&id.port)?;
+        served.listeners.get(served.position(id.role).ok()?)
     }
 
     fn close(&self, listener: Arc<Listener>, how: fn(Arc<Listener>) -> Command) {

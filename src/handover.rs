@@ -32,7 +32,7 @@ use crate::sys;
 
 /// For steps during which traffic flows.
 const STEP: Duration = Duration::from_secs(10);
-/// The longest that a successor which hangs can stop traffic, and more for each thousand sockets.
+/// The longest that a successor which hangs can stop traffic, and more for each thousand sockets and records.
 const PAUSE: Duration = Duration::from_secs(2);
 const PAUSE_PER_THOUSAND: Duration = Duration::from_millis(50);
 
@@ -55,6 +55,10 @@ pub enum Error {
 
 fn unexpected<T>(expected: &str) -> Result<T, Error> {
     Err(Error::Protocol(format!("expected {expected}")))
+}
+
+fn longest_pause(traffic: &wire::Traffic, files: usize) -> Duration {
+    PAUSE + PAUSE_PER_THOUSAND * ((files + traffic::records(traffic)) / 1000) as u32
 }
 
 /// Tells network namespaces apart, in which the same folder may be mounted.
@@ -105,7 +109,7 @@ impl Successor {
         let (started, mut paused) = (Instant::now(), dataplane.pause());
         paused.note_copies();
         let (traffic, files) = traffic::capture(dataplane, &paused);
-        self.0.allow(PAUSE + PAUSE_PER_THOUSAND * (files.len() / 1000) as u32);
+        self.0.allow(longest_pause(&traffic, files.len()));
         self.0.send(&Message::Traffic(traffic), &files)?;
         let (Message::Restored, _) = self.0.receive()? else { return unexpected("restored") };
         self.0.allow(6 * STEP);
@@ -165,5 +169,24 @@ impl Predecessor {
             paused.abandon();
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_deadline_grows_with_sticky_clients_and_resting_ports_as_with_sockets() {
+        let released: Vec<Message> = serde_json::from_str(include_str!("handover/version-1.json")).unwrap();
+        let Some(Message::Traffic(mut traffic)) = released.into_iter().find(|m| matches!(m, Message::Traffic(_)))
+        else {
+            panic!("the released messages have no traffic");
+        };
+        let endpoint: SocketAddr = ([10, 0, 0, 1], 80).into();
+        assert_eq!(longest_pause(&traffic, 1000), PAUSE + PAUSE_PER_THOUSAND);
+        traffic.ports[0].affinity = vec![(endpoint.ip(), endpoint, 0); 65_000];
+        traffic.resting = vec![(1, endpoint, 0); 4000];
+        assert_eq!(longest_pause(&traffic, 1000), PAUSE + 70 * PAUSE_PER_THOUSAND);
     }
 }

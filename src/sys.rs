@@ -4,6 +4,7 @@ pub mod netlink;
 pub mod process;
 #[allow(unsafe_code)]
 mod raw;
+mod reserved_ports;
 mod source_filter;
 pub mod tcp_table;
 
@@ -12,6 +13,7 @@ pub use raw::{
     defer_handshake, dropped_packets, enable_packet_info, peer_user, release_free_memory, report_unreachable,
     share_source_ports, take_queued_error, tcp_progress, unacknowledged_bytes,
 };
+pub use reserved_ports::ReservedPorts;
 pub use source_filter::source_filter;
 
 use std::io;

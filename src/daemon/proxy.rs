@@ -282,6 +282,7 @@ impl<'a> Proxy<'a> {
 
     fn on_tick(&mut self, world: &World) {
         self.services.dataplane.refresh_file_limit(self.admin.sockets().len());
+        self.services.dataplane.refresh_pipe_quota();
         let (used, limit) = self.services.dataplane.files();
         stats::node::files(used, limit);
         stats::node::upkeep();

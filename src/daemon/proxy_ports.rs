@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use crate::intercept::ProxyPort;
 use crate::model::{Capture, Family, FrontendKind, Protocol, Role};
 use crate::routing::ListenerPlan;
+use crate::sys::ReservedPorts;
 
 /// Above the ephemeral ports, where nothing else is likely to be.
 const PREFERRED: RangeInclusive<u16> = 61_000..=65_535;
@@ -18,7 +19,9 @@ type Space = (Family, Protocol);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no proxy port is free; widen --proxy-port-range")]
+    #[error(
+        "no proxy port is free; widen --proxy-port-range, or reserve less of it in net.ipv4.ip_local_reserved_ports"
+    )]
     Exhausted,
     #[error("cannot open a listener: {0}")]
     Bind(io::Error),
@@ -27,6 +30,9 @@ pub enum Error {
 pub struct ProxyPorts {
     preferred: RangeInclusive<u16>,
     may_overflow: bool,
+    reserved: ReservedPorts,
+    /// How many of the ports that we could give out are not reserved.
+    capacity: usize,
     used: HashMap<Space, HashSet<u16>>,
     /// Those in which a search has found nothing. It is not repeated for each of thousands of waiting listeners.
     exhausted: HashSet<Space>,
@@ -49,8 +55,10 @@ impl ProxyPorts {
         earlier
             .iter()
             .for_each(|(capture, port)| *earlier_counts.entry(ProxyPort::of(capture, *port)).or_default() += 1);
-        Self {
+        let mut ports = Self {
             may_overflow: range.is_none(),
+            reserved: ReservedPorts::default(),
+            capacity: 0,
             preferred: range.unwrap_or(PREFERRED),
             used: HashMap::new(),
             exhausted: HashSet::new(),
@@ -58,7 +66,29 @@ impl ProxyPorts {
             cursors: HashMap::new(),
             earlier,
             earlier_counts,
+        };
+        ports.capacity = ports.count_unreserved();
+        ports
+    }
+
+    /// Keeps new listeners off these ports. If they have changed, returns those that listeners have already.
+    pub fn set_reserved(&mut self, mut reserved: ReservedPorts) -> BTreeSet<u16> {
+        // A range that was given to us and is reserved as a whole is reserved for us, to keep source ports out of it.
+        if !self.may_overflow && reserved.count_in(&self.preferred) == self.preferred.len() {
+            reserved = ReservedPorts::default();
         }
+        if reserved == self.reserved {
+            return BTreeSet::new();
+        }
+        self.reserved = reserved;
+        self.capacity = self.count_unreserved();
+        self.search_again();
+        self.used.values().flatten().copied().filter(|port| self.reserved.contains(*port)).collect()
+    }
+
+    fn count_unreserved(&self) -> usize {
+        let unreserved = |range: &RangeInclusive<u16>| range.len() - self.reserved.count_in(range);
+        unreserved(&self.preferred) + if self.may_overflow { unreserved(&OVERFLOW) } else { 0 }
     }
 
     /// Calls `bind` with one port after another until it has one that no other program holds.
@@ -73,6 +103,7 @@ impl ProxyPorts {
         let is_unused = |port: &u16| !self.used.get(&space).is_some_and(|used| used.contains(port));
         let is_held = |error: &io::Error| matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied);
         let candidates = self.earlier_port(plan).into_iter().chain(rested).filter(is_unused);
+        let candidates = candidates.filter(|port| !self.reserved.contains(*port));
         let found = candidates.map(|port| (port, bind(port))).find(|(_, bound)| !bound.as_ref().is_err_and(is_held));
         let Some((port, socket)) = found else {
             self.exhausted.insert(space);
@@ -102,8 +133,7 @@ impl ProxyPorts {
 
     /// How many ports none of our listeners has.
     pub fn free(&self, family: Family, protocol: Protocol) -> usize {
-        let all = self.preferred.len() + if self.may_overflow { OVERFLOW.len() } else { 0 };
-        all.saturating_sub(self.used.get(&(family, protocol)).map_or(0, HashSet::len))
+        self.capacity.saturating_sub(self.used.get(&(family, protocol)).map_or(0, HashSet::len))
     }
 
     /// The port that this listener had before a restart. A cluster IP identifies its Service; other frontends can move
@@ -179,6 +209,27 @@ mod tests {
         assert_eq!(take(&mut ports, 2), None);
         ports.swept(7, &BTreeSet::new());
         assert_eq!(take(&mut ports, 2), Some(100));
+    }
+
+    #[test]
+    fn a_reserved_port_is_neither_inherited_nor_given_out() {
+        let mut ports = ProxyPorts::new(Some(100..=105), [(capture(1), 100)].into(), BTreeSet::new());
+        assert!(ports.set_reserved(ReservedPorts::parse("90-101,104")).is_empty());
+        assert_eq!(ports.free(Family::V4, Protocol::Udp), 3);
+        assert_eq!([1, 2, 3].map(|host| take(&mut ports, host)), [Some(102), Some(105), None]);
+        assert_eq!(ports.set_reserved(ReservedPorts::parse("100-102")), [102].into());
+        assert_eq!(take(&mut ports, 3), Some(104));
+    }
+
+    #[test]
+    fn a_given_range_that_is_reserved_as_a_whole_is_ours() {
+        let mut ports = ProxyPorts::new(Some(100..=101), BTreeMap::new(), BTreeSet::new());
+        ports.set_reserved(ReservedPorts::parse("100-101"));
+        assert_eq!(take(&mut ports, 1), Some(100));
+
+        let mut ports = ProxyPorts::new(None, BTreeMap::new(), BTreeSet::new());
+        ports.set_reserved(ReservedPorts::parse("60999-65535"));
+        assert_eq!(take(&mut ports, 1), Some(60_998));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Brings listeners in line with rows of the routing table, and collects the changes of rules that follow.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::mem::{replace, take};
 use std::net::SocketAddr;
@@ -17,6 +17,7 @@ use crate::model::{
 };
 use crate::routing::{ListenerPlan, plan_bound, plan_redirected};
 use crate::stats;
+use crate::sys::ReservedPorts;
 
 pub struct Services {
     pub dataplane: Dataplane,
@@ -37,6 +38,8 @@ pub struct Services {
     rules_are_failing: bool,
     /// A worker may not have closed a socket yet whose address is wanted again.
     closing: bool,
+    /// The reserved ports are read once in each update, and only if it needs a proxy port.
+    has_read_reserved_ports: bool,
     health_ports: BTreeSet<u16>,
     batch: Batch,
 }
@@ -65,6 +68,7 @@ impl Services {
             unguarded: HashMap::new(),
             rules_are_failing: false,
             closing: false,
+            has_read_reserved_ports: false,
             health_ports: BTreeSet::new(),
         }
     }
@@ -92,6 +96,7 @@ impl Services {
                 self.proxy_ports.mark_used(proxy_port(&row.key, address.port()));
             }
         }
+        self.read_reserved_ports();
         Ok(())
     }
 
@@ -107,14 +112,16 @@ impl Services {
     }
 
     pub fn apply(&mut self, rows: &[Arc<ServicePort>], removed: &[PortKey]) {
+        self.has_read_reserved_ports = false;
         removed.iter().for_each(|key| self.remove(key));
         // All that goes is given up first, as another of these rows may be about to take its address.
         for row in rows {
             self.set_row(row);
-            let plans = self.plans(row);
-            for (role, _) in self.dataplane.listeners(&row.key) {
+            let wanted: HashSet<Role> = self.plans(row).iter().map(|plan| plan.role).collect();
+            // From the end, where taking a listener out moves no others.
+            for (role, _) in self.dataplane.listeners(&row.key).into_iter().rev() {
                 let id = ListenerId { port: row.key.clone(), role };
-                match (plans.iter().any(|plan| plan.role == role), role) {
+                match (wanted.contains(&role), role) {
                     (true, _) => drop(self.lingering.remove(&id)),
                     (false, Role::Bound(_)) => self.close(&id),
                     (false, _) => drop(self.lingering.entry(id).or_insert(self.batch.sequence)),
@@ -135,7 +142,7 @@ impl Services {
 
     fn remove(&mut self, key: &PortKey) {
         self.dataplane.row(key).iter().for_each(|old| count_no_local_endpoints(old, -1.0));
-        for (role, _) in self.dataplane.listeners(key) {
+        for (role, _) in self.dataplane.listeners(key).into_iter().rev() {
             self.close(&ListenerId { port: key.clone(), role });
         }
         self.dataplane.remove_port(key);
@@ -154,12 +161,12 @@ impl Services {
     }
 
     pub fn address_of(&self, id: &ListenerId) -> Option<SocketAddr> {
-        self.dataplane.listeners(&id.port).into_iter().find(|(role, _)| *role == id.role).map(|(_, address)| address)
+        self.dataplane.listener_address(id)
     }
 
     fn serve(&mut self, row: &ServicePort) {
         let (mut captures, mut faults) = (Vec::new(), Vec::new());
-        let mut without_outside = Vec::new();
+        let mut without_outside = HashSet::new();
         for mut plan in self.plans(row) {
             let refuses = self.refuses_by_route(&plan);
             // While connections are open the route must stay, and then a reset is the only way to turn a client away.
@@ -264,6 +271,9 @@ impl Services {
         if !self.dataplane.has_room_for_listener() {
             return Err("no file is left for its listener; raise the limit on open files".into());
         }
+        if !self.has_read_reserved_ports {
+            self.read_reserved_ports();
+        }
         let protocol = id.port.protocol;
         if !self.dataplane.is_within_share(&id.port, self.proxy_ports.free(id.port.family, protocol)) {
             return Err(
@@ -296,6 +306,24 @@ impl Services {
         })
     }
 
+    /// A listener that is on a reserved port already stays there, as moving it would end its UDP flows.
+    fn read_reserved_ports(&mut self) {
+        self.has_read_reserved_ports = true;
+        if self.capabilities.way == Way::Direct {
+            return;
+        }
+        // Without the sysctl nothing is reserved; after a passing failure the last value holds.
+        let Ok(reserved) = ReservedPorts::read() else { return };
+        let held = self.proxy_ports.set_reserved(reserved);
+        if let Some(first) = held.first() {
+            tracing::warn!(
+                "net.ipv4.ip_local_reserved_ports reserves {} of the proxy ports that are in use, such as {first}; \
+                 they stay in use, so as to drop no traffic. To free them, stop kube-splice and then start it",
+                held.len()
+            );
+        }
+    }
+
     /// What this Service asks for that the way in use can't give.
     pub fn limitations(&self, row: &ServicePort) -> Vec<String> {
         let Capabilities { way, families, keep_source, .. } = &self.capabilities;
@@ -326,6 +354,7 @@ impl Services {
     }
 
     pub fn retry(&mut self) {
+        self.read_reserved_ports();
         self.proxy_ports.search_again();
         let rows: Vec<_> = self.faults.keys().filter_map(|key| self.dataplane.row(key).cloned()).collect();
         self.apply(&rows, &[]);

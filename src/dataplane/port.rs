@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use super::budget::Share;
 use crate::balance::{Balancer, Lease, Millis, Request};
@@ -12,11 +12,14 @@ use crate::stats::PortStats;
 
 /// One connection tries no more endpoints than this. Those that failed are set aside, so the next gets further.
 const MAX_TRIES: usize = 64;
+const DNS_PORT: u16 = 53;
 
 pub struct Port {
     pub key: PortKey,
     pub balancer: Balancer,
     pub stats: Arc<PortStats>,
+    /// The Service port's number, which can change under one name.
+    pub(super) number: AtomicU16,
     pub(super) share: Arc<Share>,
     /// The worker that has its listeners.
     pub(super) worker: usize,
@@ -24,7 +27,12 @@ pub struct Port {
 
 impl Port {
     pub(super) fn new(key: PortKey, share: Arc<Share>, worker: usize) -> Self {
-        Self { key, balancer: Balancer::default(), stats: Arc::default(), share, worker }
+        Self { key, balancer: Balancer::default(), stats: Arc::default(), number: 0.into(), share, worker }
+    }
+
+    /// DNS is the one protocol of which we know that a query has a single answer, which the client checks by its ID.
+    pub(super) fn is_dns(&self) -> bool {
+        self.number.load(Relaxed) == DNS_PORT
     }
 
     pub(super) fn has_room(&self) -> bool {

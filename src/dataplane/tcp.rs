@@ -2,6 +2,7 @@
 
 mod connection;
 mod dial;
+mod pipe_quota;
 mod pipes;
 mod relay;
 
@@ -16,6 +17,7 @@ use socket2::Socket;
 
 use connection::Next;
 pub use connection::{Connection, Link, Upstream};
+pub use pipe_quota::PipeQuota;
 pub use pipes::{Pipe, Pipes};
 pub use relay::{Break, Held, Side};
 
@@ -115,7 +117,11 @@ impl Connections {
 
     pub fn sweep(&mut self, context: &mut Context) {
         self.slab.retain(|_, connection| {
-            let next = connection.sweep(context);
+            let mut next = connection.sweep(context);
+            // A stalled reader would keep its pipe for ever.
+            if context.shared.pipe_quota.is_exceeded() && connection.give_up_pipes().is_err() {
+                next = Next::Reset;
+            }
             !connection.end(next, context)
         });
         if self.slab.is_empty() {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 
@@ -11,8 +12,8 @@ use socket2::Socket;
 use super::Dataplane;
 use super::dialer::Caller;
 use super::port::{Port, Ticket};
-use super::tcp::{Arrival, Break, Connection, Held, Link, Side, Upstream};
-use super::udp::{Flow, FlowKey};
+use super::tcp::{Arrival, Break, Connection, Held, Link, Pipe, Side, Upstream};
+use super::udp::{Flow, FlowKey, SourcePort, rest_session};
 use super::worker::{Command, Shared, Worker};
 use crate::balance::Millis;
 use crate::model::{ListenerId, PortKey, TrafficPolicy};
@@ -164,7 +165,10 @@ impl Paused {
 
     /// A flow whose listener is no longer wanted ends here.
     pub fn restore_flow(&mut self, dataplane: &Dataplane, id: &ListenerId, state: FlowState<Socket>) -> io::Result<()> {
-        let Some(listener) = dataplane.listener(id) else { return Ok(()) };
+        let Some(listener) = dataplane.listener(id) else {
+            rest_session(&state.socket, state.endpoint, state.last_active, &dataplane.shared);
+            return Ok(());
+        };
         let (worker, _) = self.0.get_mut(listener.port.worker).ok_or(io::ErrorKind::NotFound)?;
         worker.flows.restore(&mut worker.context, |slot| {
             let key = FlowKey::new(listener, state.client, state.local);
@@ -184,6 +188,19 @@ impl Drop for Paused {
 }
 
 impl Dataplane {
+    /// The UDP source ports that no new flow may have, each with the end of its rest.
+    pub fn resting_ports(&self) -> Vec<(SourcePort, Millis)> {
+        self.shared.resting.entries()
+    }
+
+    pub fn restore_resting_port(&self, source: SourcePort, until: Millis) {
+        self.shared.resting.add(source, until);
+    }
+
+    pub fn restore_pipe(&self, read: OwnedFd, write: OwnedFd) -> Pipe {
+        Pipe::inherited(read, write, &self.shared.pipe_quota)
+    }
+
     /// The port of this name; if its Service is gone, one that only carries the connections that outlive it.
     pub fn port_or_remnant(&mut self, key: &PortKey, drain_timeout: Option<std::time::Duration>) -> Arc<Port> {
         self.port(key).cloned().unwrap_or_else(|| {

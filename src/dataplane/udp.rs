@@ -10,13 +10,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use flow::Fate;
-pub use flow::{ANSWER_TIMEOUT, Flow};
+pub use flow::{ANSWER_TIMEOUT, Flow, rest_session};
 pub use outbox::Outbox;
-pub use resting::Resting;
+pub use resting::{Resting, SourcePort};
 
 use super::listener::Listener;
 use super::poll::Slot;
@@ -30,7 +30,8 @@ const BATCHES_PER_TURN: usize = 4;
 /// How many flows an eviction passes over because they are busy or await an answer.
 const MOST_SPARED: usize = 16;
 /// DNS makes a flow for each query, and a new socket costs a third of that. With this many flows, the oldest has been
-/// silent for about as long as a closed port would stay unused, so its socket is as safe as a new one.
+/// silent for about as long as a closed port would stay unused, so its socket is as safe as a new one. That
+/// holds only for DNS: in other protocols an endpoint may send again long after its first answer.
 const REUSE_FROM: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +45,7 @@ pub struct FlowKey {
 
 impl FlowKey {
     pub fn new(listener: &Arc<Listener>, client: SocketAddr, local: Option<IpAddr>) -> Self {
-        Self { listener: Arc::as_ptr(listener).addr(), client, local }
+        Self { listener: identity(listener), client, local }
     }
 }
 
@@ -53,9 +54,15 @@ pub struct Flows {
     slab: Slab<Flow>,
     /// Without the retired ones, which only wait for answers.
     by_key: HashMap<FlowKey, Slot>,
+    /// The slab indices of each listener's flows, so that closing a listener does not walk those of all the others.
+    by_listener: HashMap<usize, HashSet<u32>>,
     /// For each Service, its flows in the order in which they were last seen to be in use, with that time. A busy flow
     /// is moved back only when it comes up for eviction, which keeps the work out of the path of each datagram.
     ages: HashMap<usize, VecDeque<(Slot, Millis)>>,
+}
+
+fn identity(listener: &Arc<Listener>) -> usize {
+    Arc::as_ptr(listener).addr()
 }
 
 fn service_of(listener: &Listener) -> usize {
@@ -85,7 +92,7 @@ impl Flows {
                     return stats.count(Counter::NotAllowed);
                 }
                 let key = FlowKey::new(listener, datagram.client, datagram.local);
-                if let Err(reason) = self.forward(listener, key, data, context) {
+                if let Err(reason) = self.forward(listener, &admission.selection, key, data, context) {
                     stats.count(reason);
                 }
             });
@@ -99,13 +106,14 @@ impl Flows {
     fn forward(
         &mut self,
         listener: &Arc<Listener>,
+        selection: &Selection,
         key: FlowKey,
         data: &[u8],
         context: &mut Context,
     ) -> Result<(), Counter> {
         let known = self.by_key.get(&key).copied();
         let slot = match known.and_then(|slot| live(&mut self.slab, slot)) {
-            Some(flow) if flow.lease.left_at().is_none() => flow.slot,
+            Some(flow) if flow.may_keep_endpoint(selection) => flow.slot,
             Some(flow) => {
                 flow.retire(context.now);
                 self.by_key.remove(&key);
@@ -124,11 +132,15 @@ impl Flows {
         if !port.has_room() {
             let may_keep_source =
                 admission.selection == Selection::Outside || context.shared.options.preserve_client_ip;
-            if !may_keep_source
+            if port.is_dns()
+                && !may_keep_source
                 && context.shared.files.has_plenty()
                 && let Some(slot) = self.take_reusable(listener, lease.address)
             {
                 return Ok(self.reuse(slot, key, lease, context.now));
+            }
+            if !port.is_dns() && context.shared.resting.is_full() {
+                return Err(Counter::Overload);
             }
             // One eviction makes room. The second lets a Service shrink to its share once others need files too.
             if (0..2).take_while(|_| !port.has_room() && self.evict(listener, context)).count() == 0 && !port.has_room()
@@ -178,6 +190,7 @@ impl Flows {
             self.by_key.insert(flow.key, flow.slot);
         }
         self.ages.entry(service_of(&flow.listener)).or_default().push_back((flow.slot, flow.last_active));
+        self.by_listener.entry(flow.key.listener).or_default().insert(flow.slot.index);
         self.slab.insert(flow);
     }
 
@@ -212,40 +225,48 @@ impl Flows {
     fn remove(&mut self, slot: Slot, context: &mut Context) {
         let flow = self.slab.remove(slot.index as usize);
         flow.let_go(context);
+        if let Some(indices) = self.by_listener.get_mut(&flow.key.listener) {
+            indices.remove(&slot.index);
+        }
         if !flow.retired {
             self.by_key.remove(&flow.key);
         }
     }
 
+    fn slots_of(&self, listener: &Arc<Listener>) -> Vec<Slot> {
+        let indices = self.by_listener.get(&identity(listener)).into_iter().flatten();
+        indices.map(|index| self.slab[*index as usize].slot).collect()
+    }
+
     pub fn retire_listener(&mut self, listener: &Arc<Listener>, now: Millis) {
-        for (_, flow) in self.slab.iter_mut().filter(|(_, flow)| Arc::ptr_eq(&flow.listener, listener)) {
+        for slot in self.slots_of(listener) {
+            let flow = &mut self.slab[slot.index as usize];
             self.by_key.remove(&flow.key);
             flow.retire(now);
         }
     }
 
     pub fn close_listener(&mut self, listener: &Arc<Listener>, context: &mut Context) {
-        if self.ages.contains_key(&service_of(listener)) {
-            self.retain(context, |flow| !Arc::ptr_eq(&flow.listener, listener));
+        for slot in self.slots_of(listener) {
+            self.remove(slot, context);
         }
     }
 
     pub fn sweep(&mut self, context: &mut Context) {
         let now = context.now;
-        context.resting.sweep(now);
+        context.shared.resting.sweep(now);
         let timeout = context.shared.options.udp_idle_timeout.as_millis() as Millis;
-        self.retain(context, |flow| !flow.has_expired(timeout, now));
-        if self.slab.is_empty() {
-            *self = Self::default();
+        let expired: Vec<_> = self.iter().filter(|flow| flow.has_expired(timeout, now)).map(|flow| flow.slot).collect();
+        for slot in expired {
+            self.remove(slot, context);
         }
-    }
-
-    fn retain(&mut self, context: &mut Context, keep: impl Fn(&Flow) -> bool) {
-        let over: Vec<_> = self.iter().filter(|flow| !keep(flow)).map(|flow| flow.slot).collect();
-        over.into_iter().for_each(|slot| self.remove(slot, context));
         self.ages.retain(|_, ages| {
             ages.retain(|(slot, _)| live(&mut self.slab, *slot).is_some());
             !ages.is_empty()
         });
+        self.by_listener.retain(|_, indices| !indices.is_empty());
+        if self.slab.is_empty() {
+            *self = Self::default();
+        }
     }
 }

@@ -23,7 +23,7 @@ use super::dialer::{Caller, Dialer, Terrain};
 use super::listener::Listener;
 use super::poll::{Kind, Poll, Slot, Token};
 use super::port::Ticket;
-use super::tcp::{Arrival, Connections, Pipes};
+use super::tcp::{Arrival, Connections, PipeQuota, Pipes};
 use super::udp::{Flows, Outbox, Resting};
 use crate::balance::Millis;
 use crate::model::{Protocol, Selection};
@@ -64,6 +64,8 @@ impl Handle {
 pub struct Shared {
     pub options: Options,
     pub files: Arc<Budget>,
+    pub pipe_quota: Arc<PipeQuota>,
+    pub resting: Resting,
     pub workers: Vec<Handle>,
     terrain: RwLock<Terrain>,
 }
@@ -93,7 +95,6 @@ pub struct Context {
     pub inbox: Box<[u8]>,
     pub outbox: Outbox,
     pub now: Millis,
-    pub resting: Resting,
     /// A successor that failed may hang on with copies of our sockets, and then closing one has no effect.
     pub others_have_copies: bool,
 }
@@ -123,7 +124,14 @@ pub fn start(options: Options, terrain: Terrain) -> io::Result<Arc<Shared>> {
         workers.push(Handle { commands, waker, connections: 0.into() });
         inboxes.push(inbox);
     }
-    let shared = Arc::new(Shared { options, files: Arc::default(), workers, terrain: terrain.into() });
+    let shared = Arc::new(Shared {
+        options,
+        files: Arc::default(),
+        pipe_quota: Arc::default(),
+        resting: Resting::default(),
+        workers,
+        terrain: terrain.into(),
+    });
     for (index, commands) in inboxes.into_iter().enumerate() {
         let worker = Box::new(Worker::new(index, commands, &shared)?);
         std::thread::Builder::new().name(format!("worker-{index}")).spawn(|| worker.run())?;
@@ -144,12 +152,11 @@ impl Worker {
             shared: shared.clone(),
             poll,
             dialer: Dialer::new(shared.options.preserve_client_ip),
-            pipes: Pipes::new(shared.options.splice, shared.files.clone()),
+            pipes: Pipes::new(shared.options.splice, shared.files.clone(), shared.pipe_quota.clone()),
             buffer: vec![0; 1 << 16].into(),
             inbox: vec![0; sys::BATCH * sys::LARGEST_DATAGRAM].into(),
             outbox: Outbox::default(),
             now: sys::now_millis(),
-            resting: Resting::default(),
             others_have_copies: false,
         };
         Ok(Self {

@@ -8,8 +8,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use socket2::Socket;
 
 use super::{Error, unexpected, wire};
-use crate::dataplane::{Break, ConnectionState, Dataplane, FlowState, Held, Paused, Pipe, Port, SideState};
+use crate::dataplane::{Break, ConnectionState, Dataplane, FlowState, Held, Paused, Port, SideState, SourcePort};
 use crate::sys;
+
+/// Held bytes count as one record for each this many.
+const BYTES_PER_RECORD: usize = 1 << 10;
 
 pub fn capture<'a>(dataplane: &'a Dataplane, paused: &'a Paused) -> (wire::Traffic, Vec<BorrowedFd<'a>>) {
     let (now, mut files) = (sys::now_millis(), Vec::new());
@@ -54,7 +57,29 @@ pub fn capture<'a>(dataplane: &'a Dataplane, paused: &'a Paused) -> (wire::Traff
             };
         traffic.flows.push((listener, flows.into_iter().map(flow).collect()));
     }
+    for (SourcePort { port, endpoint }, until) in dataplane.resting_ports() {
+        if until > now {
+            traffic.resting.push((port, endpoint, until - now));
+        }
+    }
     (traffic, files)
+}
+
+/// How many things a successor must read and restore besides the files: sticky clients, resting ports and held bytes.
+pub fn records(traffic: &wire::Traffic) -> usize {
+    let mut count = traffic.resting.len();
+    for port in &traffic.ports {
+        count += port.affinity.len();
+        for connection in &port.connections {
+            let wire::Connection::Up { sides, .. } = connection else { continue };
+            for side in sides {
+                if let Some(wire::Held::Bytes { base64, .. }) = &side.held {
+                    count += base64.len() / BYTES_PER_RECORD;
+                }
+            }
+        }
+    }
+    count
 }
 
 fn side_out<'a>(side: SideState<&'a Socket, &'a Held>, files: &mut Vec<BorrowedFd<'a>>) -> wire::Side {
@@ -95,10 +120,10 @@ pub fn restore(
         for connection in old.connections {
             let state = match connection {
                 wire::Connection::Dialling { client, ip, outside, policy } => {
-                    ConnectionState::Dialling { client: side_in(client, &mut file)?, ip, outside, policy }
+                    ConnectionState::Dialling { client: side_in(client, &mut file, dataplane)?, ip, outside, policy }
                 }
                 wire::Connection::Up { sides: [client, backend], endpoint, left, armed } => {
-                    let sides = [side_in(client, &mut file)?, side_in(backend, &mut file)?];
+                    let sides = [side_in(client, &mut file, dataplane)?, side_in(backend, &mut file, dataplane)?];
                     ConnectionState::Up { sides, endpoint, left_at: left.map(time), armed }
                 }
             };
@@ -120,12 +145,16 @@ pub fn restore(
             paused.restore_flow(dataplane, &listener, state)?;
         }
     }
+    for (port, endpoint, left) in traffic.resting {
+        dataplane.restore_resting_port(SourcePort { port, endpoint }, now.saturating_add(left));
+    }
     Ok(count)
 }
 
 fn side_in(
     side: wire::Side,
     file: &mut impl FnMut() -> Result<OwnedFd, Error>,
+    dataplane: &Dataplane,
 ) -> Result<SideState<Socket, Held>, Error> {
     let socket = file()?.into();
     let held = match side.held {
@@ -133,7 +162,9 @@ fn side_in(
         Some(wire::Held::Bytes { base64, urgent }) => {
             Some(Held::Bytes { data: BASE64_STANDARD.decode(base64).or_else(|_| unexpected("base64"))?, urgent })
         }
-        Some(wire::Held::Piped { length }) => Some(Held::Piped { pipe: Pipe::inherited(file()?, file()?), length }),
+        Some(wire::Held::Piped { length }) => {
+            Some(Held::Piped { pipe: dataplane.restore_pipe(file()?, file()?), length })
+        }
     };
     let broken = side.broken.map(|broken| match broken {
         wire::Break::Reset => Break::Reset,

@@ -45,6 +45,9 @@ pub enum Message {
 pub struct Traffic {
     pub ports: Vec<Port>,
     pub flows: Vec<(ListenerId, Vec<Flow>)>,
+    /// UDP source ports that no new flow may have: the port, its endpoint, and the milliseconds left.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resting: Vec<(u16, SocketAddr, u64)>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

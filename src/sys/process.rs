@@ -31,6 +31,15 @@ pub fn grow_file_table(count: usize) {
     }
 }
 
+/// The bytes of pipe capacity that our user may hold in all its processes, by the lower of the kernel's two limits.
+/// A limit is off if it is 0, and missing before Linux 4.5.
+pub fn user_pipe_limit() -> Option<usize> {
+    let pages = |name: &str| fs::read_to_string(format!("/proc/sys/fs/{name}")).ok()?.trim().parse::<usize>().ok();
+    let limits = [pages("pipe-user-pages-soft"), pages("pipe-user-pages-hard")];
+    let lowest = limits.into_iter().flatten().filter(|pages| *pages > 0).min()?;
+    Some(lowest.saturating_mul(rustix::param::page_size()))
+}
+
 #[derive(Debug)]
 pub struct Usage {
     pub cpu_seconds: f64,

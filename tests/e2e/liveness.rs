@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::Uid;
 use serde_json::json;
 
-use crate::harness::{Cluster, Launch, Programs, eventually, ip, throughout};
+use crate::harness::{Cluster, Launch, Programs, Way, eventually, ip, throughout};
 
 /// Shell code that waits for [`release`], and makes `/run/held` when it begins to.
 const HOLD: &str = ": >/run/held; until [ -e /run/released ]; do /bin/sleep 0.05; done";
@@ -140,10 +140,10 @@ fn cleanup_changes_nothing_while_the_state_directory_is_locked() {
 
 #[test]
 fn a_proxy_waits_for_a_cleanup_under_way() {
-    let c = Cluster::new();
+    let c = Cluster::using(Way::IptablesLegacy);
     let web = c.service("web").to(&[&c.red]).apply();
     c.start().stop();
-    let programs = Programs::none().nft().iptables("nft").wrap("", HOLD);
+    let programs = c.way.programs().wrap("restore", HOLD);
     let cleanup = c.proxy().programs(programs).flag("--cleanup").flag("--state-dir=/run/elsewhere").spawn();
     await_held();
     let proxy = c.proxy().spawn();

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Connection, Launch, Outcome, PATIENCE, Proxy, Service, Target, eventually, ip};
+use crate::harness::{Cluster, Connection, Flow, Launch, Outcome, PATIENCE, Proxy, Service, Target, eventually, ip};
 
 const FILES: usize = 600;
 
@@ -122,7 +122,8 @@ fn a_service_that_leaks_connections_leaves_room_for_others() {
     c.pod.assert_reaches([modest.udp()], &[&c.red]);
     // Its share is the Service's, whatever the family.
     assert_eq!(c.pod.outcome(Target::tcp(leaky.ip6, 80)), Outcome::Reset);
-    assert_eq!(proxy.metric("kube_splice_refused_connections_total service=modest"), 0);
+    assert!(proxy.metric("kube_splice_refused_connections_total service=leaky") > 0);
+    assert!(proxy.series("kube_splice_refused_connections_total service=modest").is_empty());
 }
 
 #[test]
@@ -139,22 +140,39 @@ fn a_flood_of_flows_evicts_only_its_own() {
     assert_eq!(flow.ask().backend, backend);
     let _connections: Vec<_> = (0..40).map(|_| c.pod.open(calm.tcp())).collect();
     c.pod.tally(calm.udp(), 20);
-    assert_eq!(proxy.metric("kube_splice_evicted_flows_total service=calm"), 0);
+    assert_eq!(proxy.series("kube_splice_evicted_flows_total service=calm"), [0.0]);
 }
 
 #[test]
 fn flows_are_capped_and_the_oldest_goes() {
-    const CAP: usize = 16_384;
+    /// Three quarters of the 16,384 flows that all Services share.
+    const CAP: usize = 12_288;
     let c = Cluster::new();
-    let dns = c.service("dns").to(&[&c.red]).apply();
+    // The backend answers with the source port, which tells one flow from the next.
+    let _backend =
+        c.red.serve_udp(9000, |socket, client, _| drop(socket.send_to(&client.port().to_be_bytes(), client)));
+    let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 5683}]});
+    let devices = c.service("devices").spec(ports).to(&[&c.red]).target_port(9000).apply();
     let proxy = c.proxy().flag("--udp-timeout=1h").start();
-    for _ in 0..(CAP + 500) / 50 {
-        let flows: Vec<_> = (0..50).map(|_| c.pod.flow(dns.udp())).collect();
+    let open = |count| (0..count).map(|_| c.pod.flow(Target::udp(devices.ip, 5683))).collect::<Vec<_>>();
+    let source_ports = |flows: &[Flow]| {
         flows.iter().for_each(|flow| assert_eq!(flow.0.send(b"?").unwrap(), 1));
-        flows.iter().for_each(|flow| drop(flow.receive(PATIENCE).expect("a new flow was not served")));
+        flows.iter().map(|flow| flow.receive(PATIENCE).expect("a flow was not served")).collect::<Vec<_>>()
+    };
+    let oldest = open(32);
+    let oldest_ports = source_ports(&oldest);
+    for _ in 1..CAP / 32 {
+        source_ports(&open(32));
     }
-    assert!(proxy.metric("kube_splice_active_connections service=dns") <= CAP);
-    assert!(proxy.metric("kube_splice_evicted_flows_total service=dns") > 0);
+    assert_eq!(proxy.series("kube_splice_evicted_flows_total service=devices"), [0.0]);
+    let newest = open(32);
+    let newest_ports = source_ports(&newest);
+    // A few flows can look busy, if the machine stalled between a query and its answer, and are passed over.
+    (0..4).for_each(|_| drop(source_ports(&open(32))));
+    assert_eq!(proxy.metric("kube_splice_active_connections service=devices"), CAP);
+    assert_eq!(proxy.metric("kube_splice_evicted_flows_total service=devices"), 5 * 32);
+    assert_eq!(source_ports(&newest), newest_ports);
+    assert!(source_ports(&oldest).iter().all(|port| !oldest_ports.contains(port)), "an oldest flow was kept");
 }
 
 #[test]

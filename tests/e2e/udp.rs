@@ -1,15 +1,16 @@
 //! UDP flows.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::mpsc;
-use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
+use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Flow, Host, PATIENCE, Target, each_way, eventually, noise, throughout};
+use crate::harness::{Cluster, Flow, Host, PATIENCE, Service, Target, each_way, eventually, noise, throughout};
 
 each_way!(
     datagrams_of_every_size_arrive_whole,
@@ -18,6 +19,7 @@ each_way!(
     a_flow_goes_to_whichever_service_has_its_address,
     one_socket_may_talk_to_several_addresses,
     an_external_policy_leaves_the_flows_of_pods_alone,
+    a_local_policy_moves_the_flows_that_it_forbids,
 );
 each_way!(netfilter: a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes);
 
@@ -126,7 +128,7 @@ fn a_flow_goes_to_whichever_service_has_its_address(c: &Cluster) {
     proxy.settle();
     assert_eq!(flow.probe().backend(), None);
 
-    let addresses = serde_json::json!({"clusterIP": first.ip, "clusterIPs": [first.ip, first.ip6]});
+    let addresses = json!({"clusterIP": first.ip, "clusterIPs": [first.ip, first.ip6]});
     c.service("heir").spec(addresses).to(&[&c.blue]).apply();
     eventually("the heir serves the flow", || flow.probe().backend() == Some("blue"));
 }
@@ -158,10 +160,26 @@ fn an_external_policy_leaves_the_flows_of_pods_alone(c: &Cluster) {
     }
 }
 
+fn a_local_policy_moves_the_flows_that_it_forbids(c: &Cluster) {
+    let dns = c.service("dns").with_node_ports().to(&[&c.blue]).apply();
+    let proxy = c.start();
+    let inside = c.pod.flow(dns.udp());
+    let outside = c.outside.flow(dns.node_ports(&[c.node.ip])[1]);
+    let backends = || [inside.ask().backend, outside.ask().backend];
+    assert_eq!(backends(), ["blue", "blue"]);
+
+    let internal = dns.to(&[&c.blue, &c.red]).spec(json!({"internalTrafficPolicy": "Local"})).apply();
+    proxy.settle();
+    assert_eq!(inside.ask().backend, "red");
+    internal.external_local().apply();
+    eventually("the outsider's flow moves", || outside.probe().backend() == Some("red"));
+    assert_eq!(backends(), ["red", "red"]);
+}
+
 /// As with an ingress on the host network, behind a load balancer that announces the node's address.
 fn a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes(c: &Cluster) {
     let backend = Manual::on(&c.node);
-    let ports = serde_json::json!({"ports": [{"name": "udp", "protocol": "UDP", "port": Manual::PORT}]});
+    let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": Manual::PORT}]});
     let dns = c.service("dns").ipv4_only().load_balancer(&[c.node.ip]).external_local().spec(ports);
     dns.to(&[&c.node]).target_port(Manual::PORT).apply();
     let proxy = c.start();
@@ -193,44 +211,123 @@ fn a_slow_answer_arrives_whatever_the_idle_timeout() {
     let c = Cluster::new();
     let backend = Manual::on(&c.red);
     let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
-    let _proxy = c.proxy().flag("--udp-timeout=100ms").start();
+    let proxy = c.proxy().flag("--udp-timeout=100ms").start();
     let flow = c.pod.flow(dns.udp());
     let sender = backend.hear(&flow);
-    sleep(Duration::from_millis(2500));
+    // Once a younger flow has expired, a sweep has passed over this one.
+    let younger = c.pod.flow(dns.udp());
+    backend.assert_answers(backend.hear(&younger), &younger);
+    proxy.await_metric("kube_splice_active_connections service=dns", 1);
     backend.assert_answers(sender, &flow);
 }
 
 #[test]
 fn traffic_in_either_direction_keeps_a_flow_and_silence_ends_it() {
+    const TIMEOUT: Duration = Duration::from_secs(2);
     let c = Cluster::new();
     let backend = Manual::on(&c.red);
     let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
-    let proxy = c.proxy().flag("--udp-timeout=3s").start();
-    let flow = c.pod.flow(dns.udp());
-    let sender = backend.hear(&flow);
-    throughout(Duration::from_secs(7), || backend.assert_answers(sender, &flow));
-    throughout(Duration::from_secs(7), || assert_eq!(backend.hear(&flow), sender));
-    assert_eq!(proxy.metric("kube_splice_connections_total service=dns"), 1);
+    let proxy = c.proxy().flag("--udp-timeout=2s").start();
+    // A stall of the machine is silence too, so an attempt that had one proves nothing and is made again.
+    eventually("an attempt runs without a stall", || {
+        let (listening, talking) = (c.pod.flow(dns.udp()), c.pod.flow(dns.udp()));
+        let mut rounds = vec![Instant::now()];
+        let senders = [backend.hear(&listening), backend.hear(&talking)];
+        let mut both_are_kept = true;
+        // Longer than the 5 s for which an unanswered flow is kept anyway.
+        throughout(3 * TIMEOUT, || {
+            rounds.push(Instant::now());
+            backend.0.send_to(b"news", senders[0]).unwrap();
+            both_are_kept &= listening.receive(TIMEOUT).is_ok() && backend.hear(&talking) == senders[1];
+        });
+        rounds.push(Instant::now());
+        let has_stalled = rounds.windows(3).any(|times| times[2] - times[0] >= TIMEOUT);
+        assert!(both_are_kept || has_stalled, "a flow in use has ended");
+        both_are_kept
+    });
     proxy.await_metric("kube_splice_active_connections service=dns", 0);
 }
 
-/// Sockets of expired flows are used again.
+/// A Service on CoAP's port, whose servers send to a subscriber long after their first answer.
+fn devices(c: &Cluster, name: &str) -> (Service, Target) {
+    let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 5683}]});
+    let service = c.service(name).ipv4_only().spec(ports).to(&[&c.red]).target_port(Manual::PORT).apply();
+    let target = Target::udp(service.ip, 5683);
+    (service, target)
+}
+
+/// Opens `count` flows that each get one answer, and returns the source ports that the backend saw.
+#[track_caller]
+fn subscribe(c: &Cluster, backend: &Manual, target: Target, count: usize) -> Vec<u16> {
+    let subscriber = |_| {
+        let flow = c.pod.flow(target);
+        let sender = backend.hear(&flow);
+        backend.assert_answers(sender, &flow);
+        sender.port()
+    };
+    (0..count).map(subscriber).collect()
+}
+
+/// With 400 source ports, of which 100 are used, 50 picks at random would all but surely repeat one.
+const FEW_SOURCE_PORTS: &str = "40000 40399";
+
+/// The Services are spread over the workers, and all have the same endpoint.
 #[test]
-fn a_late_answer_never_reaches_another_client() {
+fn the_source_port_of_an_expired_flow_goes_to_no_other_client() {
     let c = Cluster::new();
     let backend = Manual::on(&c.red);
-    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
-    let proxy = c.proxy().flag("--udp-timeout=200ms").flag("--workers=1").start();
-    let first = c.pod.flow(dns.udp());
-    let old_sender = backend.hear(&first);
-    backend.assert_answers(old_sender, &first);
-    proxy.await_metric("kube_splice_active_connections service=dns", 0);
+    let targets: Vec<_> = (0..6).map(|n| devices(&c, &format!("devices-{n}")).1).collect();
+    let proxy = c.proxy().flag("--udp-timeout=200ms").flag("--workers=4").start();
+    c.node.sysctl("ipv4/ip_local_port_range", FEW_SOURCE_PORTS);
+    let old = subscribe(&c, &backend, targets[0], 100);
+    proxy.await_metric("kube_splice_active_connections protocol=UDP", 0);
+    for target in &targets[1..] {
+        let new = subscribe(&c, &backend, *target, 10);
+        assert!(new.iter().all(|port| !old.contains(port)), "{old:?} and then {new:?}");
+    }
+}
 
-    backend.0.send_to(b"late", old_sender).unwrap();
-    let second = c.green.flow(dns.udp());
-    let new_sender = backend.hear(&second);
-    backend.0.send_to(b"late", old_sender).unwrap();
-    backend.assert_answers(new_sender, &second);
+#[test]
+fn the_source_port_of_a_deleted_services_flow_goes_to_no_other_client_even_after_an_upgrade() {
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let (deleted, first) = devices(&c, "deleted");
+    let (_, second) = devices(&c, "kept");
+    let launch = c.proxy().flag("--udp-timeout=1h");
+    let proxy = launch.start();
+    c.node.sysctl("ipv4/ip_local_port_range", FEW_SOURCE_PORTS);
+    let bystander = c.pod.flow(second);
+    let sender = backend.hear(&bystander);
+    let old = subscribe(&c, &backend, first, 100);
+    let sockets = proxy.open_files("socket");
+    deleted.delete();
+    eventually("its flows are closed", || proxy.open_files("socket") <= sockets - 100);
+    let _successor = launch.start();
+    backend.assert_answers(sender, &bystander);
+    let new = subscribe(&c, &backend, second, 50);
+    assert!(new.iter().all(|port| !old.contains(port)), "{old:?} and then {new:?}");
+}
+
+/// The quota is about 4,360 flows, which is past the number from which sockets are reused.
+#[test]
+fn at_its_quota_only_dns_gives_a_flows_socket_to_a_new_client() {
+    const CLIENTS: usize = 5000;
+    let c = Cluster::new();
+    let backend = Manual::on(&c.red);
+    let (service, target) = devices(&c, "devices");
+    let launch = c.proxy().flag("--udp-timeout=1h").max_files(9000);
+    let proxy = launch.start();
+    let ports = subscribe(&c, &backend, target, CLIENTS);
+    assert!(proxy.metric("kube_splice_evicted_flows_total") > 500);
+    assert_eq!(ports.iter().collect::<HashSet<_>>().len(), CLIENTS, "two clients had one source port");
+
+    proxy.stop();
+    service.delete();
+    let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
+    let _proxy = launch.start();
+    let ports = subscribe(&c, &backend, dns.udp(), CLIENTS);
+    let reused = CLIENTS - ports.iter().collect::<HashSet<_>>().len();
+    assert!(reused > 500, "only {reused} sockets were reused");
 }
 
 #[test]

@@ -214,6 +214,15 @@ impl Connection {
         self.wind_down(context.now)
     }
 
+    /// Closes its pipes, and holds their bytes in memory instead.
+    pub(super) fn give_up_pipes(&mut self) -> std::io::Result<()> {
+        let Link::Up(upstream) = &mut self.link else { return Ok(()) };
+        for held in [&mut self.client.held, &mut upstream.side.held].into_iter().flatten() {
+            held.move_to_memory()?;
+        }
+        Ok(())
+    }
+
     fn arm(&mut self) {
         if !std::mem::replace(&mut self.armed, true) {
             for side in self.sides() {

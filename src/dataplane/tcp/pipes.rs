@@ -3,8 +3,9 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 
+use super::pipe_quota::{Permit, PipeQuota};
 use crate::dataplane::budget::Budget;
 
 /// At the default of 64 KiB, splicing costs more than copying.
@@ -20,12 +21,15 @@ pub struct Pipe {
     pub read: OwnedFd,
     pub write: OwnedFd,
     census: Option<Arc<Census>>,
+    /// Last, so that the pipe is closed before another can take its place.
+    _permit: Permit,
 }
 
 impl Pipe {
     /// One that the previous process made. It is closed once it is empty.
-    pub fn inherited(read: OwnedFd, write: OwnedFd) -> Self {
-        Self { read, write, census: None }
+    pub fn inherited(read: OwnedFd, write: OwnedFd, quota: &Arc<PipeQuota>) -> Self {
+        let size = fcntl_getpipe_size(&write).unwrap_or(PIPE_SIZE);
+        Self { read, write, census: None, _permit: quota.charge(size) }
     }
 }
 
@@ -38,6 +42,7 @@ impl Drop for Pipe {
 pub struct Pipes {
     idle: Vec<Pipe>,
     census: Arc<Census>,
+    quota: Arc<PipeQuota>,
     enabled: bool,
     /// The kernel has refused a pipe since the last sweep.
     refused: bool,
@@ -45,8 +50,8 @@ pub struct Pipes {
 }
 
 impl Pipes {
-    pub fn new(enabled: bool, files: Arc<Budget>) -> Self {
-        Self { idle: Vec::new(), census: Arc::new(Census(files)), enabled, refused: false, used: false }
+    pub fn new(enabled: bool, files: Arc<Budget>, quota: Arc<PipeQuota>) -> Self {
+        Self { idle: Vec::new(), census: Arc::new(Census(files)), quota, enabled, refused: false, used: false }
     }
 
     pub fn idle(&self) -> usize {
@@ -62,18 +67,30 @@ impl Pipes {
         if !self.enabled || self.refused || Arc::strong_count(&self.census) > MAX_PIPES || !self.census.0.has_plenty() {
             return None;
         }
+        let permit = self.quota.reserve(PIPE_SIZE)?;
         let ends = pipe_with(PipeFlags::NONBLOCK | PipeFlags::CLOEXEC).ok();
         let ends = ends.filter(|(_, write)| fcntl_setpipe_size(write, PIPE_SIZE).is_ok());
         self.refused = ends.is_none();
         let (read, write) = ends?;
         self.census.0.add(2);
-        Some(Pipe { read, write, census: Some(self.census.clone()) })
+        Some(Pipe { read, write, census: Some(self.census.clone()), _permit: permit })
     }
 
     /// The pipe must be empty, or its bytes would reach another connection.
     pub fn give_back(&mut self, pipe: Pipe) {
-        if self.enabled && pipe.census.is_some() && self.idle.len() < MAX_IDLE {
+        if self.enabled && pipe.census.is_some() && self.idle.len() < self.most_idle() {
             self.idle.push(pipe);
+        }
+    }
+
+    /// An idle pipe counts against the quota, which another worker may be waiting for.
+    fn most_idle(&self) -> usize {
+        if self.quota.has_room(PIPE_SIZE) {
+            MAX_IDLE
+        } else if self.quota.is_exceeded() {
+            0
+        } else {
+            1
         }
     }
 
@@ -89,5 +106,6 @@ impl Pipes {
         if !std::mem::take(&mut self.used) {
             self.idle.clear();
         }
+        self.idle.truncate(self.most_idle());
     }
 }

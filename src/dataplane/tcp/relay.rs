@@ -33,6 +33,19 @@ pub enum Held {
     Piped { pipe: Pipe, length: usize },
 }
 
+impl Held {
+    /// Reads the bytes out of the pipe, if they are in one, and closes it.
+    pub fn move_to_memory(&mut self) -> Result<(), Errno> {
+        let Self::Piped { pipe, length } = self else { return Ok(()) };
+        let mut data = vec![0; *length];
+        if rustix::io::read(&pipe.read, &mut data)? != *length {
+            return Err(Errno::IO);
+        }
+        *self = Self::Bytes { data, urgent: false };
+        Ok(())
+    }
+}
+
 /// A socket, and the state of the stream that is read from it.
 pub struct Side {
     pub socket: Socket,
@@ -182,12 +195,10 @@ fn flush(held: &mut Held, to: &mut Side, moved: &mut Moved) -> bool {
             Ok(emptied) => emptied,
             // The pipe came from a process that was allowed to splice.
             Err(cause) => {
-                let mut data = vec![0; *length];
-                if rustix::io::read(&pipe.read, &mut data) != Ok(*length) {
+                if held.move_to_memory().is_err() {
                     to.fail(cause);
                     return false;
                 }
-                *held = Held::Bytes { data, urgent: false };
                 flush(held, to, moved)
             }
         },
@@ -316,11 +327,17 @@ mod tests {
 
         let mut from = Side { readable: true, bulk: SMALL_BURSTS, ..Side::new(from) };
         let mut to = Side { writable: true, ..Side::new(to) };
-        let (mut pipes, mut bytes) = (Pipes::new(false, Default::default()), Vec::new());
+        let (mut pipes, mut bytes) = (Pipes::new(false, Default::default(), Default::default()), Vec::new());
         from.closing = true;
         while !from.urgent && !from.ended {
             let (read, write) = rustix::pipe::pipe().unwrap();
-            splice_once(&mut from, &mut to, Pipe::inherited(read, write), &mut pipes, &mut Moved::default());
+            splice_once(
+                &mut from,
+                &mut to,
+                Pipe::inherited(read, write, &Default::default()),
+                &mut pipes,
+                &mut Moved::default(),
+            );
         }
         pump(&mut from, &mut to, &mut [0; SMALL], &mut pipes);
         drop(to);

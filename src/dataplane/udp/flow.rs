@@ -12,14 +12,14 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::Socket;
 
-use super::FlowKey;
+use super::{FlowKey, SourcePort};
 use crate::balance::{Lease, Millis};
 use crate::dataplane::dialer::Caller;
 use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Kind, Slot, Token};
 use crate::dataplane::port::Ticket;
-use crate::dataplane::worker::Context;
-use crate::model::Selection;
+use crate::dataplane::worker::{Context, Shared};
+use crate::model::{Selection, TrafficPolicy};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -51,7 +51,7 @@ pub struct Flow {
     pub unanswered: bool,
     /// Datagrams of the present exchange that have had no answer. The first answer to a lookup leaves the second due.
     pub answers_due: u8,
-    /// Its endpoint has left and another flow has taken its place; answers under way are still passed on.
+    /// It may not use its endpoint any more and another flow has taken its place; answers under way are still passed on.
     pub retired: bool,
     /// The latest unanswered burst, each datagram behind its length, to send again if the endpoint refuses it.
     kept: Vec<u8>,
@@ -67,8 +67,18 @@ fn token(slot: Slot) -> Token {
     Token { kind: Kind::Flow, slot, leg: 0 }
 }
 
-fn source_port(socket: &Socket) -> Option<u16> {
-    Some(socket.local_addr().ok()?.as_socket()?.port())
+fn source_port(socket: &Socket, endpoint: SocketAddr) -> Option<SourcePort> {
+    Some(SourcePort { port: socket.local_addr().ok()?.as_socket()?.port(), endpoint })
+}
+
+/// Keeps other clients off the source port of a flow that is about to be closed. Its endpoint may count on the session
+/// for as long as the flow would have lasted, and send to it unasked.
+pub fn rest_session(socket: &Socket, endpoint: SocketAddr, last_active: Millis, shared: &Shared) {
+    let idle_timeout = shared.options.udp_idle_timeout.as_millis() as Millis;
+    let end = last_active.saturating_add(idle_timeout).max(sys::now_millis());
+    if let Some(source) = source_port(socket, endpoint) {
+        shared.resting.add(source, end.saturating_add(ANSWER_WAIT));
+    }
 }
 
 /// A socket to an endpoint that is not in `tried`, to which those that fail here are added.
@@ -90,7 +100,12 @@ fn attach(
         }
         let terrain = context.shared.terrain();
         let dials = std::iter::repeat_with(|| context.dialer.dial(&terrain, port, caller, &lease)).take(MOST_DIALS);
-        let is_resting = |socket: &Socket| context.resting.holds(|| source_port(socket), lease.address, context.now);
+        let resting = &context.shared.resting;
+        // Asking for the port takes a system call.
+        let is_resting = |socket: &Socket| {
+            !resting.is_empty()
+                && source_port(socket, lease.address).is_some_and(|source| resting.holds(source, context.now))
+        };
         let socket = dials.into_iter().find(|socket| !socket.as_ref().is_ok_and(is_resting));
         let socket = socket.unwrap_or_else(|| Err(Errno::ADDRINUSE.into()));
         match socket.and_then(|socket| context.poll.watch_input(&socket, token(slot)).map(|()| socket)) {
@@ -156,18 +171,33 @@ impl Flow {
 
     /// Comes before its socket is closed.
     pub(super) fn let_go(&self, context: &mut Context) {
-        let until = self.last_active + ANSWER_WAIT;
-        if context.now < until {
-            context.resting.add(
-                || source_port(&self.socket),
-                self.lease.address,
-                until,
-                !self.unanswered && self.balance <= 0,
-            );
+        if self.listener.port.is_dns() {
+            self.rest_query(context);
+        } else {
+            rest_session(&self.socket, self.lease.address, self.last_active, &context.shared);
         }
         if context.others_have_copies {
             context.poll.forget(&self.socket);
         }
+    }
+
+    /// DNS makes a flow for each query, and would run out of ports if each rested as long as a session's.
+    fn rest_query(&self, context: &Context) {
+        let resting = &context.shared.resting;
+        let until = self.last_active + ANSWER_WAIT;
+        let is_answered = !self.unanswered && self.balance <= 0;
+        if context.now >= until || (is_answered && !resting.admits_answered_query()) {
+            return;
+        }
+        if let Some(source) = source_port(&self.socket, self.lease.address) {
+            resting.add(source, until);
+        }
+    }
+
+    /// Whether its endpoint still serves, and the traffic policy still lets this client use it.
+    pub(super) fn may_keep_endpoint(&self, selection: &Selection) -> bool {
+        self.lease.left_at().is_none()
+            && (self.lease.is_local() || selection.policy(self.key.client.ip()) == TrafficPolicy::Cluster)
     }
 
     pub(super) fn retire(&mut self, now: Millis) {

@@ -134,7 +134,7 @@ impl<'a> Collector<'a> {
         ];
         let by_content = signs.into_iter().find_map(|(shown, kind)| shown.then_some(kind));
         match KINDS.into_iter().find(|known| known.eq_ignore_ascii_case(kind.trim())).or(by_content) {
-            Some(known) if known == kind => self.add_as(known, &object),
+            Some(known) if known == kind => self.add_as(known, &object)?,
             Some(known) => return Err(self.broken(&format!("kind {kind:?} is not known; write {known}"))),
             None if kind == "Endpoints" => self.warn("kind Endpoints is not read; write an EndpointSlice"),
             None => {}
@@ -149,20 +149,26 @@ impl<'a> Collector<'a> {
         }
         let Some(kind) = KINDS.into_iter().find(|kind| list.strip_suffix("List") == Some(kind)) else { return Ok(()) };
         for item in items {
-            self.add_as(kind, &serde_json::from_str(&item).map_err(|error| self.broken(&error.to_string()))?);
+            self.add_as(kind, &serde_json::from_str(&item).map_err(|error| self.broken(&error.to_string()))?)?;
         }
         Ok(())
     }
 
-    fn add_as(&mut self, kind: &'static str, object: &Value) {
+    fn add_as(&mut self, kind: &'static str, object: &Value) -> Result<(), Error> {
         // Read apart from the rest, so that an object that is otherwise unusable can keep its last good version.
         let text = |key| object["metadata"][key].as_str().filter(|text: &&str| !text.is_empty());
         let Some(name) = text("name") else {
             self.contents.nameless.insert(kind);
             let remedy = "it needs a metadata.name, as a string";
-            return self.warn(&format!("this {kind} is skipped, and no {kind} of this file is removed: {remedy}"));
+            self.warn(&format!("this {kind} is skipped, and no {kind} of this file is removed: {remedy}"));
+            return Ok(());
         };
         let name = ObjectName::new(text("namespace").unwrap_or("default"), name);
+        // Bytes that are not text all read as this one character, so two objects could come to share a name.
+        let owner = object["metadata"]["labels"]["kubernetes.io/service-name"].as_str().unwrap_or_default();
+        if [&name.namespace, &name.name, owner].iter().any(|text| text.contains(char::REPLACEMENT_CHARACTER)) {
+            return Err(self.broken(&format!("a name in this {kind} is not valid text; save the file as UTF-8")));
+        }
         let body =
             match kind {
                 "Service" => Body::Service(self.entry(object, |service: ServiceObject| {
@@ -177,9 +183,10 @@ impl<'a> Collector<'a> {
                 _ if *name.name == *self.node_name => {
                     Body::Node(self.entry(object, |node: NodeObject| Entry::Present(node.into_node())))
                 }
-                _ => return,
+                _ => return Ok(()),
             };
         self.contents.objects.push(Object { line: self.line, name, body });
+        Ok(())
     }
 
     fn entry<O: DeserializeOwned, T>(&self, object: &Value, convert: impl FnOnce(O) -> Entry<T>) -> Entry<T> {

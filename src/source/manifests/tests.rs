@@ -136,6 +136,17 @@ fn every_form_of_a_file_gives_the_same_objects() {
 }
 
 #[test]
+fn names_that_are_not_valid_text_are_refused_and_not_merged() {
+    let latin_1 = |text: String| text.chars().map(|c| c as u8).collect::<Vec<_>>();
+    let rig = Rig::new("a.yaml", latin_1(format!("# caf\u{e9}\n{}", web("10.0.0.1"))));
+    assert_eq!(rig.served(), "web=10.0.0.1");
+    let twins = to_yaml(&[service("caf\u{e9}", "10.96.0.1"), service("caf\u{e8}", "10.96.0.2")]);
+    fs::write(rig.path("a.yaml"), latin_1(twins)).unwrap();
+    let error = Watcher::start(rig.path("a.yaml"), "node1".into()).err().unwrap().to_string();
+    assert!(error.ends_with("a.yaml:2: a name in this Service is not valid text; save the file as UTF-8"), "{error}");
+}
+
+#[test]
 fn a_broken_file_is_named_with_its_line() {
     for (text, said) in [
         ("kind: Pod\n---\n\nkind: Service\n  spec: [", "f:5: "),
