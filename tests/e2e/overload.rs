@@ -154,6 +154,9 @@ fn flows_are_capped_and_the_oldest_goes() {
     let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 5683}]});
     let devices = c.service("devices").spec(ports).to(&[&c.red]).target_port(9000).apply();
     let proxy = c.proxy().flag("--udp-timeout=1h").start();
+    // Where the hard limit on files is below about 25,000, half of the free files is the lower quota.
+    proxy.await_metric("kube_splice_files_used", 2);
+    let quota = CAP.min((proxy.metric("kube_splice_files_limit") - 2).div_ceil(2));
     let open = |count| (0..count).map(|_| c.pod.flow(Target::udp(devices.ip, 5683))).collect::<Vec<_>>();
     let source_ports = |flows: &[Flow]| {
         flows.iter().for_each(|flow| assert_eq!(flow.0.send(b"?").unwrap(), 1));
@@ -161,15 +164,16 @@ fn flows_are_capped_and_the_oldest_goes() {
     };
     let oldest = open(32);
     let oldest_ports = source_ports(&oldest);
-    for _ in 1..CAP / 32 {
+    for _ in 1..quota / 32 {
         source_ports(&open(32));
     }
+    source_ports(&open(quota % 32));
     assert_eq!(proxy.series("kube_splice_evicted_flows_total service=devices"), [0.0]);
     let newest = open(32);
     let newest_ports = source_ports(&newest);
     // A few flows can look busy, if the machine stalled between a query and its answer, and are passed over.
     (0..4).for_each(|_| drop(source_ports(&open(32))));
-    assert_eq!(proxy.metric("kube_splice_active_connections service=devices"), CAP);
+    assert_eq!(proxy.metric("kube_splice_active_connections service=devices"), quota);
     assert_eq!(proxy.metric("kube_splice_evicted_flows_total service=devices"), 5 * 32);
     assert_eq!(source_ports(&newest), newest_ports);
     assert!(source_ports(&oldest).iter().all(|port| !oldest_ports.contains(port)), "an oldest flow was kept");
