@@ -1,328 +1,143 @@
 //! Lists and watches Services, EndpointSlices and our Node, with nothing but kube-proxy's rights.
+//!
+//! A request passes from `watcher` (kube's list and watch of one kind) through `requests` (resource versions and
+//! retries) and `client` (credentials, shared by all kinds) to `transport` (connections). See `docs/api-server.md`.
 
-mod access;
+mod body;
 mod client;
+mod error;
+mod identity;
+mod kinds;
+mod kubeconfig;
+mod object;
+mod plugin;
+mod requests;
+mod retry;
+mod token;
+mod transport;
 mod url;
+mod watcher;
 
-use std::marker::PhantomData;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, thread};
 
-use kube::core::Request;
+use hyper::Request;
+use kube::Resource;
 use kube::core::params::{ListParams, WatchParams};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 use tokio::sync::mpsc::Sender;
+use tokio::time::timeout;
 
-pub use client::{Client, Error};
+pub use client::Client;
+pub use error::Error;
+use kinds::Kind;
+use object::Compact;
+use watcher::Watcher;
 
-use crate::model::{Node, ObjectName};
-use crate::routing::objects::{HEADLESS_LABEL, Metadata, NodeObject, PROXY_NAME_LABEL, ServiceObject, SliceObject};
-use crate::routing::{Entry, Event, Service, Slice};
+use crate::routing::Event;
+use crate::routing::objects::{NodeObject, ServiceObject, SliceObject};
 
-const PAGE: u32 = 500;
-/// The server ends each watch after about this long, so one that lasts longer has gone silent.
-const WATCH_SECONDS: std::ops::Range<u32> = 30..40;
-const WATCH_GRACE: Duration = Duration::from_secs(10);
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// The Node's zone decides between endpoints, so it should be known first; but Services wait no longer than this.
+const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// One kind of object.
-trait Kind: DeserializeOwned + Send + 'static {
-    type Value: Send;
-    const NAME: &str;
-    const PATH: &str;
-
-    /// The label and the field selector.
-    fn selectors(_node_name: &str) -> (Option<String>, Option<String>) {
-        (Some(format!("!{PROXY_NAME_LABEL},!{HEADLESS_LABEL}")), None)
-    }
-    fn metadata(&self) -> &Metadata;
-    fn entry(self, node_name: &str) -> Entry<Self::Value>;
-    fn one(name: ObjectName, entry: Entry<Self::Value>) -> Option<Event>;
-    fn all(list: Vec<(ObjectName, Entry<Self::Value>)>) -> Option<Event>;
-}
-
-impl Kind for ServiceObject {
-    type Value = Service;
-    const NAME: &str = "Services";
-    const PATH: &str = "/api/v1/services";
-
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
-    }
-    fn entry(self, _: &str) -> Entry<Service> {
-        self.into_entry()
-    }
-    fn one(name: ObjectName, entry: Entry<Service>) -> Option<Event> {
-        Some(Event::Service(name, entry))
-    }
-    fn all(list: Vec<(ObjectName, Entry<Service>)>) -> Option<Event> {
-        Some(Event::Services(list))
-    }
-}
-
-impl Kind for SliceObject {
-    type Value = Slice;
-    const NAME: &str = "EndpointSlices";
-    const PATH: &str = "/apis/discovery.k8s.io/v1/endpointslices";
-
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
-    }
-    fn entry(self, node_name: &str) -> Entry<Slice> {
-        self.into_entry(node_name)
-    }
-    fn one(name: ObjectName, entry: Entry<Slice>) -> Option<Event> {
-        Some(Event::Slice(name, entry))
-    }
-    fn all(list: Vec<(ObjectName, Entry<Slice>)>) -> Option<Event> {
-        Some(Event::Slices(list))
-    }
-}
-
-impl Kind for NodeObject {
-    type Value = Node;
-    const NAME: &str = "the Node";
-    const PATH: &str = "/api/v1/nodes";
-
-    fn selectors(node_name: &str) -> (Option<String>, Option<String>) {
-        (None, Some(format!("metadata.name={node_name}")))
-    }
-    fn metadata(&self) -> &Metadata {
-        &self.metadata
-    }
-    fn entry(self, _: &str) -> Entry<Node> {
-        Entry::Present(self.into_node())
-    }
-    /// A Node that is gone leaves its addresses and zone in force.
-    fn one(name: ObjectName, entry: Entry<Node>) -> Option<Event> {
-        match entry {
-            Entry::Present(node) => return Some(Event::Node(node)),
-            Entry::Absent => tracing::warn!("Node {} has been deleted", name.name.escape_debug()),
-            Entry::Invalid(cause) => tracing::warn!("Node {} is skipped: {cause}", name.name.escape_debug()),
-        }
-        None
-    }
-    fn all(mut list: Vec<(ObjectName, Entry<Node>)>) -> Option<Event> {
-        if list.is_empty() {
-            tracing::warn!("no Node has our name, so local endpoints may go unnoticed; check --hostname-override");
-        }
-        list.pop().and_then(|(name, entry)| Self::one(name, entry))
-    }
-}
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: PageMetadata,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PageMetadata {
-    resource_version: String,
-    r#continue: String,
-}
-
-#[derive(Deserialize)]
-struct Notification<'a> {
-    r#type: &'a str,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Named {
-    metadata: Identity,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Identity {
-    namespace: String,
-    name: String,
-    resource_version: String,
-}
-
-/// Fails only if the client can't be set up. From then on every fault is waited out.
+/// Sends every change to `events`, from a thread of its own, as parsing a large list would delay the caller's.
+///
+/// Fails only if the client can't be set up. From then on every fault is waited out. If any watcher ends all the
+/// same, the others end with it and `events` is dropped.
 pub fn watch(
     kubeconfig: Option<PathBuf>,
     master: Option<String>,
     node_name: String,
     events: Sender<Event>,
 ) -> Result<(), Error> {
-    let client = Client::new(kubeconfig, master)?;
-    tokio::spawn(async move {
-        let mut node = Watcher::<NodeObject>::new(&client, &node_name, &events);
-        // The zone decides between endpoints, so it should be known first; but Services don't wait long for it.
-        let _ = tokio::time::timeout(Duration::from_secs(5), node.list()).await;
-        tokio::spawn(Watcher::<ServiceObject>::new(&client, &node_name, &events).run());
-        tokio::spawn(Watcher::<SliceObject>::new(&client, &node_name, &events).run());
-        node.run().await;
-    });
+    let client = Arc::new(Client::new(kubeconfig, master)?);
+    let no_thread = |error: io::Error| Error::Setup(format!("cannot start its thread: {error}"));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
+    let run = move || runtime.block_on(watch_all(&client, &node_name, events));
+    thread::Builder::new().name("api".into()).spawn(run).map_err(no_thread)?;
     Ok(())
 }
 
-/// Lists one object of each kind, and says for each whether that worked.
-pub async fn check_access(client: &Client, node_name: &str) -> Vec<(&'static str, Result<(), Error>)> {
-    async fn check<K: Kind>(client: &Client, node_name: &str) -> (&'static str, Result<(), Error>) {
-        let (label_selector, field_selector) = K::selectors(node_name);
-        let list = ListParams {
-            label_selector: label_selector.clone(),
-            field_selector: field_selector.clone(),
-            limit: Some(1),
-            ..Default::default()
-        };
-        let watch = WatchParams { label_selector, field_selector, timeout: Some(1), ..Default::default() };
-        let attempt = async {
-            client.fetch(Request::new(K::PATH).list(&list)?).await?;
-            client.open(Request::new(K::PATH).watch(&watch, "0")?).await.map(drop)
-        };
-        (K::NAME, attempt.await)
+/// Runs all watchers in one task, so that none can outlive another.
+async fn watch_all(client: &Arc<Client>, node_name: &str, events: Sender<Event>) {
+    let node = Watcher::<NodeObject>::new(client, node_name, &events);
+    let services = Watcher::<ServiceObject>::new(client, node_name, &events);
+    let slices = Watcher::<SliceObject>::new(client, node_name, &events);
+    let after_the_node = async {
+        let _ = timeout(NODE_TIMEOUT, node.first_attempt()).await;
+        tokio::select! {
+            () = services.run() => {}
+            () = slices.run() => {}
+        }
+    };
+    tokio::select! {
+        () = node.run() => {}
+        () = after_the_node => {}
+        () = events.closed() => {}
     }
-    let (services, slices, node) = tokio::join!(
+}
+
+/// Lists and watches each kind once, and says for each whether that worked.
+pub async fn check_access(client: &Client, node_name: &str) -> Vec<(&'static str, Result<(), Error>)> {
+    let results = tokio::join!(
         check::<ServiceObject>(client, node_name),
         check::<SliceObject>(client, node_name),
-        check::<NodeObject>(client, node_name)
+        check::<NodeObject>(client, node_name),
     );
-    vec![services, slices, node]
+    <[_; _]>::from(results).into()
 }
 
-struct Watcher<K> {
-    client: Client,
-    node_name: String,
-    events: Sender<Event>,
-    /// Where the next watch starts. `None` calls for a list.
-    version: Option<String>,
-    failing: bool,
-    kind: PhantomData<fn() -> K>,
+async fn check<K: Kind>(client: &Client, node_name: &str) -> (&'static str, Result<(), Error>) {
+    let selection = K::selection(node_name);
+    let list = ListParams {
+        label_selector: selection.label_selector.clone(),
+        field_selector: selection.field_selector.clone(),
+        limit: Some(1),
+        ..Default::default()
+    };
+    let watch = WatchParams {
+        label_selector: selection.label_selector,
+        field_selector: selection.field_selector,
+        timeout: Some(1),
+        ..Default::default()
+    };
+    let resource = kube::core::Request::new(Compact::<K>::url_path(&(), None));
+    let attempt = async {
+        for request in [resource.list(&list), resource.watch(&watch, "0")] {
+            let request: Request<_> = request.map_err(|error| Error::Setup(error.to_string()))?;
+            client.send(request.map(drop)).await?;
+        }
+        Ok(())
+    };
+    (K::NAME, attempt.await)
 }
 
-impl<K: Kind> Watcher<K> {
-    fn new(client: &Client, node_name: &str, events: &Sender<Event>) -> Self {
-        Self {
-            client: client.clone(),
-            node_name: node_name.into(),
-            events: events.clone(),
-            version: None,
-            failing: false,
-            kind: PhantomData,
-        }
-    }
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
 
-    async fn run(mut self) {
-        let (mut backoff, mut last_warning) = (FIRST_BACKOFF, None::<Instant>);
-        while !self.events.is_closed() {
-            let (started, is_list) = (Instant::now(), self.version.is_none());
-            let result = if is_list { self.list().await } else { self.follow().await };
-            if started.elapsed() > LONGEST_BACKOFF {
-                backoff = FIRST_BACKOFF;
-            }
-            match result {
-                Ok(()) if is_list || started.elapsed() > Duration::from_secs(1) => continue,
-                Ok(()) => {}
-                Err(Error::Expired) => self.version = None,
-                Err(error) => {
-                    if !std::mem::replace(&mut self.failing, true)
-                        || last_warning.is_none_or(|at| at.elapsed().as_secs() >= 60)
-                    {
-                        tracing::warn!(
-                            "cannot follow {}: {error}; the last state stays in force while we retry",
-                            K::NAME
-                        );
-                        last_warning = Some(Instant::now());
-                    }
-                    self.client.renew();
-                }
-            }
-            tokio::time::sleep(backoff.mul_f64(rand::random_range(0.5..1.0))).await;
-            backoff = (backoff * 2).min(LONGEST_BACKOFF);
-        }
-    }
+    use super::*;
 
-    async fn list(&mut self) -> Result<(), Error> {
-        let (label_selector, field_selector) = K::selectors(&self.node_name);
-        let mut params = ListParams { label_selector, field_selector, limit: Some(PAGE), ..Default::default() };
-        let mut list = Vec::new();
-        let version = loop {
-            let body = self.client.fetch(Request::new(K::PATH).list(&params)?).await?;
-            let page: Page<'_> = serde_json::from_slice(&body)?;
-            list.extend(
-                page.items.into_iter().flatten().map(|item| self.parse(item)).map(|(name, _, entry)| (name, entry)),
-            );
-            if page.metadata.r#continue.is_empty() {
-                break page.metadata.resource_version;
+    /// A closed channel is the one end that a test can bring about.
+    #[tokio::test]
+    async fn the_end_of_one_task_leaves_no_sender() {
+        let silent_server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let master = format!("https://{}", silent_server.local_addr().unwrap());
+        let kubeconfig = tempfile::NamedTempFile::new().unwrap();
+        let text = "current-context: x\ncontexts: [{name: x, context: {cluster: c}}]\n\
+                    clusters: [{name: c, cluster: {insecure-skip-tls-verify: true}}]";
+        std::fs::write(&kubeconfig, text).unwrap();
+        let (sender, receiver) = tokio::sync::mpsc::channel(1);
+        let senders = sender.downgrade();
+        watch(Some(kubeconfig.path().into()), Some(master), "node".into(), sender).unwrap();
+        assert_eq!(senders.strong_count(), 1);
+        drop(receiver);
+        let all_dropped = async {
+            while senders.strong_count() > 0 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
             }
-            params.continue_token = Some(page.metadata.r#continue);
         };
-        self.version = Some(version);
-        self.send(K::all(list)).await;
-        Ok(())
-    }
-
-    async fn follow(&mut self) -> Result<(), Error> {
-        let ((label_selector, field_selector), seconds) =
-            (K::selectors(&self.node_name), rand::random_range(WATCH_SECONDS));
-        let params = WatchParams {
-            label_selector,
-            field_selector,
-            timeout: Some(seconds),
-            bookmarks: true,
-            ..Default::default()
-        };
-        let request = Request::new(K::PATH).watch(&params, self.version.as_deref().unwrap_or_default())?;
-        let deadline = tokio::time::Instant::now() + Duration::from_secs(seconds.into()) + WATCH_GRACE;
-        let mut lines = self.client.open(request).await?;
-        if std::mem::take(&mut self.failing) {
-            tracing::info!("following {} again", K::NAME);
-        }
-        while let Some(line) = lines.next(deadline).await? {
-            // What we can't read may have been a change, and only a list can tell.
-            let Notification { r#type, object } = serde_json::from_slice(&line).or(Err(Error::Expired))?;
-            let (name, version, entry) = self.parse(object);
-            match r#type {
-                "ADDED" | "MODIFIED" => self.send(K::one(name, entry)).await,
-                "DELETED" => self.send(K::one(name, Entry::Absent)).await,
-                "BOOKMARK" => {}
-                _ => return Err(Error::Expired),
-            }
-            if !version.is_empty() {
-                self.version = Some(version);
-            }
-        }
-        Ok(())
-    }
-
-    /// The name, the resource version and the value. One object that does not parse must not stop the others.
-    fn parse(&self, object: &RawValue) -> (ObjectName, String, Entry<K::Value>) {
-        match serde_json::from_str::<K>(object.get()) {
-            Ok(object) => (
-                object.metadata().object_name(),
-                object.metadata().resource_version.clone(),
-                object.entry(&self.node_name),
-            ),
-            Err(error) => {
-                let Identity { namespace, name, resource_version } =
-                    serde_json::from_str::<Named>(object.get()).unwrap_or_default().metadata;
-                // Without the position, which moves with every edit and would make the fault look new.
-                let cause = error.to_string();
-                let cause = cause.rsplit_once(" at line ").map_or(cause.as_str(), |(cause, _)| cause);
-                (
-                    ObjectName::new(&namespace, &name),
-                    resource_version,
-                    Entry::Invalid(format!("it does not parse: {cause}")),
-                )
-            }
-        }
-    }
-
-    async fn send(&self, event: Option<Event>) {
-        if let Some(event) = event {
-            let _ = self.events.send(event).await;
-        }
+        timeout(Duration::from_secs(30), all_dropped).await.unwrap();
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Cluster, Lack, eventually, throughout, within};
 
-/// A silent watch is noticed, and a token file read again, within about a minute.
+/// A silent connection is noticed, and the longest backoff is over, within about a minute.
 const A_GOOD_MINUTE: Duration = Duration::from_secs(150);
 
 #[test]
@@ -34,6 +34,15 @@ fn services_are_followed_from_creation_to_deletion() {
     proxy.settle();
     c.pod.assert_unserved(web.cluster_ips());
     assert_eq!(proxy.metric("rest_client_requests_total code=403"), 0);
+}
+
+#[test]
+fn all_lists_and_watches_share_one_connection() {
+    let c = Cluster::with_api();
+    let proxy = c.start();
+    proxy.await_metric("rest_client_requests_total code=200", 6);
+    let connections = c.node.sh("ss -Htn state established 'dport = :6443'");
+    assert_eq!(connections.lines().count(), 1, "{connections}");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The ways to name the API server, to reach it and to sign in.
 
+mod certificates;
+
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex};
@@ -7,6 +9,7 @@ use std::{fs, thread};
 
 use serde_json::json;
 
+use crate::api_load::mock::{Mock, Request, Verb};
 use crate::harness::{Cluster, Launch, Server};
 
 const SERVER: &str = "192.0.2.1:6443";
@@ -107,6 +110,7 @@ fn the_proxy_variables_are_honoured() {
         }
     }
     assert_eq!(gate.requests_of(env(c.proxy(), &["HTTP_PROXY=127.0.0.1:3128", "HTTPS_PROXY="])), "");
+    assert_eq!(gate.requests_of(env(c.proxy(), &["HTTPS_PROXY=not a URL", "NO_PROXY=*"])), "");
     for launch in [c.proxy(), in_a_pod(&c), in_a_pod(&c).flag(&format!("--master={SERVER}"))] {
         let requests = gate.requests_of(env(launch, &[proxy, "NO_PROXY=127.0.0.1,192.0.2.1:443,"]));
         assert!(requests.contains(&format!("CONNECT {SERVER} ")), "{requests}");
@@ -132,6 +136,37 @@ fn white_space_is_no_part_of_a_token() {
     assert_connects(with(&c, CLUSTER, "token: '', tokenFile: token"));
     assert_connects(with(&c, CLUSTER, r#"token: "proxy\n""#));
     assert_exits(with(&c, CLUSTER, r#"token: "a\nb""#), &["token", "one line"]);
+}
+
+#[test]
+fn credentials_beat_each_other_as_in_client_go() {
+    let c = Cluster::new();
+    let mock = Mock::new(&c, Request::usual_reply);
+    c.set_token("from-file");
+    for (user, sent) in [
+        ("token: inline, tokenFile: token", "Bearer from-file"),
+        ("token: inline, tokenFile: missing", "Bearer inline"),
+        ("tokenFile: token, username: '', password: '', exec: {command: /bin/false}", "Bearer from-file"),
+        ("username: me, password: secret, exec: {command: /bin/false}", "Basic bWU6c2VjcmV0"),
+        ("auth-provider: {name: oidc, config: {id-token: from-oidc}}", "Bearer from-oidc"),
+    ] {
+        assert_connects(mock.proxy_with(&c, "insecure-skip-tls-verify: true", user));
+        let lists = mock.await_requests("services", Verb::List, 1);
+        assert_eq!(lists.last().unwrap().header("authorization"), Some(sent), "{user}");
+    }
+}
+
+#[test]
+fn a_bad_kubeconfig_is_fatal_and_its_secrets_stay_out_of_the_log() {
+    let c = Cluster::with_api();
+    assert_exits(with(&c, CLUSTER, "exec: {command: no-such-plugin}"), &[c.kubeconfig(), "no-such-plugin"]);
+    assert_exits(with(&c, CLUSTER, "auth-provider: {name: gcp}"), &[c.kubeconfig(), "`exec` plugin"]);
+    assert_exits(with(&c, CLUSTER, "tokenFile: missing"), &[c.kubeconfig(), "/run/missing"]);
+    let proxy = with(&c, CLUSTER, "token: hunter2, exec: 7").spawn();
+    assert_eq!(proxy.wait().code(), Some(1));
+    assert!(proxy.log().contains("does not parse") && !proxy.log().contains("hunter2"), "{}", proxy.log());
+    fs::write(c.kubeconfig(), b"\xff\xfea").unwrap();
+    assert_exits(c.proxy(), &[c.kubeconfig(), "cut short"]);
 }
 
 #[test]

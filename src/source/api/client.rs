@@ -1,162 +1,202 @@
-//! Requests to the API server, each with a deadline and a bound on its size.
+//! The client that all kinds share. It signs each request in, and renews what a failure shows to be stale.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Bytes;
-use kube::client::Body;
-use tokio::time::{timeout, timeout_at};
+use hyper::header::{AUTHORIZATION, HeaderValue, RETRY_AFTER, USER_AGENT};
+use hyper::{Request, Response, StatusCode};
+use kube::core::Status;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
-use super::access::{self, Token};
+use super::body;
+use super::error::{Error, Failure};
+use super::kubeconfig::{Access, Origin};
+use super::plugin::{Credential, CredentialCache};
+use super::transport::{Body, Transport};
 use crate::stats;
 
-const ANSWER_WITHIN: Duration = Duration::from_secs(30);
-const PAGE_WITHIN: Duration = Duration::from_secs(120);
-/// etcd stores no object above 1.5 MiB, and JSON is a few times that.
-const LONGEST_LINE: usize = 32 << 20;
-const LARGEST_PAGE: usize = 1 << 30;
+/// How long the server may take to begin its answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_STATUS_BYTES: usize = 1 << 16;
+const AGENT: &str = concat!("kube-splice/", env!("CARGO_PKG_VERSION"));
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot use the kubeconfig {}: {cause}", path.display())]
-    Kubeconfig { path: PathBuf, cause: String },
-    #[error("not in a pod ({0}); give --kubeconfig, or --manifests to run without a cluster")]
-    NotInCluster(String),
-    #[error("cannot set up the API client: {0}")]
-    Setup(String),
-    #[error("{0}")]
-    Transport(String),
-    #[error("the API server has gone silent")]
-    Silent,
-    #[error("the API server answered {code}: {message}{}", remedy(*code))]
-    Status { code: u16, message: String },
-    #[error("the watch has expired")]
-    Expired,
-    #[error("the answer does not parse: {0}")]
-    Json(#[from] serde_json::Error),
-    #[error(transparent)]
-    Request(#[from] kube::core::request::Error),
+/// An answer with status 200, whose body has yet to be read.
+pub struct Answer {
+    pub response: Response<Body>,
+    pub record: RequestRecord,
 }
 
-fn remedy(code: u16) -> &'static str {
-    match code {
-        401 => "; check the token or certificate in the kubeconfig",
-        403 => "; bind this account to the ClusterRole system:node-proxier",
-        _ => "",
+/// What the metrics hold of a request, besides its outcome.
+pub struct RequestRecord {
+    host: String,
+    latency: Duration,
+}
+
+impl RequestRecord {
+    /// `code` is `None` if the server gave none.
+    pub fn count(&self, code: Option<u16>) {
+        stats::node::api_request(&self.host, code, self.latency);
     }
 }
 
-/// The innermost cause is the one that says what went wrong.
-pub(super) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut text = error.to_string();
-    let root = std::iter::successors(error.source(), |error| error.source()).last().map(ToString::to_string);
-    text.extend(root.filter(|root| !text.contains(root.as_str())).map(|root| format!(": {root}")));
-    text.replace(char::is_control, " ")
+/// One reading of the kubeconfig, one credential from its plugin, and the connections that were made with them.
+struct Session {
+    access: Arc<Access>,
+    credential: Option<Arc<Credential>>,
+    transport: Transport,
 }
 
-#[derive(Clone)]
+impl Session {
+    fn new(access: Arc<Access>, credential: Option<Arc<Credential>>) -> Result<Arc<Self>, Error> {
+        let from_plugin = credential.as_ref().and_then(|credential| credential.identity.as_ref());
+        let transport = Transport::new(&access, from_plugin.or(access.identity.as_ref()))?;
+        Ok(Arc::new(Self { access, credential, transport }))
+    }
+
+    fn authorization(&self) -> Option<HeaderValue> {
+        match &self.credential {
+            Some(credential) => credential.authorization.clone(),
+            None => self.access.token.as_ref().map(|token| token.header()),
+        }
+    }
+}
+
+struct State {
+    session: Arc<Session>,
+    /// A request has failed in a way that rotated files or new connections may cure.
+    is_stale: bool,
+    credentials: CredentialCache,
+    /// Why the files could not be read the last time, so that the log says it once.
+    reload_error: Option<String>,
+}
+
 pub struct Client {
-    kubeconfig: Option<PathBuf>,
-    master: Option<String>,
-    inner: kube::Client,
-    token: Option<Token>,
-    /// The host and any proxy, for errors.
-    route: String,
-    pub host: String,
+    origin: Origin,
+    /// Held during a renewal, so that requests wait for one run of the plugin and do not each start their own.
+    state: Mutex<State>,
 }
 
 impl Client {
+    /// Reads and checks the files. It runs no plugin and makes no connection.
     pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
-        let (config, token) = access::config(kubeconfig.as_deref(), master.as_deref())?;
-        let host = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
-        let route = match config.proxy_url.as_ref().and_then(|url| url.authority()?.as_str().rsplit('@').next()) {
-            Some(proxy) => format!("{host} through the proxy {proxy}"),
-            None => host.clone(),
+        let origin = Origin { kubeconfig, master };
+        let session = Session::new(Arc::new(origin.load()?), None)?;
+        let state = State { session, is_stale: false, credentials: CredentialCache::default(), reload_error: None };
+        Ok(Self { origin, state: state.into() })
+    }
+
+    /// The server's host and port.
+    pub async fn host(&self) -> String {
+        self.state.lock().await.session.access.host()
+    }
+
+    /// Runs the credential plugin, if there is one, and gives up after `limit`.
+    pub async fn sign_in(&self, limit: Duration) -> Result<(), Error> {
+        let access = self.state.lock().await.session.access.clone();
+        match &access.plugin {
+            Some(plugin) => timeout(limit, self.session()).await.map_err(|_| plugin.timed_out(limit))?.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Sends a GET once.
+    pub(super) async fn send(&self, mut request: Request<()>) -> Result<Answer, Error> {
+        let session = self.session().await?;
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        if let Some(authorization) = session.authorization() {
+            request.headers_mut().insert(AUTHORIZATION, authorization);
+        }
+        let started = Instant::now();
+        let response = timeout(ANSWER_TIMEOUT, session.transport.send(request)).await.unwrap_or(Err(Error::Silent));
+        let record = RequestRecord { host: session.access.host(), latency: started.elapsed() };
+        record.count(response.as_ref().ok().map(|response| response.status().as_u16()));
+        let error = match response {
+            Ok(response) if response.status() == StatusCode::OK => return Ok(Answer { response, record }),
+            Ok(response) => Error::Status(read_failure(response).await),
+            Err(error) => error,
         };
-        let inner = kube::Client::try_from(config).map_err(|error| Error::Setup(describe(&error)))?;
-        Ok(Self { kubeconfig, master, inner, token, route, host })
+        self.note_failure(&session, &error).await;
+        Err(error)
     }
 
-    /// Reads the credentials again, as they may have been rotated, and drops connections that may be dead.
-    pub fn renew(&mut self) {
-        if let Ok(renewed) = Self::new(self.kubeconfig.clone(), self.master.clone()) {
-            *self = renewed;
+    /// The session for the next request, renewed if it has to be.
+    async fn session(&self) -> Result<Arc<Session>, Error> {
+        let mut state = self.state.lock().await;
+        if state.is_stale {
+            self.reload(&mut state).await?;
+            state.is_stale = false;
         }
+        let access = state.session.access.clone();
+        if let Some(plugin) = &access.plugin {
+            let credential = state.credentials.get(plugin, &access.tls).await;
+            // The cure for a failing plugin may be an edit of the kubeconfig.
+            let credential = credential.inspect_err(|_| state.is_stale = true)?;
+            if !state.session.credential.as_ref().is_some_and(|in_use| Arc::ptr_eq(in_use, &credential)) {
+                state.session = Session::new(access, Some(credential))?;
+            }
+        }
+        Ok(state.session.clone())
     }
 
-    async fn send(&self, request: hyper::Request<Vec<u8>>) -> Result<Body, Error> {
-        let (started, mut request) = (Instant::now(), request.map(Body::from));
-        let agent = hyper::header::HeaderValue::from_static(concat!("kube-splice/", env!("CARGO_PKG_VERSION")));
-        request.headers_mut().insert(hyper::header::USER_AGENT, agent);
-        request.headers_mut().extend(self.token.as_ref().map(|token| (hyper::header::AUTHORIZATION, token.header())));
-        let response = timeout(ANSWER_WITHIN, self.inner.send(request)).await.or(Err(Error::Silent));
-        let response = response.and_then(|sent| sent.map_err(|error| self.failure(&error)));
-        stats::node::api_request(&self.host, response.as_ref().ok().map(|r| r.status().as_u16()), started.elapsed());
-        let (head, body) = response?.into_parts();
-        match head.status.as_u16() {
-            200 => Ok(body),
-            410 => Err(Error::Expired),
-            code => {
-                let body = collect(body, 1 << 16).await.unwrap_or_default();
-                let status: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-                let message = status["message"].as_str().or(head.status.canonical_reason()).unwrap_or_default();
-                // After a restore of etcd, our version can be ahead of the server's.
-                if message.contains("Too large resource version") {
-                    return Err(Error::Expired);
+    /// Reads the files again and leaves the old connections, which may be dead. Files that have become unusable
+    /// leave their last reading in force.
+    async fn reload(&self, state: &mut State) -> Result<(), Error> {
+        let origin = self.origin.clone();
+        let loaded = spawn_blocking(move || Session::new(Arc::new(origin.load()?), None)).await;
+        state.session = match loaded.map_err(|error| Error::Setup(error.to_string()))? {
+            Ok(session) => {
+                state.reload_error = None;
+                session
+            }
+            Err(error) => {
+                let text = error.to_string();
+                if state.reload_error.as_ref() != Some(&text) {
+                    tracing::warn!("{text}; the credentials that were read before stay in use");
                 }
-                Err(Error::Status { code, message: message.replace(char::is_control, " ") })
+                state.reload_error = Some(text);
+                Session::new(state.session.access.clone(), None)?
             }
+        };
+        Ok(())
+    }
+
+    /// Decides what the next request renews. An overloaded or failing server renews nothing, and only a refusal of the
+    /// plugin's own credential runs the plugin again.
+    async fn note_failure(&self, session: &Arc<Session>, error: &Error) {
+        if error.code().is_some_and(|code| !matches!(code, 401 | 403)) {
+            return;
         }
-    }
-
-    fn failure(&self, error: &kube::Error) -> Error {
-        let mut text = format!("{}: {}", self.route, describe(error));
-        // Go also trusts a server whose own certificate is in the bundle; rustls wants its issuer.
-        if text.contains("UnknownIssuer") || text.contains("CaUsedAsEndEntity") {
-            text +=
-                "; certificate-authority must hold the CA that signed the server's certificate, not that certificate";
+        let mut state = self.state.lock().await;
+        // The other requests of a session fail as well, often after the first has renewed it.
+        if !Arc::ptr_eq(&state.session, session) {
+            return;
         }
-        Error::Transport(text)
-    }
-
-    pub async fn fetch(&self, request: hyper::Request<Vec<u8>>) -> Result<Bytes, Error> {
-        collect(self.send(request).await?, LARGEST_PAGE).await
-    }
-
-    pub async fn open(&self, request: hyper::Request<Vec<u8>>) -> Result<Lines, Error> {
-        Ok(Lines { body: self.send(request).await?, rest: Bytes::new() })
+        state.is_stale = true;
+        let plugin_gave_certificate = session.credential.as_ref().is_some_and(|given| given.identity.is_some());
+        if error.code() == Some(401) || (matches!(error, Error::Tls { .. }) && plugin_gave_certificate) {
+            state.credentials.reject();
+        }
     }
 }
 
-async fn collect(body: Body, limit: usize) -> Result<Bytes, Error> {
-    let collected = timeout(PAGE_WITHIN, Limited::new(body, limit).collect()).await.or(Err(Error::Silent))?;
-    Ok(collected.map_err(|error| Error::Transport(describe(&*error)))?.to_bytes())
-}
-
-pub struct Lines {
-    body: Body,
-    rest: Bytes,
-}
-
-impl Lines {
-    pub async fn next(&mut self, deadline: tokio::time::Instant) -> Result<Option<Vec<u8>>, Error> {
-        let mut line = Vec::new();
-        loop {
-            let end = self.rest.iter().position(|byte| *byte == b'\n');
-            line.extend_from_slice(&self.rest.split_to(end.map_or(self.rest.len(), |end| end + 1)));
-            match end {
-                _ if line.len() > LONGEST_LINE => return Err(Error::Expired),
-                Some(_) if line.trim_ascii().is_empty() => line.clear(),
-                Some(_) => return Ok(Some(line)),
-                None => match timeout_at(deadline, self.body.frame()).await.or(Err(Error::Silent))? {
-                    Some(frame) => {
-                        self.rest =
-                            frame.map_err(|error| Error::Transport(describe(&error)))?.into_data().unwrap_or_default()
-                    }
-                    None => return Ok(None),
-                },
-            }
-        }
+/// Reads an answer other than 200. A load balancer's has no `Status` object in it.
+async fn read_failure(response: Response<Body>) -> Failure {
+    let (head, body) = response.into_parts();
+    let body = body::read_all(body, MAX_STATUS_BYTES).await.unwrap_or_default();
+    let mut status: Status = serde_json::from_slice(&body).unwrap_or_default();
+    status.code = head.status.as_u16();
+    if status.message.is_empty() {
+        status.message = head.status.canonical_reason().unwrap_or_default().into();
     }
+    let mut failure = Failure::from(status);
+    // As in client-go, the header counts only on these codes, and only as a number of seconds.
+    if matches!(failure.code, 429 | 500..)
+        && let Some(seconds) = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok())
+    {
+        failure.retry_after = Some(Duration::from_secs(seconds));
+    }
+    failure
 }

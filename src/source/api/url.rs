@@ -14,11 +14,11 @@ pub fn server(setting: &str, text: &str) -> Result<Uri, String> {
 }
 
 pub fn proxy(setting: &str, text: &str) -> Result<Uri, String> {
-    // Go ends the password at the last `@`, and kube at the first.
+    // Go ends the password at the last `@`, so any before that are part of it.
     let escaped = text.replacen('@', "%40", text.matches('@').count().saturating_sub(1));
     let url = parse(&escaped.replacen("socks5h://", "socks5://", 1), &["http", "https", "socks5"]);
     let url = url.and_then(|url| match (url.scheme_str()?, url.authority()?) {
-        // kube would leave the password out, and take port 80.
+        // The SOCKS connector would leave the password out, and take port 80.
         ("socks5", authority) if authority.as_str().contains('@') => None,
         ("socks5", authority) => {
             format!("socks5://{}:{}", authority.host(), url.port_u16().unwrap_or(1080)).parse().ok()
@@ -49,8 +49,8 @@ fn host(url: &Uri) -> &str {
     url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
-/// As Go's `http.ProxyFromEnvironment`. hyper-util's matcher knows no ports and no `*.domain`, and its `*` leaves out
-/// IP addresses.
+/// As Go's `http.ProxyFromEnvironment`. kube compares `NO_PROXY` with the proxy's own address, and fails on `a,b,`.
+/// hyper-util's matcher knows no ports and no `*.domain`, and its `*` leaves out IP addresses.
 pub fn proxy_for(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Uri>, String> {
     let lookup = |name: &str| {
         let mut names = [name.to_owned(), name.to_lowercase()].into_iter();

@@ -1,0 +1,102 @@
+//! An API object in the form that kube's watcher carries.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use k8s_openapi::Resource as _;
+use kube::core::{DynamicResourceScope, ObjectMeta, Resource};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::error::one_line;
+use super::kinds::Kind;
+use crate::model::ObjectName;
+use crate::routing::Entry;
+
+tokio::task_local! {
+    /// Our Node's name, which decides what endpoints are local. serde has no way to pass it to [`Compact`], so a
+    /// watcher runs in its scope.
+    pub static NODE_NAME: String;
+}
+
+/// An object that is reduced to its compact value as it is parsed, since kube holds a whole list at once.
+///
+/// Any JSON value gives one. An object that does not parse becomes [`Entry::Invalid`], and so stops no other.
+pub struct Compact<K: Kind> {
+    pub name: ObjectName,
+    pub entry: Entry<K::Value>,
+    /// Holds only the resource version, from which kube resumes a watch.
+    metadata: ObjectMeta,
+}
+
+impl<K: Kind> Compact<K> {
+    fn new(name: ObjectName, version: &str, entry: Entry<K::Value>) -> Self {
+        Self { name, entry, metadata: ObjectMeta { resource_version: Some(version.into()), ..Default::default() } }
+    }
+
+    fn valid(object: K) -> Self {
+        let name = object.metadata().object_name();
+        let version = object.metadata().resource_version.clone();
+        Self::new(name, &version, NODE_NAME.with(|node_name| object.entry(node_name)))
+    }
+
+    /// Parses again to name the bad field. A line and column would move with every edit and make the fault look new.
+    fn invalid(json: &str) -> Self {
+        let object: Value = serde_json::from_str(json).unwrap_or_default();
+        let metadata = |key| object["metadata"][key].as_str().unwrap_or_default();
+        let cause = match serde_path_to_error::deserialize::<_, K>(&object) {
+            Err(error) => one_line(&error.to_string()),
+            Ok(_) => "it has a field twice".into(),
+        };
+        let name = ObjectName::new(metadata("namespace"), metadata("name"));
+        Self::new(name, metadata("resourceVersion"), Entry::Invalid(format!("it does not parse: {cause}")))
+    }
+}
+
+impl<'de, K: Kind> Deserialize<'de> for Compact<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        Ok(match serde_json::from_str(json) {
+            Ok(object) => Self::valid(object),
+            Err(_) => Self::invalid(json),
+        })
+    }
+}
+
+impl<K: Kind> Resource for Compact<K> {
+    type DynamicType = ();
+    type Scope = DynamicResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        K::Api::KIND.into()
+    }
+    fn group((): &()) -> Cow<'_, str> {
+        K::Api::GROUP.into()
+    }
+    fn version((): &()) -> Cow<'_, str> {
+        K::Api::VERSION.into()
+    }
+    fn plural((): &()) -> Cow<'_, str> {
+        K::Api::URL_PATH_SEGMENT.into()
+    }
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+// Deriving these two would demand them of `K`, which is not stored.
+impl<K: Kind> Clone for Compact<K> {
+    fn clone(&self) -> Self {
+        Self { name: self.name.clone(), entry: self.entry.clone(), metadata: self.metadata.clone() }
+    }
+}
+
+impl<K: Kind> fmt::Debug for Compact<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {:?}", self.name, self.entry)
+    }
+}

@@ -1,0 +1,200 @@
+//! The lists and watches of one kind, on their way from kube's watcher to the shared client.
+//!
+//! kube's watcher starts a list again after any error, and can't list at a given resource version. So a request that
+//! may yet succeed is repeated here, unseen by kube, and the version is put into the query here.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Bytes, Frame};
+use hyper::{Request, Response, Version};
+
+use super::body::{self, WatchBody};
+use super::client::{Client, RequestRecord};
+use super::error::{Error, causes, describe};
+use super::retry::Retry;
+
+/// The most JSON in one list, over all its pages.
+const MAX_LIST_BYTES: usize = 1 << 30;
+/// HTTP/1 has no pings, so a watch that brings nothing for this long is replaced. Bookmarks come once a minute.
+const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+
+type Query = BTreeMap<String, String>;
+type Body = UnsyncBoxBody<Bytes, Opaque>;
+
+/// Carries our error through kube, which would swallow some if it saw their text or their source.
+#[derive(Debug, thiserror::Error)]
+#[error("the request failed")]
+struct Opaque(Error);
+
+/// Takes our error out of kube's. What kube fails at by itself is parsing.
+pub fn from_kube(error: &kube::Error) -> Error {
+    match (causes(error).find_map(|cause| cause.downcast_ref()), error) {
+        (Some(Opaque(ours)), _) => ours.clone(),
+        (None, kube::Error::Api(_)) => Error::Unreadable("it holds an event of no known form".into()),
+        (None, _) => Error::Unreadable(describe(error)),
+    }
+}
+
+/// How fresh the next list must be. The three cases are client-go's.
+enum Freshness {
+    /// Whatever the server's cache holds. Only the first list may be as old as that.
+    Any,
+    /// From the cache too, but with everything that we have seen: another server may be behind the last one.
+    NotOlderThan(String),
+    /// A consistent read, for when the server can't serve the version that we have seen.
+    MostRecent,
+}
+
+impl Freshness {
+    /// Changes kube's query for the first page, which asks for a consistent read.
+    fn apply(&self, query: &mut Query) {
+        match self {
+            // The cache ignores the limit. A server without one still pages.
+            Self::Any => {
+                query.insert("resourceVersion".into(), "0".into());
+            }
+            Self::NotOlderThan(version) => {
+                // With a limit, older servers would read from etcd, for every node at once.
+                query.remove("limit");
+                query.insert("resourceVersion".into(), version.clone());
+                query.insert("resourceVersionMatch".into(), "NotOlderThan".into());
+            }
+            Self::MostRecent => {}
+        }
+    }
+}
+
+struct State {
+    freshness: Freshness,
+    /// What the pages so far have left of [`MAX_LIST_BYTES`].
+    list_bytes_left: usize,
+    open_watch: Option<RequestRecord>,
+    retry: Retry,
+}
+
+pub struct Requests {
+    client: Arc<Client>,
+    state: Mutex<State>,
+}
+
+impl Requests {
+    /// `kind` names the objects in the log.
+    pub fn new(client: Arc<Client>, kind: &'static str) -> Self {
+        let state = State { freshness: Freshness::Any, list_bytes_left: 0, open_watch: None, retry: Retry::new(kind) };
+        Self { client, state: state.into() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    /// A client for kube's watcher, whose requests come here.
+    pub fn kube_client(self: &Arc<Self>) -> kube::Client {
+        let requests = self.clone();
+        let service = tower::service_fn(move |request: Request<kube::client::Body>| {
+            let requests = requests.clone();
+            let request = request.map(drop);
+            async move { requests.send(request).await.map(Response::new).map_err(Opaque) }
+        });
+        kube::Client::new(service, "default")
+    }
+
+    /// Notes that the watch has brought an object of this resource version.
+    pub fn saw_change(&self, version: Option<String>) {
+        let mut state = self.state();
+        state.retry.watch_delivered();
+        if let Some(version) = version {
+            state.freshness = Freshness::NotOlderThan(version);
+        }
+    }
+
+    /// Counts the open watch once more, now under its error, so that alerts on failed requests see it.
+    pub fn count_failed_watch(&self, error: &Error) {
+        // A watch that expires is routine.
+        if let Some(watch) = self.state().open_watch.take()
+            && !error.is_version_unavailable()
+        {
+            watch.count(error.code());
+        }
+    }
+
+    /// Logs the error and waits until the next attempt is due.
+    pub async fn back_off(&self, error: &Error) {
+        let delay = self.state().retry.failed(error);
+        tokio::time::sleep(delay).await;
+    }
+
+    async fn send(&self, request: Request<()>) -> Result<Body, Error> {
+        let query = request.uri().query().unwrap_or_default();
+        let query: Query = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+        loop {
+            let result = if query.contains_key("watch") {
+                self.watch(request.clone(), &query).await
+            } else {
+                self.list(request.clone(), query.clone()).await
+            };
+            match result {
+                Err(error) if is_worth_repeating(&error) => self.back_off(&error).await,
+                result => return result,
+            }
+        }
+    }
+
+    async fn list(&self, mut request: Request<()>, mut query: Query) -> Result<Body, Error> {
+        if !query.contains_key("continue") {
+            let mut state = self.state();
+            state.freshness.apply(&mut query);
+            state.list_bytes_left = MAX_LIST_BYTES;
+        }
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        let target = format!("{}?{query}", request.uri().path());
+        *request.uri_mut() = target.parse().map_err(|error| Error::Unreadable(describe(&error)))?;
+
+        let response = match self.client.send(request).await {
+            Ok(answer) => answer.response,
+            Err(error) => {
+                // A 504 is how a cache says that it has not reached our version, whether or not it names the cause.
+                let mut state = self.state();
+                let has_version = matches!(state.freshness, Freshness::NotOlderThan(_));
+                if error.is_version_unavailable() || (has_version && error.code() == Some(504)) {
+                    state.freshness = Freshness::MostRecent;
+                }
+                return Err(error);
+            }
+        };
+        let limit = self.state().list_bytes_left;
+        let page = body::read_all(response.into_body(), limit).await?;
+        let mut state = self.state();
+        state.list_bytes_left -= page.len();
+        state.retry.answered();
+        Ok(Full::from(page).map_err(|never| match never {}).boxed_unsync())
+    }
+
+    async fn watch(&self, request: Request<()>, query: &Query) -> Result<Body, Error> {
+        // Only here does kube show the version of a list or of a bookmark.
+        if let Some(version) = query.get("resourceVersion") {
+            self.state().freshness = Freshness::NotOlderThan(version.clone());
+        }
+        let answer = self.client.send(request).await?;
+        let mut state = self.state();
+        state.open_watch = Some(answer.record);
+        state.retry.answered();
+        let idle_timeout = if answer.response.version() < Version::HTTP_2 { HTTP1_IDLE_TIMEOUT } else { Duration::MAX };
+        let events = WatchBody::new(answer.response.into_body(), idle_timeout).into_stream();
+        Ok(StreamBody::new(events.map_ok(Frame::data).map_err(Opaque)).boxed_unsync())
+    }
+}
+
+/// Whether the same request may succeed later. A 401 may, as the client renews its credentials.
+fn is_worth_repeating(error: &Error) -> bool {
+    match error {
+        Error::Status(failure) => matches!(failure.code, 401 | 429 | 500..) && !error.is_version_unavailable(),
+        Error::Unreadable(_) => false,
+        _ => true,
+    }
+}

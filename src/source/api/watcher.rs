@@ -1,0 +1,108 @@
+//! Runs kube's watcher for one kind, and turns what it yields into our events.
+
+use std::marker::PhantomData;
+use std::mem;
+use std::ops::Range;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::StreamExt;
+use kube::runtime::watcher::{self, Event as Change, watcher};
+use kube::{Api, ResourceExt};
+use tokio::sync::Notify;
+use tokio::sync::mpsc::Sender;
+
+use super::client::Client;
+use super::error::Error;
+use super::kinds::Kind;
+use super::object::{Compact, NODE_NAME};
+use super::requests::{self, Requests};
+use crate::routing::{Entry, Event};
+
+/// How long the server is asked to keep a watch open. The range is client-go's, and keeps nodes out of step.
+const WATCH_SECONDS: Range<u32> = 300..600;
+
+pub struct Watcher<'a, K> {
+    requests: Arc<Requests>,
+    node_name: &'a str,
+    events: &'a Sender<Event>,
+    attempted: Notify,
+    kind: PhantomData<K>,
+}
+
+impl<'a, K: Kind> Watcher<'a, K> {
+    pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<Event>) -> Self {
+        let requests = Arc::new(Requests::new(client.clone(), K::NAME));
+        Self { requests, node_name, events, attempted: Notify::new(), kind: PhantomData }
+    }
+
+    /// Waits until [`Self::run`] has sent its first list, or has been refused it.
+    pub async fn first_attempt(&self) {
+        self.attempted.notified().await;
+    }
+
+    /// Never returns.
+    pub async fn run(&self) {
+        loop {
+            NODE_NAME.scope(self.node_name.into(), self.list_and_watch()).await;
+        }
+    }
+
+    /// Returns when only a new list can tell what has changed. After any other error, kube resumes the watch.
+    async fn list_and_watch(&self) {
+        let api = Api::<Compact<K>>::all(self.requests.kube_client());
+        let config = K::selection(self.node_name).timeout(rand::random_range(WATCH_SECONDS));
+        let mut changes = pin!(watcher(api, config));
+        let mut list = Vec::new();
+        while let Some(change) = changes.next().await {
+            match change {
+                Ok(Change::Init) => list.clear(),
+                Ok(Change::InitApply(object)) => list.push((object.name, object.entry)),
+                Ok(Change::InitDone) => {
+                    self.send(K::listed(mem::take(&mut list))).await;
+                    self.attempted.notify_one();
+                }
+                Ok(Change::Apply(object)) => self.send_change(object).await,
+                Ok(Change::Delete(mut object)) => {
+                    object.entry = Entry::Absent;
+                    self.send_change(object).await;
+                }
+                Err(error) => {
+                    self.attempted.notify_one();
+                    let error = self.classify(error);
+                    self.requests.back_off(&error).await;
+                    // What we could not read may have been a change.
+                    if error.is_version_unavailable() || matches!(error, Error::Unreadable(_)) {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Gives kube's error as ours, and counts it if it ended a watch that the metrics hold as a success.
+    fn classify(&self, error: watcher::Error) -> Error {
+        let error = match error {
+            watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => {
+                return requests::from_kube(&error);
+            }
+            watcher::Error::NoResourceVersion => return Error::Unreadable("it has no resourceVersion".into()),
+            watcher::Error::WatchError(status) => Error::ErrorEvent((*status).into()),
+            watcher::Error::WatchFailed(error) => requests::from_kube(&error),
+        };
+        self.requests.count_failed_watch(&error);
+        error
+    }
+
+    async fn send_change(&self, object: Compact<K>) {
+        self.requests.saw_change(object.resource_version());
+        self.send(K::changed(object.name, object.entry)).await;
+    }
+
+    async fn send(&self, event: Option<Event>) {
+        if let Some(event) = event {
+            // `watch_all` ends once the receiver has gone.
+            let _ = self.events.send(event).await;
+        }
+    }
+}
