@@ -40,15 +40,15 @@ fn assert_apart(requests: &[Request], index: usize, least_seconds: f64) {
 fn lists_come_from_the_cache_in_gzip_and_watches_last_minutes() {
     let c = Cluster::new();
     let (web, objects) = web(&c, "web");
-    let mock = Mock::new(&c, move |request| {
-        let item = match request.key() {
-            ("services", List, _) => objects.service.clone(),
-            ("endpointslices", List, _) => objects.slice.clone(),
-            _ => return request.usual_reply(),
-        };
+    let [services, slices] = [objects.service, objects.slice].map(|item| {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
         encoder.write_all(&Reply::list(&[item]).body).unwrap();
-        Reply::new(200, encoder.finish().unwrap()).header("Content-Encoding: gzip")
+        encoder.finish().unwrap()
+    });
+    let mock = Mock::new(&c, move |request| match request.key() {
+        ("services", List, _) => Reply::new(200, services.clone()).header("Content-Encoding: gzip"),
+        ("endpointslices", List, _) => Reply::new(200, slices.clone()).header("Content-Encoding: gzip"),
+        _ => request.usual_reply(),
     });
     let _proxy = mock.proxy(&c).start();
     c.pod.assert_reaches(web.ipv4(), &[&c.red]);
