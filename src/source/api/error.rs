@@ -33,7 +33,7 @@ pub enum Error {
     Status(Failure),
     /// An `ERROR` event in a watch that began with 200.
     #[error("the API server ended the watch with {0}")]
-    ErrorEvent(Failure),
+    WatchEnded(Failure),
     #[error("the API server ended the watch as soon as it began; check any load balancer or proxy in front of it")]
     EmptyWatch,
     /// An answer that is too large or does not parse.
@@ -53,7 +53,7 @@ impl Error {
     /// What the API server itself said, if it did.
     pub fn failure(&self) -> Option<&Failure> {
         match self {
-            Self::Status(failure) | Self::ErrorEvent(failure) => Some(failure),
+            Self::Status(failure) | Self::WatchEnded(failure) => Some(failure),
             _ => None,
         }
     }

@@ -107,7 +107,7 @@ impl Retry {
         } else {
             tracing::warn!("cannot follow {kind}: {error}; the last state stays in force while we retry");
             self.reported = match error {
-                Error::ErrorEvent(_) | Error::EmptyWatch | Error::Unreadable(_) => Reported::WatchesFail,
+                Error::WatchEnded(_) | Error::EmptyWatch | Error::Unreadable(_) => Reported::WatchesFail,
                 _ => Reported::RequestsFail,
             };
         }

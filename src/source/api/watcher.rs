@@ -87,7 +87,7 @@ impl<'a, K: Kind> Watcher<'a, K> {
                 return requests::from_kube(&error);
             }
             watcher::Error::NoResourceVersion => return Error::Unreadable("it has no resourceVersion".into()),
-            watcher::Error::WatchError(status) => Error::ErrorEvent((*status).into()),
+            watcher::Error::WatchError(status) => Error::WatchEnded((*status).into()),
             watcher::Error::WatchFailed(error) => requests::from_kube(&error),
         };
         self.requests.count_failed_watch(&error);
