@@ -27,7 +27,8 @@ metricsBindAddress: 127.0.0.1:10249
 # true: exit if one of the two can't be bound. false: keep serving, and retry.
 bindAddressHardFail: false
 
-# Which of the node's addresses serve NodePorts: [] for all, [primary], or CIDRs such as [192.168.0.0/16].
+# Which of the node's addresses serve NodePorts: [] for all, or any mix of primary, localhost and CIDRs,
+# such as [primary, 192.168.0.0/16].
 nodePortAddresses: []
 
 # How clients that are pods are recognised. They reach every endpoint of a Service with

@@ -36,6 +36,8 @@ pub struct BindError {
 pub struct Admin {
     state: Arc<State>,
     configured: Vec<(SocketAddr, Purpose)>,
+    /// The port of the metrics is left free for now.
+    pub yields_metrics_port: bool,
     checks_on_all_addresses: bool,
     servers: BTreeMap<SocketAddr, Server>,
     /// One for each purpose, so that a flood of one kind of request can't push out another.
@@ -51,6 +53,7 @@ impl Admin {
         Self {
             state,
             configured: configured.into_iter().filter_map(|(address, purpose)| Some((address?, purpose))).collect(),
+            yields_metrics_port: false,
             checks_on_all_addresses: settings.node_port_addresses == NodePortAddresses::All,
             servers: BTreeMap::new(),
             crowds: BTreeMap::new(),
@@ -68,7 +71,8 @@ impl Admin {
         let ports = self.state.health_ports();
         let checks =
             ports.iter().flat_map(|port| ips.iter().map(|ip| (SocketAddr::new(*ip, *port), Purpose::ServiceHealth)));
-        let wanted: BTreeMap<_, _> = checks.chain(self.configured.iter().copied()).collect();
+        let mut wanted: BTreeMap<_, _> = checks.chain(self.configured.iter().copied()).collect();
+        wanted.retain(|_, purpose| !(self.yields_metrics_port && *purpose == Purpose::Metrics));
         self.servers.retain(|address, _| wanted.contains_key(address));
         self.failing.retain(|address| wanted.contains_key(address));
         self.inherited.retain(|address, _| wanted.contains_key(address));

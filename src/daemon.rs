@@ -1,12 +1,18 @@
 //! Wires the parts: start, apply changes, hand over, stop.
 
+mod audit_subject;
+mod auditor;
 mod cleanup;
 mod drain;
+mod earlier_marks;
 mod inspect;
+mod lost_addresses;
+mod neighbourhood;
 mod presence;
 mod proxy;
 mod proxy_ports;
 mod services;
+mod successors;
 mod supervise;
 mod world;
 
@@ -54,6 +60,7 @@ pub enum Error {
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: Settings) -> Result<(), Error> {
     supervise::exit_on_panic();
+    crate::sys::keep_no_large_blocks();
     settings.ready_file.iter().for_each(|path| drop(std::fs::remove_file(path)));
     sys::process::raise_file_limit();
     // While there is one thread, this costs nothing.
@@ -177,10 +184,12 @@ async fn begin<'a>(
         }
         // Only now that health checks are answered: a credential plugin or a large manifest may take a while.
         world.start_source(settings)?;
-        let choice = settings.intercept;
         let chosen = match engine.take() {
             Some(engine) => engine,
-            None => off_thread(world, move || intercept::choose(choice)).await??,
+            None => {
+                let settings = settings.clone();
+                off_thread(world, move || Engine::choose(&settings)).await??
+            }
         };
         if !world.table.is_complete() {
             if lock.is_some() {

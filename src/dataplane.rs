@@ -15,7 +15,7 @@ mod worker;
 use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -99,6 +99,17 @@ impl Dataplane {
 
     pub fn set_host(&self, host: Arc<Host>) {
         self.shared.terrain_mut().host = host;
+    }
+
+    pub fn change_abilities(&self, change: impl FnOnce(&mut Abilities)) {
+        change(&mut self.shared.terrain_mut().abilities);
+    }
+
+    /// Ends the connections and flows that have a socket on one of these addresses, which the node has lost.
+    pub fn abandon_addresses(&self, lost: Arc<[IpAddr]>) {
+        for worker in &self.shared.workers {
+            worker.send(Command::Abandon(lost.clone()));
+        }
     }
 
     pub fn port(&self, key: &PortKey) -> Option<&Arc<Port>> {

@@ -10,11 +10,16 @@ use serde::{Deserialize, Serialize};
 
 mod duration;
 mod listener;
+mod marks;
 mod node;
 
 pub use duration::parse_duration;
-pub use listener::{Admission, Capture, Gate, ListenerId, Role, Selection, mark};
+pub use listener::{Admission, Capture, Gate, ListenerId, Role, Selection};
+pub use marks::Marks;
 pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
+
+/// The `Server` header of our HTTP answers, which are otherwise kube-proxy's.
+pub const SERVER_NAME: &str = "kube-splice";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -269,9 +274,11 @@ impl ServicePort {
 }
 
 /// What a Service's `healthCheckNodePort` reports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
     pub node_port: u16,
+    /// Those in which the Service has ports.
+    pub families: Vec<Family>,
     pub local_endpoints: usize,
 }
 

@@ -1,5 +1,6 @@
 //! System calls, and the kernel's quirks around them.
 
+pub mod legacy_table;
 pub mod netlink;
 pub mod process;
 #[allow(unsafe_code)]
@@ -8,15 +9,16 @@ mod reserved_ports;
 mod source_filter;
 pub mod tcp_table;
 
-pub use raw::{BATCH, LARGEST_DATAGRAM, at_urgent_mark, legacy_table_size, receive_datagrams, send_datagrams};
+pub use raw::{BATCH, LARGEST_DATAGRAM, at_urgent_mark, receive_datagrams, send_datagrams};
 pub use raw::{
-    defer_handshake, dropped_packets, enable_packet_info, peer_user, release_free_memory, report_unreachable,
-    share_source_ports, take_queued_error, tcp_progress, unacknowledged_bytes,
+    defer_handshake, dropped_packets, enable_packet_info, keep_no_large_blocks, peer_user, release_free_memory,
+    report_unreachable, share_source_ports, take_queued_error, tcp_progress, unacknowledged_bytes,
 };
 pub use reserved_ports::ReservedPorts;
 pub use source_filter::source_filter;
 
 use std::io;
+use std::net::IpAddr;
 
 use socket2::{Domain, Socket, Type};
 
@@ -37,6 +39,17 @@ pub fn set_transparent(socket: &Socket, family: Family) -> io::Result<()> {
         Family::V4 => socket.set_ip_transparent_v4(true),
         Family::V6 => socket.set_ip_transparent_v6(true),
     }
+}
+
+pub fn is_transparent(socket: &Socket, family: Family) -> bool {
+    match family {
+        Family::V4 => socket.ip_transparent_v4().unwrap_or(false),
+        Family::V6 => socket.ip_transparent_v6().unwrap_or(false),
+    }
+}
+
+pub fn local_ip(socket: &Socket) -> Option<IpAddr> {
+    Some(socket.local_addr().ok()?.as_socket()?.ip())
 }
 
 /// Whether the kernel was built and booted with this family.

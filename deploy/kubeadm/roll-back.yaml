@@ -1,5 +1,5 @@
 # A patch for kubeadm's kube-proxy DaemonSet that undoes `kubectl set image`. On each node it removes kube-splice's
-# rules, which would otherwise send connections to closed ports, and then starts kube-proxy. Fill in both images.
+# rules and routes, and then starts kube-proxy. Fill in both images.
 # While the old pod is still draining, the cleanup fails and the kubelet runs it again.
 spec:
   template:

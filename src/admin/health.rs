@@ -22,6 +22,11 @@ pub struct Health {
     pub last_updated: Timestamp,
     /// Since when a change, or a repair, has been waiting for the rules to be written.
     pub waiting_since: Option<Instant>,
+    /// The families whose rules can't be written while those of another can, each since when. A restart would cost the
+    /// other its connections, so they don't count for `/livez`.
+    pub failing_families: BTreeMap<Family, Instant>,
+    /// Another program's rules stop every client, or every dial.
+    pub is_blocked: bool,
     pub node_is_leaving: bool,
     pub checks: BTreeMap<ObjectName, HealthCheck>,
     /// When the main loop should next be heard from. One that is stuck can't even report that changes are waiting.
@@ -37,6 +42,8 @@ impl Health {
             families: Vec::new(),
             last_updated: Timestamp::default(),
             waiting_since: None,
+            failing_families: BTreeMap::new(),
+            is_blocked: false,
             node_is_leaving: false,
             checks: BTreeMap::new(),
             heartbeat_due: now,
@@ -51,15 +58,19 @@ impl Health {
         !changes_are_stuck && !self.has_timed_out(self.heartbeat_due, now)
     }
 
-    /// The `healthy` of `/healthz`: the proxy is live, and has not been without Services for too long.
+    /// The `healthy` of `/healthz`: the proxy is live, can be reached, and has not been without Services for too long.
     pub fn is_healthy(&self, now: Instant) -> bool {
         let start_is_stuck = matches!(self.phase, Phase::Starting(since) if self.has_timed_out(since, now));
-        self.is_live(now) && !start_is_stuck
+        self.is_live(now) && !start_is_stuck && !self.is_blocked
+    }
+
+    pub fn has_failed_in(&self, family: Family, now: Instant) -> bool {
+        self.failing_families.get(&family).is_some_and(|since| self.has_timed_out(*since, now))
     }
 
     /// Whether a `healthCheckNodePort` may draw its Service's traffic to this node.
     pub fn is_serving(&self, now: Instant) -> bool {
-        self.phase == Phase::Serving && self.is_live(now)
+        self.phase == Phase::Serving && self.is_healthy(now)
     }
 
     pub fn is_eligible(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use hyper::StatusCode;
-use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::header::{CONTENT_TYPE, HeaderValue, SERVER, X_CONTENT_TYPE_OPTIONS};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -14,6 +14,7 @@ use tokio::sync::Semaphore;
 use super::health::Health;
 use super::server::{self, Request, Response};
 use crate::config::Settings;
+use crate::model::{Family, SERVER_NAME};
 use crate::stats::{self, Registry};
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -65,14 +66,16 @@ impl State {
 
     fn node_health(&self, livez: bool) -> Response {
         let (health, now) = (self.health(), jiff::Timestamp::now());
-        let healthy = if livez { health.is_live(Instant::now()) } else { health.is_healthy(Instant::now()) };
+        let is_well = if livez { health.is_live(Instant::now()) } else { health.is_healthy(Instant::now()) };
+        let is_well_in = |family: &Family| is_well && (livez || !health.has_failed_in(*family, Instant::now()));
+        let healthy = is_well && health.families.iter().all(is_well_in);
         let passes = healthy && (livez || health.is_eligible());
-        let status = json!({"lastUpdated": health.last_updated.to_string(), "healthy": healthy});
+        let status = |family| json!({"lastUpdated": health.last_updated.to_string(), "healthy": is_well_in(family)});
         let mut body = json!({
             "lastUpdated": if passes { now } else { health.last_updated }.to_string(),
             "currentTime": now.to_string(),
             "healthy": healthy,
-            "status": health.families.iter().map(|family| (family.name(), status.clone())).collect::<Value>(),
+            "status": health.families.iter().map(|family| (family.name(), status(family))).collect::<Value>(),
         });
         if !livez {
             body["nodeEligible"] = health.is_eligible().into();
@@ -86,7 +89,8 @@ impl State {
         let Some((name, check)) = health.checks.iter().find(|(_, check)| check.node_port == port) else {
             return not_found();
         };
-        let healthy = health.is_serving(Instant::now());
+        let now = Instant::now();
+        let healthy = health.is_serving(now) && !check.families.iter().any(|family| health.has_failed_in(*family, now));
         let body = json!({"service": name, "localEndpoints": check.local_endpoints, "serviceProxyHealthy": healthy});
         let mut response = verdict(healthy && check.local_endpoints > 0, &body);
         response.headers_mut().insert("x-load-balancing-endpoint-weight", check.local_endpoints.into());
@@ -127,6 +131,7 @@ fn respond(status: StatusCode, content_type: &'static str, body: String) -> Resp
     let mut response = Response::new(body.into());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(SERVER, HeaderValue::from_static(SERVER_NAME));
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }

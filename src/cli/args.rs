@@ -9,7 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint,
 use serde_json::Value;
 
 use crate::config::{self, DEFAULT_STATE_DIR, FIELDS, Field, Intercept, Kind, Loaded, Source, parse_bool};
-use crate::model::{Way, parse_duration};
+use crate::model::{Marks, Way, parse_duration};
 
 const KUBE_PROXY: &str = "kube-proxy's flags";
 const IN_FILE: &str = "kube-proxy's flags that --config replaces";
@@ -28,6 +28,9 @@ pub struct ProxyArgs {
     /// Let backends see a pod client's own address wherever the reply passes this node
     #[arg(long, switch = ())]
     preserve_client_ip: bool,
+    /// The bits of the packet mark that the proxy may set, at least two; `doctor` reports other users of them
+    #[arg(long, value_name = "MASK", default_value_t)]
+    mark_mask: Marks,
     /// Relay bulk transfers without copying them [default: true]
     #[arg(long, switch = (), default_value = "true")]
     splice: bool,
@@ -76,6 +79,7 @@ impl ProxyArgs {
         settings.workers = self.workers.map_or(settings.workers, usize::from);
         settings.intercept = self.intercept;
         settings.preserve_client_ip = self.preserve_client_ip;
+        settings.marks = self.mark_mask;
         settings.splice = self.splice;
         settings.state_dir = self.state_dir.clone();
         settings.shutdown_timeout = self.shutdown_timeout.unwrap_or(settings.shutdown_timeout);

@@ -45,7 +45,7 @@ fn lists_accumulate() {
          --nodeport-addresses 11.0.0.0/8 --feature-gates=B=false",
     );
     let nets = ["10.0.0.0/8", "fd00::/8", "11.0.0.0/8"].map(|net| net.parse().unwrap());
-    assert_eq!(settings.node_port_addresses, NodePortAddresses::Cidrs(nets.into()));
+    assert_eq!(settings.node_port_addresses, NodePortAddresses::Listed { primary: false, cidrs: nets.into() });
     assert_eq!(settings.effective["featureGates"], serde_json::json!({ "A": true, "B": false }));
 }
 

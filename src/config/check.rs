@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::values::{Origin, Values};
 use super::{Conntrack, Error, Intercept, Logging, Settings, Source};
 use super::{DEFAULT_SHUTDOWN_TIMEOUT, DEFAULT_STATE_DIR, MOST_DEFAULT_WORKERS};
-use crate::model::{Family, NodePortAddresses, PodDetection, unpad_numbers};
+use crate::model::{Family, Marks, NodePortAddresses, PodDetection, unpad_numbers};
 
 /// Returns the settings, and the kernel mode that they name.
 pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), Error> {
@@ -26,7 +26,8 @@ pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), 
         metrics_address: server(v, "metricsBindAddress", "metrics-port", (family.loopback(), 10249).into())?,
         bind_hard_fail: v.is_true("bindAddressHardFail"),
         node_port_addresses: node_port_addresses(v, kernel_mode)?,
-        localhost_node_ports: v.is_true("iptables.localhostNodePorts"),
+        localhost_node_ports: v.is_true("iptables.localhostNodePorts")
+            || v.list("nodePortAddresses").iter().any(|entry| entry.trim() == "localhost"),
         cluster_cidrs: cluster_cidrs(v)?,
         pod_detection: pod_detection(v)?,
         sync_period: sync_period(v, kernel_mode)?,
@@ -39,6 +40,7 @@ pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), 
         workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST_DEFAULT_WORKERS)),
         splice: true,
         preserve_client_ip: false,
+        marks: Marks::default(),
         state_dir: DEFAULT_STATE_DIR.into(),
         shutdown_timeout: DEFAULT_SHUTDOWN_TIMEOUT,
         ready_file: None,
@@ -111,13 +113,19 @@ fn node_port_addresses(values: &mut Values, kernel_mode: Option<&str>) -> Result
     if kernel_mode == Some("nftables") && values.list(KEY).is_empty() {
         values.settle(KEY, ["primary"]);
     }
-    match values.list(KEY).as_slice() {
-        [] => Ok(NodePortAddresses::All),
-        ["primary"] => Ok(NodePortAddresses::Primary),
-        texts => cidrs(texts.iter().copied())
-            .map(NodePortAddresses::Cidrs)
-            .ok_or_else(|| values.invalid(KEY, "expected CIDRs such as 192.168.0.0/16, or `primary` alone")),
+    let entries = values.list(KEY);
+    let words = ["primary", "localhost", "all"];
+    let mut cidrs = cidrs(entries.iter().copied().filter(|entry| !words.contains(&entry.trim()))).ok_or_else(|| {
+        values.invalid(KEY, "expected CIDRs such as 192.168.0.0/16, and any of `primary`, `localhost` and `all`")
+    })?;
+    let has = |word| entries.iter().any(|entry| entry.trim() == word);
+    if entries.is_empty() || has("all") {
+        return Ok(NodePortAddresses::All);
     }
+    if has("localhost") {
+        cidrs.extend(Family::ALL.map(Family::loopback_net));
+    }
+    Ok(NodePortAddresses::Listed { primary: has("primary"), cidrs })
 }
 
 fn cluster_cidrs(values: &Values) -> Result<Vec<IpNet>, Error> {

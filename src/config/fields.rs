@@ -68,7 +68,7 @@ pub static FIELDS: &[Field] = &[
         .help("MODE", "userspace, iptables, ipvs or nftables; all are served in userspace"),
     field("nodePortAddresses", "nodeport-addresses", List)
         .or("")
-        .help("CIDRS", "Serve NodePorts only on the node's addresses in these ranges, or on its `primary` ones"),
+        .help("CIDRS", "Which of the node's addresses serve NodePorts: ranges, `primary`, `localhost` or `all`"),
     field("iptables.localhostNodePorts", "iptables-localhost-nodeports", Bool)
         .or("true")
         .help("BOOL", "Serve NodePorts on loopback addresses"),

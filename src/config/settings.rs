@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::model::{NodePortAddresses, PodDetection, Way};
+use crate::model::{Marks, NodePortAddresses, PodDetection, Way};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -37,6 +37,7 @@ pub struct Settings {
     pub workers: usize,
     pub splice: bool,
     pub preserve_client_ip: bool,
+    pub marks: Marks,
     /// Holds the lock, the control socket and the handover socket.
     pub state_dir: PathBuf,
     /// How long open connections may go on after SIGTERM.

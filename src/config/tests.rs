@@ -90,15 +90,32 @@ fn some_fields_keep_an_explicit_zero() {
 }
 
 #[test]
+fn node_port_addresses_take_words_beside_cidrs() {
+    let of = |list: &str| settings(&format!("nodePortAddresses: [{list}]")).node_port_addresses;
+    let listed = |primary, cidrs: &str| NodePortAddresses::Listed {
+        primary,
+        cidrs: cidrs.split(' ').map(|cidr| cidr.parse().unwrap()).collect(),
+    };
+    assert_eq!(of("localhost"), listed(false, "127.0.0.0/8 ::1/128"));
+    assert_eq!(of("localhost, 10.0.0.0/8, primary"), listed(true, "10.0.0.0/8 127.0.0.0/8 ::1/128"));
+    assert_eq!(of("primary, all, 10.0.0.0/8"), NodePortAddresses::All);
+    let serves_loopback = |list| {
+        settings(&format!("iptables: {{localhostNodePorts: false}}\nnodePortAddresses: [{list}]")).localhost_node_ports
+    };
+    assert_eq!(["localhost", "all"].map(serves_loopback), [true, false]);
+}
+
+#[test]
 fn the_mode_picks_the_section_and_the_node_port_default() {
     let sections = "iptables: {syncPeriod: 1s}\nipvs: {syncPeriod: 2s}\nnftables: {syncPeriod: 3s}";
     for (mode, seconds) in [("''", 1), ("userspace", 1), ("iptables", 1), ("ipvs", 2), ("nftables", 3)] {
         let settings = settings(&format!("mode: {mode}\n{sections}"));
         assert_eq!(settings.sync_period.as_secs(), seconds, "{mode}");
-        assert_eq!(settings.node_port_addresses == NodePortAddresses::Primary, mode == "nftables", "{mode}");
+        let primary = NodePortAddresses::Listed { primary: true, cidrs: vec![] };
+        assert_eq!(settings.node_port_addresses == primary, mode == "nftables", "{mode}");
     }
     let chosen = settings("mode: nftables\nnodePortAddresses: [10.1.2.3/8]").node_port_addresses;
-    assert_eq!(chosen, NodePortAddresses::Cidrs(vec!["10.0.0.0/8".parse().unwrap()]));
+    assert_eq!(chosen, NodePortAddresses::Listed { primary: false, cidrs: vec!["10.0.0.0/8".parse().unwrap()] });
 }
 
 #[test]
@@ -156,7 +173,7 @@ fn errors_name_the_field() {
         ("hostnameOverride: ' '", "hostnameOverride"),
         ("clusterCIDR: [10.0.0.0/8]", "clusterCIDR"),
         ("clusterCIDR: 10.0.0.0/8,11.0.0.0/8", "clusterCIDR"),
-        ("nodePortAddresses: [primary, 10.0.0.0/8]", "nodePortAddresses"),
+        ("nodePortAddresses: [primary, secondary]", "nodePortAddresses"),
         ("nodePortAddresses: primary", "nodePortAddresses"),
         ("oomScoreAdj: 1001", "oomScoreAdj"),
         ("portRange: 9-7", "portRange"),

@@ -6,7 +6,7 @@ use crate::dataplane::ANSWER_TIMEOUT;
 
 pub struct Drain {
     deadline: Instant,
-    /// When no TCP connection was open for the first time.
+    /// Since when no TCP connection has been open.
     tcp_drained_at: Option<Instant>,
 }
 
@@ -21,6 +21,7 @@ impl Drain {
             return true;
         }
         if connections > 0 {
+            self.tcp_drained_at = None;
             return false;
         }
         // One-way UDP looks like a stream of queries whose answers are all still due, so UDP gets a limit of its own.
@@ -45,6 +46,17 @@ mod tests {
         assert!(!drain.is_over(at(14), 0, || true));
         assert!(drain.is_over(at(14), 0, || false));
         assert!(drain.is_over(at(15), 0, || true));
+    }
+
+    #[test]
+    fn a_later_connection_starts_the_wait_for_udp_anew() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let mut drain = Drain::until(at(30));
+        assert!(!drain.is_over(at(0), 0, || true));
+        assert!(!drain.is_over(at(1), 1, || true));
+        assert!(!drain.is_over(at(7), 0, || true));
+        assert!(drain.is_over(at(12), 0, || true));
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod dial;
 pub mod doctor;
 mod explain;
 mod lookup;
+pub mod surroundings;
 mod traffic;
 mod verdict;
 
@@ -31,9 +32,8 @@ pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply):
             tokio::spawn(async move { reply.send(&explanation.await) });
         }
         Query::Doctor => {
-            let (capabilities, passed_over) = (proxy.services.capabilities.clone(), proxy.rules.passed_over.clone());
-            let serving = Some(Serving::of(proxy, world));
-            let patient = Patient { settings: settings.clone(), capabilities, passed_over, serving };
+            let serving = Some(Serving::of(settings, proxy, world));
+            let patient = Patient { settings: settings.clone(), ways: proxy.services.ways.clone(), serving };
             tokio::spawn(async move { reply.send(&doctor::with_proxy(patient).await) });
         }
         Query::Traffic(detail) => {
@@ -48,8 +48,7 @@ pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply):
 /// Answers for a process that has yet to get its first lists, which is when `doctor` is needed most. It stops when
 /// the result is dropped.
 pub fn while_waiting(settings: &Settings, state_dir: Option<&StateDir>, engine: &Engine) -> JoinSet<()> {
-    let (capabilities, passed_over) = (engine.capabilities().clone(), engine.passed_over.clone());
-    let patient = Patient { settings: settings.clone(), capabilities, passed_over, serving: None };
+    let patient = Patient { settings: settings.clone(), ways: engine.ways().clone(), serving: None };
     let mut queries = listen(settings, state_dir);
     JoinSet::from_iter([async move {
         while let Some((query, reply)) = queries.recv().await {

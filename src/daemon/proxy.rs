@@ -1,23 +1,29 @@
 //! The time during which this process is the node's proxy.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::mpsc::{self, Receiver, UnboundedReceiver};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
+use super::auditor::Auditor;
 use super::drain::Drain;
+use super::earlier_marks::EarlierMarks;
+use super::inspect::surroundings;
+use super::lost_addresses::LostAddresses;
+use super::neighbourhood::Neighbourhood;
 use super::proxy_ports::ProxyPorts;
 use super::services::Services;
+use super::successors::{await_successors, handover_failed};
 use super::world::World;
-use super::{Error, Signals, inspect, off_thread, supervise, without_state};
+use super::{Error, Signals, audit_subject, inspect, off_thread, supervise};
 use crate::admin::{Admin, BindError, Phase};
 use crate::config::{Intercept, Settings};
 use crate::dataplane::{Abilities, Dataplane, Options};
 use crate::handover::{Offer, StateDir, Successor};
-use crate::intercept::{self, Engine, Report, Running, tuning};
-use crate::model::{Family, Way};
+use crate::intercept::{self, Capabilities, Engine, Presence, Report, Running, Ways, tuning};
+use crate::model::Family;
 use crate::routing::Changes;
 use crate::stats;
 
@@ -49,6 +55,13 @@ pub struct Proxy<'a> {
     /// Only the rules thread holds the sender, so this closes if that thread ends.
     reports: UnboundedReceiver<Report>,
     pending: VecDeque<Pending>,
+    pub(super) neighbourhood: Neighbourhood,
+    auditor: Auditor,
+    /// The Services, their endpoints or the host have changed since the auditor was last told.
+    audit_is_due: bool,
+    is_ready: bool,
+    lost_addresses: LostAddresses,
+    earlier_marks: Option<EarlierMarks>,
     lock: Option<OwnedFd>,
     started: SystemTime,
 }
@@ -57,27 +70,38 @@ pub fn report(errors: Vec<BindError>) {
     errors.iter().for_each(|error| tracing::warn!("{error}; retrying"));
 }
 
+fn follow_ways(abilities: &mut Abilities, ways: &Ways) {
+    abilities.redirects = ways.families_with(Capabilities::redirects);
+    abilities.bypass = ways.families_with(|way| way.bypass);
+    abilities.keep_source = ways.families_with(|way| way.keep_source);
+    for capabilities in ways.all() {
+        stats::node::intercepting(capabilities.way, capabilities.family);
+    }
+}
+
 fn services(settings: &Settings, world: &World, engine: &mut Engine) -> io::Result<Services> {
-    let capabilities = engine.capabilities().clone();
-    let redirects = capabilities.way != Way::Direct;
+    let ways = engine.ways().clone();
     let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
-    if preserve_client_ip && capabilities.keep_source.is_empty() {
+    let mut abilities =
+        Abilities { dial_mark: settings.marks.dial(), has_mesh: engine.finds_mesh(), ..Abilities::default() };
+    follow_ways(&mut abilities, &ways);
+    if preserve_client_ip && abilities.keep_source.is_empty() {
         tracing::warn!(
             "--preserve-client-ip has no effect: it takes connection marks and policy routing, which {} does \
              not have here",
-            capabilities.way
+            ways.first().way
         );
+    } else if preserve_client_ip && world.host.pod_cidrs.is_empty() {
+        tracing::warn!("--preserve-client-ip has no effect while the pods' range is unknown; set --cluster-cidr");
     }
-    let abilities =
-        Abilities { redirects, bypass: capabilities.bypass.clone(), keep_source: capabilities.keep_source.clone() };
+    let translated = if abilities.redirects.is_empty() { Default::default() } else { intercept::translated_ports() };
     let dataplane = Dataplane::start(
         Options { workers, splice, udp_idle_timeout, preserve_client_ip },
         abilities,
         world.registry.clone(),
     )?;
-    let translated = redirects.then(intercept::translated_ports).unwrap_or_default();
     let ports = ProxyPorts::new(settings.proxy_ports.clone(), engine.inherit(), translated);
-    Ok(Services::new(dataplane, capabilities, ports, world.host.clone(), preserve_client_ip))
+    Ok(Services::new(dataplane, ways, ports, world.host.clone(), preserve_client_ip))
 }
 
 /// `unread` are reports from before the engine was last stopped, which come first.
@@ -90,7 +114,7 @@ fn start_rules(
     for report in unread {
         let _ = sender.send(report);
     }
-    let rules = engine.start(settings.sync_period, move |report| drop(sender.send(report)))?;
+    let rules = Running::start(engine, settings.sync_period, move |report| drop(sender.send(report)))?;
     Ok((rules, reports))
 }
 
@@ -122,9 +146,12 @@ impl<'a> Proxy<'a> {
         }
         let count = offer.predecessor.take(&mut services.dataplane, paused)?;
         tracing::info!("took over from the running kube-splice, with {count} connections and flows");
+        let marks = engine.succeeds(|| services.dataplane.pause().dial_marks().collect());
         stats::node::handover("received");
         world.admin.health().began_serving();
-        Self::new(settings, services, engine, Admin::new(settings, world.admin.clone(), offer.admin), Some(offer.lock))
+        let admin = Admin::new(settings, world.admin.clone(), offer.admin);
+        let proxy = Self::new(settings, services, engine, admin, Some(offer.lock))?;
+        Ok(Self { earlier_marks: Some(EarlierMarks::new(marks, Instant::now())), ..proxy })
     }
 
     fn new(
@@ -134,10 +161,24 @@ impl<'a> Proxy<'a> {
         admin: Admin,
         lock: Option<OwnedFd>,
     ) -> Result<Self, Error> {
-        stats::node::intercepting(services.capabilities.way, &services.capabilities.families);
         let (rules, reports) = start_rules(settings, engine, [])?;
-        let (pending, started) = (VecDeque::new(), SystemTime::now());
-        Ok(Self { settings, services, admin, rules, rule_error: None, reports, pending, lock, started })
+        Ok(Self {
+            settings,
+            services,
+            admin,
+            rules,
+            rule_error: None,
+            reports,
+            pending: VecDeque::new(),
+            neighbourhood: Neighbourhood::default(),
+            auditor: Auditor::start(settings.sync_period)?,
+            audit_is_due: true,
+            is_ready: false,
+            lost_addresses: LostAddresses::default(),
+            earlier_marks: None,
+            lock,
+            started: SystemTime::now(),
+        })
     }
 
     pub async fn serve(
@@ -146,7 +187,7 @@ impl<'a> Proxy<'a> {
         signals: &mut Signals,
         state_dir: Option<&StateDir>,
     ) -> Result<Outcome, Error> {
-        world.admin.health().families.clone_from(&self.services.capabilities.families);
+        world.admin.health().families = self.services.ways.families();
         world.heartbeat();
         // Before the first sync, which may be long: a predecessor has stopped answering health checks by now.
         self.reconcile_admin(world);
@@ -165,6 +206,10 @@ impl<'a> Proxy<'a> {
                 report = self.reports.recv() => match report {
                     Some(report) => self.on_report(world, report),
                     None => supervise::died(RULES_THREAD),
+                },
+                result = self.auditor.results.changed() => match result {
+                    Ok(()) => self.on_audit(world),
+                    Err(_) => supervise::died("the thread that audits the node's rules"),
                 },
                 _ = tick.tick() => self.on_tick(world),
                 query = queries.recv() => match query {
@@ -188,6 +233,9 @@ impl<'a> Proxy<'a> {
                 && drain.is_over(Instant::now(), open, || dataplane.pause().awaits_udp_answers())
             {
                 dataplane.pause().reset_all();
+                if let Some(engine) = self.rules.stop() {
+                    engine.stand_down();
+                }
                 tracing::info!("stopped, with {open} connections reset; the rules stay in place");
                 return Ok(Outcome::Stopped);
             }
@@ -207,8 +255,13 @@ impl<'a> Proxy<'a> {
 
     fn sync(&mut self, world: &World, mut changes: Changes, everything: bool) {
         let started = Instant::now();
+        let old_host = self.services.host().clone();
         let host_changed = self.services.set_host(&world.host);
-        if everything || (host_changed && self.services.capabilities.way == Way::Direct) {
+        if host_changed {
+            self.lost_addresses.note_change(&old_host, &world.host, started);
+        }
+        self.audit_is_due |= host_changed || !changes.ports.is_empty() || !changes.removed.is_empty();
+        if everything || (host_changed && !self.services.ways.all().all(Capabilities::redirects)) {
             changes.ports = world.table.ports().cloned().collect();
             changes.ports.sort_by(|a, b| a.key.cmp(&b.key));
         }
@@ -219,10 +272,10 @@ impl<'a> Proxy<'a> {
             self.reconcile_admin(world);
         }
         changes.triggers.retain(|(_, time)| *time >= self.started);
-        stats::node::queued(&self.services.capabilities.families);
+        stats::node::queued(&self.services.ways.families());
         // A change that needs no rule is in force already, whatever other changes wait for.
         if !self.flush(world, started, &mut changes.triggers) {
-            stats::node::synced(&self.services.capabilities.families, started.elapsed(), &changes.triggers);
+            stats::node::synced(&self.services.ways.families(), started.elapsed(), &changes.triggers);
             if self.pending.is_empty() && self.rule_error.is_none() {
                 world.admin.health().updated(None);
             }
@@ -251,27 +304,64 @@ impl<'a> Proxy<'a> {
                 self.services.proxy_ports.swept(sequence, &pinned);
                 self.services.retry();
             }
-            Report::Applied(sequence) => {
-                self.services.applied(sequence);
-                self.services.set_rules_failing(false);
-                while let Some(done) = self.pending.pop_front_if(|pending| pending.sequence <= sequence) {
-                    stats::node::synced(&self.services.capabilities.families, done.started.elapsed(), &done.triggers);
-                }
-                world.admin.health().updated(self.pending.front().map(|pending| pending.started));
-                world.admin.health().began_serving();
-                self.rule_error = None;
-            }
-            Report::Failed(error) => {
-                self.services.set_rules_failing(true);
-                world.admin.health().waiting_since.get_or_insert_with(Instant::now);
-                self.rule_error = Some(error);
-            }
+            Report::Written(sequence, failures) => self.on_written(world, sequence, failures),
             Report::TookOver => self.become_ready(world),
+            Report::NewWays(ways) => {
+                for old in self.services.ways.all() {
+                    stats::node::no_longer_intercepting(old.way);
+                }
+                self.services.dataplane.change_abilities(|abilities| follow_ways(abilities, &ways));
+                self.services.change_ways(ways);
+            }
+            Report::Mesh(has_mesh) => {
+                self.services.dataplane.change_abilities(|abilities| abilities.has_mesh = has_mesh)
+            }
+            Report::KubeProxy(presence) => {
+                self.neighbourhood.kube_proxy = presence;
+                self.admin.yields_metrics_port = matches!(presence, Presence::Suspected(_));
+                self.reconcile_admin(world);
+            }
+            Report::Displaced(chain) => {
+                if self.neighbourhood.note_displacer(chain.clone(), Instant::now()) {
+                    surroundings::log(&surroundings::displaced(&chain));
+                }
+            }
         }
         self.flush(world, Instant::now(), &mut Vec::new());
     }
 
-    fn become_ready(&self, world: &World) {
+    fn on_written(&mut self, world: &World, sequence: u64, failures: BTreeMap<Family, String>) {
+        self.services.written(sequence, failures.keys().copied().collect());
+        let now = Instant::now();
+        let is_served = |family: &Family| !failures.contains_key(family) && self.services.has_ports_in(*family);
+        let mut health = world.admin.health();
+        if failures.is_empty() || self.services.ways.families().iter().any(is_served) {
+            let in_step = self.services.ways.families_with(|way| !failures.contains_key(&way.family));
+            while let Some(mut done) = self.pending.pop_front_if(|pending| pending.sequence <= sequence) {
+                done.triggers.retain(|(family, _)| in_step.contains(family));
+                stats::node::synced(&in_step, done.started.elapsed(), &done.triggers);
+            }
+            health.updated(self.pending.front().map(|pending| pending.started));
+            health.began_serving();
+        } else {
+            health.waiting_since.get_or_insert(now);
+        }
+        health.failing_families.retain(|family, _| failures.contains_key(family));
+        for family in failures.keys().filter(|family| self.services.has_ports_in(**family)) {
+            health.failing_families.entry(*family).or_insert(now);
+        }
+        self.rule_error = failures.into_iter().next().map(|(family, cause)| format!("{cause} ({family})"));
+    }
+
+    fn on_audit(&mut self, world: &World) {
+        let audit = self.auditor.results.borrow_and_update();
+        let certain = audit.obstructions.iter().filter(|obstruction| obstruction.is_certain);
+        stats::node::blocking_rules(certain.count() + audit.outranked.len());
+        world.admin.health().is_blocked = audit.blocks_all_clients || audit.blocks_all_dials;
+    }
+
+    fn become_ready(&mut self, world: &World) {
+        self.is_ready = true;
         tracing::info!("serving {} Service ports on {} workers", world.table.ports().count(), self.settings.workers);
         if self.settings.intercept != Intercept::LocalAddresses {
             tuning::apply(&self.settings.conntrack);
@@ -288,6 +378,23 @@ impl<'a> Proxy<'a> {
         stats::node::upkeep();
         self.services.dataplane.count_drops();
         self.services.retry();
+        let lost = self.lost_addresses.take_due(Instant::now());
+        if !lost.is_empty() {
+            tracing::info!("the node has lost the addresses {lost:?}; resetting the connections that need them");
+            self.services.dataplane.abandon_addresses(lost.into());
+        }
+        let is_on_a_socket = |mark| self.services.dataplane.pause().dial_marks().any(|found| found == mark);
+        if let Some(left) = self.earlier_marks.as_mut().and_then(|marks| marks.prune(Instant::now(), is_on_a_socket)) {
+            self.services.set_earlier_dial_marks(left);
+        }
+        // The demo's traffic never leaves loopback, and the machine's rules are not its concern.
+        if self.is_ready
+            && self.settings.intercept != Intercept::LocalAddresses
+            && std::mem::take(&mut self.audit_is_due)
+        {
+            let rows = world.table.ports().map(|row| &**row);
+            self.auditor.audit(audit_subject::of(self.settings, &self.services, rows, |_| true));
+        }
         if self.admin.has_failures() {
             self.reconcile_admin(world);
         }
@@ -338,35 +445,4 @@ fn write_ready_file(settings: &Settings) {
     {
         tracing::warn!("cannot write --ready-file {}: {error}; readiness probes will fail", path.display());
     }
-}
-
-fn handover_failed(error: &crate::handover::Error) {
-    tracing::warn!("a new process did not take over, and we go on serving: {error}");
-    stats::node::handover("failed");
-}
-
-/// Greets those who call, apart from the main loop, so that one who says nothing holds up nobody.
-fn await_successors(settings: &Settings, state_dir: Option<&StateDir>) -> Receiver<Successor> {
-    let (sender, receiver) = mpsc::channel(1);
-    let listener =
-        state_dir.and_then(|dir| dir.listen_for_successors().inspect_err(|error| without_state(settings, error)).ok());
-    tokio::spawn(async move {
-        // The channel stays open, as its closing tells the main loop that this task has died.
-        let Some(listener) = listener else { return sender.closed().await };
-        let mut greetings = tokio::task::JoinSet::new();
-        loop {
-            tokio::select! {
-                () = sender.closed() => return,
-                call = listener.accept(), if greetings.len() < 4 => match call.and_then(|(s, _)| s.into_std()) {
-                    Ok(stream) => drop(greetings.spawn_blocking(|| Successor::greet(stream))),
-                    Err(_) => tokio::time::sleep(DRAIN_POLL).await,
-                },
-                Some(Ok(greeted)) = greetings.join_next() => match greeted {
-                    Ok(successor) => drop(sender.send(successor).await),
-                    Err(error) => handover_failed(&error),
-                },
-            }
-        }
-    });
-    receiver
 }

@@ -10,9 +10,9 @@ use socket2::Socket;
 
 use super::proxy_ports::ProxyPorts;
 use crate::dataplane::{self, Binding, Dataplane};
-use crate::intercept::{Batch, Capabilities, ProxyPort, Reach, Target};
+use crate::intercept::{Batch, Capabilities, ProxyPort, Reach, Target, Ways};
 use crate::model::{
-    Admission, Capture, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort,
+    Admission, Capture, Family, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort,
     TrafficPolicy, Way,
 };
 use crate::routing::{ListenerPlan, plan_bound, plan_redirected};
@@ -21,7 +21,7 @@ use crate::sys::ReservedPorts;
 
 pub struct Services {
     pub dataplane: Dataplane,
-    pub capabilities: Capabilities,
+    pub ways: Ways,
     pub proxy_ports: ProxyPorts,
     host: Arc<Host>,
     /// False until our first rules are in place. An earlier process's may lead flows to a port that it has left us.
@@ -34,8 +34,9 @@ pub struct Services {
     lingering: BTreeMap<ListenerId, u64>,
     /// Proxy ports that no rule guards yet, each with the batch that will.
     unguarded: HashMap<ProxyPort, u64>,
-    /// While that lasts those ports are shut, or anyone who can reach the node could use them.
-    rules_are_failing: bool,
+    /// The families whose rules can't be written. Their unguarded ports are shut, or anyone who can reach the node
+    /// could use them.
+    failing: BTreeSet<Family>,
     /// A worker may not have closed a socket yet whose address is wanted again.
     closing: bool,
     /// The reserved ports are read once in each update, and only if it needs a proxy port.
@@ -45,18 +46,12 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(
-        dataplane: Dataplane,
-        capabilities: Capabilities,
-        proxy_ports: ProxyPorts,
-        host: Arc<Host>,
-        keep_source: bool,
-    ) -> Self {
+    pub fn new(dataplane: Dataplane, ways: Ways, proxy_ports: ProxyPorts, host: Arc<Host>, keep_source: bool) -> Self {
         dataplane.set_host(host.clone());
-        stats::node::reset_no_local_endpoints(&capabilities.families);
+        stats::node::reset_no_local_endpoints(&ways.families());
         Self {
             dataplane,
-            capabilities,
+            ways,
             proxy_ports,
             batch: Batch { sequence: 1, host: Some(host.clone()), keep_source, ..Batch::default() },
             host,
@@ -66,7 +61,7 @@ impl Services {
             logged: HashMap::new(),
             lingering: BTreeMap::new(),
             unguarded: HashMap::new(),
-            rules_are_failing: false,
+            failing: BTreeSet::new(),
             closing: false,
             has_read_reserved_ports: false,
             health_ports: BTreeSet::new(),
@@ -74,11 +69,38 @@ impl Services {
     }
 
     pub fn plans(&self, row: &ServicePort) -> Vec<ListenerPlan> {
-        match self.capabilities.way {
-            _ if !self.capabilities.families.contains(&row.key.family) => Vec::new(),
-            Way::Direct => plan_bound(row, &self.host),
-            Way::Nftables | Way::Iptables => plan_redirected(row),
+        match self.ways.of(row.key.family).map(|capabilities| capabilities.way) {
+            None => Vec::new(),
+            Some(Way::Direct) => plan_bound(row, &self.host),
+            Some(Way::Nftables | Way::Iptables) => plan_redirected(row),
         }
+    }
+
+    pub fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    pub fn captures_of(&self, key: &PortKey) -> &[(Capture, Target)] {
+        self.captures.get(key).map_or(&[], |captures| captures)
+    }
+
+    pub fn has_ports_in(&self, family: Family) -> bool {
+        self.captures.keys().any(|key| key.family == family)
+    }
+
+    fn reach(&self, family: Family) -> Reach {
+        self.ways.of(family).map_or(Reach::None, |capabilities| capabilities.reach)
+    }
+
+    /// Gives every port the listeners that these ways need.
+    pub fn change_ways(&mut self, ways: Ways) {
+        self.ways = ways;
+        self.batch.follows_new_ways = true;
+        self.apply_all();
+    }
+
+    fn apply_all(&mut self) {
+        self.apply(&self.dataplane.rows().cloned().collect::<Vec<_>>(), &[]);
     }
 
     /// Takes on a predecessor's listeners without changing their state. Those not wanted are left in `sockets`.
@@ -213,7 +235,7 @@ impl Services {
     fn refuses_by_route(&self, plan: &ListenerPlan) -> bool {
         let is_foreign =
             matches!(plan.role, Role::Bound(address) if address.is_ipv4() && !self.host.owns(address.ip()));
-        is_foreign && self.capabilities.reach == Reach::Ports && plan.admission.gate == Gate::Refuse
+        is_foreign && self.reach(Family::V4) == Reach::Ports && plan.admission.gate == Gate::Refuse
     }
 
     /// Opens the listener if need be, sets its gate, and returns its port.
@@ -221,7 +243,7 @@ impl Services {
         let port = match (self.address_of(id), id.role) {
             (Some(address), _) => address.port(),
             (None, Role::Bound(address)) if !self.can_reach(plan, address) => {
-                return Err(match self.capabilities.reach {
+                return Err(match self.reach(id.port.family) {
                     Reach::None => {
                         "the node does not have the address, and we may not add routes; run with CAP_NET_ADMIN"
                     }
@@ -252,7 +274,7 @@ impl Services {
     /// `None` while the socket must stay as it is.
     fn admission(&self, id: &ListenerId, port: u16, plan: &ListenerPlan) -> Option<Admission> {
         let port = proxy_port(&id.port, port);
-        if self.rules_are_failing && self.unguarded.contains_key(&port) {
+        if self.failing.contains(&port.family) && self.unguarded.contains_key(&port) {
             return Some(shut(plan));
         }
         (self.open || !self.proxy_ports.is_earlier(&port)).then(|| plan.admission.clone())
@@ -260,7 +282,7 @@ impl Services {
 
     fn can_reach(&self, plan: &ListenerPlan, address: SocketAddr) -> bool {
         self.host.owns(address.ip())
-            || match self.capabilities.reach {
+            || match self.reach(Family::of(address.ip())) {
                 Reach::Ports => true,
                 Reach::WholeClusterIps => plan.captures.iter().all(|(kind, _)| *kind == FrontendKind::ClusterIp),
                 Reach::None => false,
@@ -294,7 +316,7 @@ impl Services {
         if take(&mut self.closing) {
             drop(self.dataplane.pause());
         }
-        let binding = Binding { protocol, address, transparent: self.capabilities.reach != Reach::None };
+        let binding = Binding { protocol, address, transparent: self.reach(id.port.family) != Reach::None };
         dataplane::bind(binding).map(|socket| (address.port(), socket)).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => format!(
                 "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one \
@@ -309,7 +331,7 @@ impl Services {
     /// A listener that is on a reserved port already stays there, as moving it would end its UDP flows.
     fn read_reserved_ports(&mut self) {
         self.has_read_reserved_ports = true;
-        if self.capabilities.way == Way::Direct {
+        if !self.ways.all().any(Capabilities::redirects) {
             return;
         }
         // Without the sysctl nothing is reserved; after a passing failure the last value holds.
@@ -326,17 +348,17 @@ impl Services {
 
     /// What this Service asks for that the way in use can't give.
     pub fn limitations(&self, row: &ServicePort) -> Vec<String> {
-        let Capabilities { way, families, keep_source, .. } = &self.capabilities;
         let family = row.key.family;
-        if !families.contains(&family) {
+        let Some(Capabilities { way, keep_source, .. }) = self.ways.of(family) else {
+            let way = self.ways.first().way;
             return vec![format!(
                 "its {family} addresses are not served: {way} does not work for {family} on this node"
             )];
-        }
+        };
         let is_local = row.policies.external == TrafficPolicy::Local
             && row.frontends.iter().any(|f| f.kind != FrontendKind::ClusterIp);
         let mut found = Vec::new();
-        if is_local && !keep_source.contains(&family) {
+        if is_local && !keep_source {
             found.push(format!(
                 "despite externalTrafficPolicy: Local, backends see the node's address: keeping the client's takes \
                  connection marks and policy routing, which {way} does not have here"
@@ -360,6 +382,10 @@ impl Services {
         self.apply(&rows, &[]);
     }
 
+    pub fn set_earlier_dial_marks(&mut self, marks: BTreeSet<u32>) {
+        self.batch.earlier_dial_marks = Some(marks);
+    }
+
     pub fn set_health_ports(&mut self, ports: BTreeSet<u16>) {
         if ports != self.health_ports {
             self.health_ports.clone_from(&ports);
@@ -372,21 +398,21 @@ impl Services {
         (!self.batch.is_empty()).then(|| replace(&mut self.batch, next))
     }
 
-    /// Every batch up to this one is in force.
-    pub fn applied(&mut self, sequence: u64) {
-        let done: Vec<_> =
-            self.lingering.iter().filter(|(_, since)| **since <= sequence).map(|(id, _)| id.clone()).collect();
-        done.iter().for_each(|id| self.close(id));
-        self.unguarded.retain(|_, batch| *batch > sequence);
+    /// Takes note that every batch up to this one is in force, except in the `failing` families, and sets the gates
+    /// that depend on it.
+    pub fn written(&mut self, sequence: u64, failing: BTreeSet<Family>) {
+        let is_in_force = |family: Family, batch: u64| batch <= sequence && !failing.contains(&family);
+        let done = self.lingering.iter().filter(|(id, since)| is_in_force(id.port.family, **since));
+        for id in done.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            self.close(&id);
+        }
+        self.unguarded.retain(|port, batch| !is_in_force(port.family, *batch));
         self.unguarded.shrink_to_fit();
-    }
-
-    /// Takes note of how an update of the rules has ended, and sets the gates that depend on it.
-    pub fn set_rules_failing(&mut self, failing: bool) {
         // Open even after a failure: an earlier process's rules may still lead here.
-        let (was_open, was_failing) = (replace(&mut self.open, true), replace(&mut self.rules_are_failing, failing));
-        if !was_open || was_failing != failing {
-            self.apply(&self.dataplane.rows().cloned().collect::<Vec<_>>(), &[]);
+        if !self.open || self.failing != failing {
+            self.open = true;
+            self.failing = failing;
+            self.apply_all();
         }
     }
 }

@@ -187,7 +187,7 @@ impl World {
         for (name, check) in &changes.health_checks {
             let mut health = self.admin.health();
             match check {
-                Some(check) => health.checks.insert(name.clone(), *check),
+                Some(check) => health.checks.insert(name.clone(), check.clone()),
                 None => health.checks.remove(name),
             };
         }

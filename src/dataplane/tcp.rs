@@ -9,6 +9,7 @@ mod relay;
 use std::collections::VecDeque;
 use std::io;
 use std::mem::take;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
@@ -127,6 +128,13 @@ impl Connections {
         if self.slab.is_empty() {
             self.slab.shrink_to_fit();
         }
+    }
+
+    pub fn reset_bound_to(&mut self, lost: &[IpAddr], context: &Context) {
+        self.slab.retain(|_, connection| {
+            let is_doomed = connection.depends_on(lost, &context.shared.terrain());
+            !(is_doomed && connection.end(Next::Reset, context))
+        });
     }
 
     pub fn reset_all(&mut self, context: &Context) {

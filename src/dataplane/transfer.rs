@@ -112,6 +112,17 @@ impl Paused {
         })
     }
 
+    /// The marks that the sockets to endpoints bear.
+    pub fn dial_marks(&self) -> impl Iterator<Item = u32> {
+        let connections = self.0.iter().flat_map(|(worker, _)| worker.connections.iter());
+        let dialled = connections.filter_map(|connection| match &connection.link {
+            Link::Up(upstream) => Some(&upstream.side.socket),
+            Link::Dialling(_) => None,
+        });
+        let flows = self.0.iter().flat_map(|(worker, _)| worker.flows.iter()).map(|flow| &flow.socket);
+        dialled.chain(flows).filter_map(|socket| socket.mark().ok())
+    }
+
     /// Whether any UDP client may still be waiting for an answer.
     pub fn awaits_udp_answers(&self) -> bool {
         let now = crate::sys::now_millis();

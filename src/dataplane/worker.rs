@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::mem::take;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -42,6 +42,8 @@ pub enum Command {
     /// The same, but its flows still pass on the answers that are under way.
     Retire(Arc<Listener>),
     Adopt(Arrival),
+    /// The node has lost these addresses.
+    Abandon(Arc<[IpAddr]>),
     /// Lend yourself out, and go on when you are given back.
     Pause(Sender<Box<Worker>>, Receiver<Box<Worker>>),
     Stop,
@@ -205,6 +207,10 @@ impl Worker {
                     self.flows.retire_listener(&listener, self.context.now);
                 }
                 Command::Adopt(arrival) => self.connections.start(arrival, &mut self.context),
+                Command::Abandon(lost) => {
+                    self.connections.reset_bound_to(&lost, &self.context);
+                    self.flows.close_bound_to(&lost, &mut self.context);
+                }
                 Command::Pause(..) | Command::Stop => return Some(command),
             }
         }

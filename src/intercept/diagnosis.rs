@@ -3,15 +3,18 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-pub use super::firewall::overruled;
-use super::firewall::{self, Obstacle};
-use super::leftovers::{self, KUBE_PROXY_TABLE, is_kube_proxys, stacks_with};
-pub use super::leftovers::{UNREAD_REMEDY, ipvs_warning};
+use super::choice::{self, families};
+use super::error::Error;
+use super::firewall::host_filter::{self, Place};
+pub use super::kube_proxy::ipvs_warning;
+use super::kube_proxy::{Detector, Evidence, Traces};
+use super::names::{CHAIN_PREFIX, TABLE};
 use super::policy_routing::Routing;
-use super::xtables::OUR_PREFIX;
-use super::{Capabilities, Error, nftables::TABLE, try_way};
-use crate::model::Way;
-use crate::sys::netlink::{Netlink, nftables, route};
+pub use super::stacks::UNREAD_REMEDY;
+use super::ways::{PassedOver, Ways};
+use super::{stacks, tables};
+use crate::model::{Family, Way};
+use crate::sys::netlink::{Netlink, route};
 
 /// Plugins that enforce NetworkPolicy, with how the names of their chains or tables begin, and their interfaces.
 const POLICY_PLUGINS: [(&str, &[&str], &[&str]); 8] = [
@@ -25,62 +28,79 @@ const POLICY_PLUGINS: [(&str, &[&str], &[&str]); 8] = [
     ("OVN-Kubernetes", &[], &["ovn-k8s-mp0"]),
 ];
 
-/// Best first.
-pub fn try_ways() -> Vec<(Way, Result<Capabilities, Error>)> {
-    Way::ALL.into_iter().map(|way| (way, try_way(way).map(|found| found.capabilities().clone()))).collect()
+/// What `auto` would choose, if anything, and then for each other way the families in which it works too.
+pub fn try_ways() -> Vec<Ways> {
+    let mut passed_over = Vec::new();
+    let mut working = Vec::new();
+    for family in families() {
+        let attempt = |way| match choice::probe_for_auto(way, family) {
+            Ok(interceptor) => Some(interceptor.capabilities().clone()),
+            Err(error) => {
+                passed_over.push(PassedOver { family, way, cause: error.to_string() });
+                None
+            }
+        };
+        working.push(Way::ALL.into_iter().filter_map(attempt).collect::<Vec<_>>());
+    }
+    let ranked = (0..Way::ALL.len()).map(|rank| working.iter().filter_map(|ways| ways.get(rank).cloned()).collect());
+    let ranked = ranked.take_while(|chosen: &Vec<_>| !chosen.is_empty());
+    ranked.map(|chosen| Ways { chosen, passed_over: std::mem::take(&mut passed_over) }).collect()
 }
 
-/// The host's input chains that don't let Services' traffic pass for certain, each with the command that would,
-/// and whether a proxy will try to open it.
-pub fn closed_chains(capabilities: &Capabilities) -> Vec<(String, String, bool)> {
-    let obstacles = firewall::obstacles(&capabilities.families).into_iter();
-    let closed = obstacles.filter(|obstacle| capabilities.marks_input || !obstacle.is_opened_by_port(capabilities));
-    let will_open = |obstacle: &Obstacle| capabilities.marks_input && !matches!(obstacle, Obstacle::Unread(_));
-    closed.map(|obstacle| (obstacle.name(), obstacle.remedy(capabilities), will_open(&obstacle))).collect()
+/// An input chain of the host that has no jump of ours.
+pub struct ClosedChain {
+    pub name: String,
+    /// The command that opens it by hand.
+    pub remedy: String,
+    /// A proxy would try to open it.
+    pub can_be_opened: bool,
+}
+
+pub fn closed_chains(ways: &Ways) -> Vec<ClosedChain> {
+    let mut closed = Vec::new();
+    for filter in host_filter::find(Netlink::netfilter().ok().as_mut()).unwrap_or_default() {
+        let redirects = ways.all().any(|way| way.redirects() && filter.serves(way.family));
+        if redirects || filter.serves(ways.first().family) {
+            closed.extend(filter.chains.iter().filter(|chain| !chain.has_jump).map(|chain| ClosedChain {
+                name: filter.name_of(chain),
+                remedy: filter.remedy(chain, redirects),
+                can_be_opened: redirects && !matches!(filter.place, Place::Unread(_)),
+            }));
+        }
+    }
+    closed
 }
 
 /// Who has rules on this node.
-#[derive(Default)]
 pub struct Neighbours {
     /// Where kube-proxy has some.
-    pub kube_proxy: BTreeSet<String>,
+    pub kube_proxy: Vec<String>,
     pub kube_splice: bool,
     pub policy_plugins: Vec<&'static str>,
     /// Why some rules could not be read.
-    pub unread: BTreeSet<String>,
+    pub unread: Vec<Error>,
 }
 
 pub fn neighbours() -> Neighbours {
-    let (mut found, mut names) = (Neighbours::default(), BTreeSet::new());
-    for chain in Netlink::netfilter().and_then(|mut netlink| nftables::chains(&mut netlink)).unwrap_or_default() {
-        if chain.table.name == KUBE_PROXY_TABLE {
-            found.kube_proxy.insert(format!("the table {} {KUBE_PROXY_TABLE}", chain.table.family_keyword()));
-        }
-        names.extend([chain.table.name, chain.name]);
-    }
-    // The kubelet and network plugins use the masquerade chains too.
-    let steers = |chain: &str| is_kube_proxys(chain) && !["KUBE-MARK-MASQ", "KUBE-POSTROUTING"].contains(&chain);
-    for tool in stacks_with(steers) {
-        match leftovers::read(tool) {
-            Ok(Some((tool, chains))) => {
-                if chains.iter().any(|((_, chain), rules)| steers(chain) && !rules.is_empty()) {
-                    found.kube_proxy.insert(tool.program());
-                }
-                names.extend(chains.into_keys().map(|(_, chain)| chain));
-            }
-            Ok(None) => {}
-            Err(error @ Error::Unread(_)) => drop(found.unread.insert(error.to_string())),
-            Err(error) => drop(found.unread.insert(format!("the rules of {} can't be read: {error}", tool.program()))),
-        }
-    }
-    found.kube_splice = names.iter().any(|name| name == TABLE || name.starts_with(OUR_PREFIX))
-        || Routing::read().is_ok_and(|ours| !ours.routes.is_empty());
+    let chains = tables::chains();
+    let mut names: BTreeSet<_> = stacks::chain_names(&chains).into_iter().map(|(_, name)| name).collect();
+    names.extend(chains.iter().flat_map(|chain| [chain.table.name.clone(), chain.name.clone()]));
+    let has_routes = |family| Routing::read(family).is_ok_and(|ours| !ours.routes.is_empty());
     let has_interface =
         |name: &&str| Netlink::route().is_ok_and(|mut netlink| route::interface_index(&mut netlink, name).is_some());
     let has_chain = |prefix: &&str| names.iter().any(|name| name.starts_with(prefix));
     let plugins = POLICY_PLUGINS.iter().filter(|(_, a, b)| a.iter().any(has_chain) || b.iter().any(has_interface));
-    found.policy_plugins = plugins.map(|(name, ..)| *name).collect();
-    found
+    Neighbours {
+        kube_proxy: Traces::find(&chains).places(),
+        kube_splice: names.contains(TABLE) || has_chain(&CHAIN_PREFIX) || Family::ALL.into_iter().any(has_routes),
+        policy_plugins: plugins.map(|(name, ..)| *name).collect(),
+        unread: stacks::unread_nat_tables(),
+    }
+}
+
+/// What shows that a kube-proxy runs, for a node without a proxy of ours.
+pub fn running_kube_proxy() -> Option<Evidence> {
+    Detector::new(None, None).look(None)
 }
 
 /// The entries in use and the most there can be, if conntrack is loaded.

@@ -7,14 +7,17 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::policy_routing::{FIRST_PRIORITY, FIRST_TABLE, Routing, takes_route, takes_rule};
-use super::{Capabilities, Delta, Error, Interceptor, Reach, Wanted};
+use super::error::Error;
+use super::interceptor::{Condition, Interceptor};
+use super::policy_routing::{DIRECT_PRIORITY, FIRST_TABLE, Routing, takes_route, takes_rule};
+use super::wanted::{Delta, Wanted};
+use super::ways::{Capabilities, Reach};
 use crate::model::{Capture, Family, Protocol, Way};
 use crate::sys;
 use crate::sys::netlink::route::{Action, LOCAL_TABLE, RouteKey, RouteKind, Rule};
 
-const BY_PORT: u32 = FIRST_PRIORITY + 3;
-const FRAGMENTS: u32 = FIRST_PRIORITY + 4;
+const BY_PORT: u32 = DIRECT_PRIORITY;
+const FRAGMENTS: u32 = DIRECT_PRIORITY + 1;
 const FRAGMENT_TABLE: u32 = FIRST_TABLE + 2;
 
 pub struct Direct {
@@ -24,34 +27,29 @@ pub struct Direct {
 }
 
 impl Direct {
-    pub fn probe(families: &[Family]) -> Self {
-        let family = families.first().copied().unwrap_or(Family::V4);
+    /// It fails only for an IPv6 that a sysctl has turned off.
+    pub fn probe(family: Family) -> Result<Self, Error> {
         let is_transparent = sys::socket(family, Protocol::Tcp).is_ok_and(|s| sys::set_transparent(&s, family).is_ok());
-        if is_transparent && takes_rule(family, Some(1)) {
-            let families = families
-                .iter()
-                .copied()
-                .filter(|other| *other == family || (takes_rule(*other, Some(1)) && takes_route(*other)));
-            Self::new(families.collect(), Reach::Ports, "routing rules by port")
-        } else if takes_route(family) {
-            Self::new(
-                families.iter().copied().filter(|family| takes_route(*family)).collect(),
-                Reach::WholeClusterIps,
-                "local routes",
-            )
+        let has_routes = takes_route(family);
+        if family == Family::V6 && !has_routes && takes_route(Family::V4) {
+            Err(Error::NoRouting)
+        } else if is_transparent && takes_rule(family, Some(1)) {
+            Ok(Self::new(family, Reach::Ports, "routing rules by port"))
+        } else if has_routes {
+            Ok(Self::new(family, Reach::WholeClusterIps, "local routes"))
         } else {
-            Self::new(families.to_vec(), Reach::None, "only the node's own addresses, as routes can't be added")
+            Ok(Self::new(family, Reach::None, "only the node's own addresses, as routes can't be added"))
         }
     }
 
-    pub fn local_only() -> Self {
-        Self::new(Family::ALL.into(), Reach::None, "only the node's own addresses")
+    pub fn local_only(family: Family) -> Self {
+        Self::new(family, Reach::None, "only the node's own addresses")
     }
 
-    fn new(families: Vec<Family>, reach: Reach, detail: &str) -> Self {
+    fn new(family: Family, reach: Reach, detail: &str) -> Self {
         let (way, detail) = (Way::Direct, detail.into());
         let capabilities =
-            Capabilities { way, detail, families, reach, bypass: vec![], keep_source: vec![], marks_input: false };
+            Capabilities { family, way, detail, reach, bypass: false, keep_source: false, flavour: None };
         Self { capabilities, is_holding: false }
     }
 }
@@ -60,13 +58,13 @@ fn table_of(protocol: Protocol, port: u16) -> u32 {
     FIRST_TABLE | u32::from(protocol.number()) << 16 | u32::from(port)
 }
 
-fn routing(reach: Reach, wanted: &Wanted) -> Routing {
+fn routing(family: Family, reach: Reach, wanted: &Wanted) -> Routing {
     let mut routing = Routing::default();
-    let local = Family::ALL.map(|family| RouteKind::Local { source: wanted.host.anchor(family) });
-    for (capture, target) in wanted.captures.iter().filter(|(capture, _)| !wanted.host.owns(capture.address.ip())) {
-        let (family, protocol, port) = (capture.family(), capture.protocol, capture.address.port());
+    let local = RouteKind::Local { source: wanted.host.anchor(family) };
+    let captures = wanted.captures.iter().filter(|(capture, _)| capture.family() == family);
+    for (capture, target) in captures.filter(|(capture, _)| !wanted.host.owns(capture.address.ip())) {
+        let (protocol, port) = (capture.protocol, capture.address.port());
         let key = |table| RouteKey { table, to: capture.address.ip().into() };
-        let local = local[family as usize];
         if reach == Reach::WholeClusterIps && target.is_cluster_ip {
             routing.routes.insert(key(LOCAL_TABLE), local);
         }
@@ -121,6 +119,17 @@ fn hold(
     any
 }
 
+/// The frontends that have a route to which a rule leads.
+pub fn captures_in(found: &Routing) -> BTreeMap<Capture, u16> {
+    let actions: BTreeSet<_> = found.rules.iter().map(|rule| rule.action).collect();
+    let reached = found.routes.keys().filter(|key| actions.contains(&Action::Lookup(key.table)));
+    let captures = reached.filter_map(|RouteKey { table, to }| {
+        let (protocol, port) = (Protocol::from_number((table >> 16) as u8)?, *table as u16);
+        Some((Capture { protocol, address: SocketAddr::new(to.addr(), port), outside: false }, port))
+    });
+    captures.collect()
+}
+
 /// All its state is routing, which the engine keeps for every way.
 impl Interceptor for Direct {
     fn capabilities(&self) -> &Capabilities {
@@ -128,7 +137,7 @@ impl Interceptor for Direct {
     }
 
     fn routing(&mut self, wanted: &Wanted, present: &Routing) -> Routing {
-        let mut routing = routing(self.capabilities.reach, wanted);
+        let mut routing = routing(self.capabilities.family, self.capabilities.reach, wanted);
         self.is_holding = hold(&mut routing, present, wanted, sys::tcp_table::busy_addresses);
         routing
     }
@@ -138,29 +147,19 @@ impl Interceptor for Direct {
     }
 
     fn read_back(&mut self) -> BTreeMap<Capture, u16> {
-        let found = Routing::read().unwrap_or_default();
-        let captures = found.routes.keys().filter_map(|RouteKey { table, to }| {
-            let (protocol, port) = (Protocol::from_number((table >> 16) as u8)?, *table as u16);
-            let is_reached = found
-                .rules
-                .iter()
-                .any(|rule| rule.family == Family::of(to.addr()) && rule.action == Action::Lookup(*table));
-            is_reached
-                .then_some((Capture { protocol, address: SocketAddr::new(to.addr(), port), outside: false }, port))
-        });
-        captures.collect()
+        captures_in(&Routing::read(self.capabilities.family).unwrap_or_default())
     }
 
     fn install(&mut self, _: &Wanted) -> Result<(), Error> {
         Ok(())
     }
 
-    fn update(&mut self, _: &Wanted, _: &Delta) -> Result<(), Error> {
-        Ok(())
+    fn update(&mut self, _: &Wanted, _: &Delta) -> Result<u32, Error> {
+        Ok(0)
     }
 
-    fn is_intact(&mut self, _: &Wanted, _: bool) -> bool {
-        true
+    fn check(&mut self, _: &Wanted) -> Condition {
+        Condition::Intact
     }
 }
 
@@ -170,7 +169,7 @@ mod tests {
 
     #[test]
     fn a_route_outlives_its_service_only_for_open_connections() {
-        let (present, mut next) = (routing(Reach::Ports, &Wanted::example()), Routing::default());
+        let (present, mut next) = (routing(Family::V4, Reach::Ports, &Wanted::example()), Routing::default());
         assert!(!hold(&mut next, &present, &Wanted::default(), BTreeSet::new));
         assert!(hold(&mut next, &present, &Wanted::default(), || ["10.96.0.10:80".parse().unwrap()].into()));
         let kept: Vec<_> = next.routes.keys().map(|key| (key.table, key.to.to_string())).collect();
@@ -182,7 +181,9 @@ mod tests {
         let mut wanted = Wanted::example();
         wanted.captures.retain(|capture, _| !capture.outside && !capture.is_node_port());
         let text = |reach| {
-            let Routing { routes, rules } = routing(reach, &wanted);
+            let [Routing { mut routes, mut rules }, ipv6] = Family::ALL.map(|family| routing(family, reach, &wanted));
+            routes.extend(ipv6.routes);
+            rules.extend(ipv6.rules);
             let routes = routes.iter().map(|(key, kind)| format!("table {:#x} {} {kind:?}\n", key.table, key.to));
             format!("# {reach:?}\n{}", routes.chain(rules.iter().map(|rule| format!("{rule:?}\n"))).collect::<String>())
         };

@@ -1,309 +1,361 @@
-//! The thread that writes the rules, notices when they are gone, and puts them back.
+//! Keeps the kernel in line with the wanted rules: writes them, notices when they are gone, and puts them back.
+
+mod report;
+mod stack;
+mod sweeper;
+pub mod thread;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+pub use report::Report;
+use stack::{Stack, State};
+use sweeper::Sweeper;
+
+use super::choice::{self, Choice};
+use super::error::Error;
+use super::fingerprint::Fingerprint;
 use super::firewall::Firewall;
-use super::policy_routing::{Keeper, Routing};
-use super::stale_flows::{self, Debts};
-use super::xtables::Outline;
-use super::{Batch, Capabilities, Delta, Error, Interceptor, ProxyPort, Wanted, keep_source, leftovers};
-use crate::model::{Capture, Family, Host, Protocol, Way};
+use super::interceptor::Condition;
+use super::kube_proxy::{self, Detector, Presence, Traces};
+use super::policy_routing::Routing;
+use super::ruleset::{Ruleset, Scope};
+use super::wanted::{Batch, Delta, ProxyPort, Wanted};
+use super::ways::{Capabilities, PassedOver, Reach, Ways};
+use super::{host_ports, keep_source, leftovers, mesh};
+use crate::config::{Intercept, Settings};
+use crate::model::{Capture, Family, Marks, Way};
 use crate::stats;
 use crate::sys::netlink::{Netlink, nftables};
 
-/// How often the kernel is asked whether anything has changed, and a failed update is tried again.
-const TICK: Duration = Duration::from_millis(500);
-/// How often to look again at entries that pin a port and can't be deleted.
-const PINNED_SWEEP: Duration = Duration::from_secs(30);
-
-#[derive(Debug)]
-pub enum Report {
-    /// Every batch up to this one is in force.
-    Applied(u64),
-    Failed(String),
-    /// Comes once: the first rules are in force, and those of other proxies are gone.
-    TookOver,
-    /// No conntrack entry leads to a port that was given up by this batch, other than to these.
-    Swept(u64, BTreeSet<ProxyPort>),
-}
-
-enum Command {
-    Apply(Batch),
-    ReadBack(Box<dyn FnOnce(BTreeMap<Capture, u16>) + Send>),
-}
-
-/// Changes whenever someone changes netfilter rules, and costs a few system calls to take.
-#[derive(Default, PartialEq)]
-struct Fingerprint {
-    generation: Option<u32>,
-    legacy: Vec<Outline>,
-}
-
-impl Fingerprint {
-    fn take(netlink: &mut Option<Netlink>) -> Self {
-        let generation = netlink.as_mut().and_then(|netlink| nftables::generation(netlink).ok());
-        Self { generation, legacy: Family::ALL.into_iter().flat_map(Outline::all).collect() }
-    }
-}
+/// How often the `direct` way looks whether a connection still needs a route. That reads every socket of the node.
+const HELD_ROUTES_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Engine {
-    interceptor: Box<dyn Interceptor>,
-    /// The better ways, and why they did not work.
-    pub passed_over: Vec<(Way, String)>,
-    /// False for the demo, which must leave the machine alone.
-    touches_kernel: bool,
+    intercept: Intercept,
+    ways: Ways,
+    stacks: Vec<Stack>,
     wanted: Wanted,
+    /// That of the last batch, or 0 before the first.
     sequence: u64,
-    routing: Keeper,
-    firewall: Firewall,
-    netlink: Option<Netlink>,
-    /// As of the last time that the rules were known to be right.
-    fingerprint: Fingerprint,
-    /// Whether the kernel is known to hold what was last written.
-    in_step: bool,
+    /// The ways have changed, and the captures are still those of the old ones.
+    awaits_new_captures: bool,
+    has_predecessor: bool,
     has_taken_over: bool,
-    last_error: Option<String>,
-    debts: Debts,
-    sweep_at: Option<Instant>,
-    no_sweep_before: Instant,
+    firewall: Firewall,
+    kube_proxy: kube_proxy::Watch,
+    sweeper: Sweeper,
+    /// Open for good: closing such a socket waits for the kernel to finish with every deleted rule.
+    netfilter: Option<Netlink>,
+    /// As of the last look at the node. `None` makes the next tick look again.
+    fingerprint: Option<Fingerprint>,
+    held_routes_checked: Instant,
 }
 
 impl Engine {
-    pub(super) fn new(interceptor: Box<dyn Interceptor>, touches_kernel: bool) -> Self {
-        Self {
-            interceptor,
-            passed_over: Vec::new(),
-            touches_kernel,
-            wanted: Wanted::default(),
-            sequence: 0,
-            routing: Keeper::default(),
-            firewall: Firewall::default(),
-            // Open for good: closing such a socket waits for the kernel to finish with every deleted rule.
-            netlink: touches_kernel.then(|| Netlink::netfilter().ok()).flatten(),
-            fingerprint: Fingerprint::default(),
-            in_step: false,
-            has_taken_over: false,
-            last_error: None,
-            debts: Debts::default(),
-            sweep_at: None,
-            no_sweep_before: Instant::now(),
+    /// Tries the ways with real rules, and leaves none of them behind.
+    pub fn choose(settings: &Settings) -> Result<Self, Error> {
+        let Choice { interceptors, passed_over } = Choice::make(settings.intercept)?;
+        let ways = Ways { chosen: interceptors.iter().map(|one| one.capabilities().clone()).collect(), passed_over };
+        let touches_kernel = settings.intercept != Intercept::LocalAddresses;
+        if touches_kernel {
+            choice::announce(&ways);
         }
+        Ok(Self {
+            intercept: settings.intercept,
+            ways,
+            stacks: interceptors.into_iter().map(Stack::new).collect(),
+            wanted: Wanted { marks: settings.marks, ..Wanted::default() },
+            sequence: 0,
+            awaits_new_captures: false,
+            has_predecessor: false,
+            has_taken_over: false,
+            firewall: Firewall::default(),
+            kube_proxy: kube_proxy::Watch::new(Detector::new(settings.healthz_address, settings.metrics_address)),
+            sweeper: Sweeper::new(),
+            netfilter: if touches_kernel { Netlink::netfilter().ok() } else { None },
+            fingerprint: None,
+            held_routes_checked: Instant::now(),
+        })
     }
 
-    pub fn capabilities(&self) -> &Capabilities {
-        self.interceptor.capabilities()
+    pub fn ways(&self) -> &Ways {
+        &self.ways
     }
 
-    fn redirects(&self) -> bool {
-        self.capabilities().way != Way::Direct
+    /// False for the demo, which must leave the machine alone.
+    fn touches_kernel(&self) -> bool {
+        self.intercept != Intercept::LocalAddresses
     }
 
     /// Reads what an earlier process has left, and returns its captures with their proxy ports.
     pub fn inherit(&mut self) -> BTreeMap<Capture, u16> {
-        if !self.redirects() {
-            return BTreeMap::new();
+        let mut captures = BTreeMap::new();
+        for stack in self.stacks.iter_mut().filter(|stack| stack.interceptor.capabilities().redirects()) {
+            captures.append(&mut stack.interceptor.read_back());
+            // Connections that we are handed may depend on these.
+            self.wanted.keep_source |= Routing::read(stack.family()).is_ok_and(|found| keep_source::is_in(&found));
         }
-        let captures = self.interceptor.read_back();
-        self.debts.retired_ports.extend(captures.iter().map(|(capture, port)| ProxyPort::of(capture, *port)));
-        // Connections that we are handed may depend on these.
-        self.wanted.keep_source =
-            Routing::read().is_ok_and(|found| found.routes.keys().any(|key| key.table == keep_source::TABLE));
+        self.sweeper.retire(captures.iter().map(|(capture, port)| ProxyPort::of(capture, *port)));
         captures
     }
 
-    /// `sync_period` is how often the rules are read back even if nothing seems to have changed.
-    pub fn start(mut self, sync_period: Duration, report: impl Fn(Report) + Send + 'static) -> io::Result<Running> {
-        let (commands, inbox) = mpsc::channel();
-        let passed_over = self.passed_over.clone();
-        let thread = std::thread::Builder::new().name("rules".into()).spawn(move || {
-            self.run(&inbox, sync_period, &report);
-            self
-        })?;
-        Ok(Running { passed_over, commands, thread })
+    /// Whether dials must be marked from the first on. Later changes come as [`Report::Mesh`].
+    pub fn finds_mesh(&mut self) -> bool {
+        self.touches_kernel() && self.look_for_meshes().is_ok() && !self.wanted.meshes.is_empty()
     }
 
-    fn run(&mut self, inbox: &Receiver<Command>, sync_period: Duration, report: &dyn Fn(Report)) {
-        let (mut next_tick, mut last_full_check) = (Instant::now() + TICK, Instant::now());
-        loop {
-            let due = self.sweep_at.filter(|_| self.in_step).map_or(next_tick, |sweep| sweep.min(next_tick));
-            let first = match inbox.recv_timeout(due.saturating_duration_since(Instant::now())) {
-                Err(RecvTimeoutError::Disconnected) => return,
-                received => received.ok(),
-            };
-            let (mut delta, before, host) = (Delta::default(), self.sequence, self.wanted.host.clone());
-            let mut readers = Vec::new();
-            for command in first.into_iter().chain(inbox.try_iter()) {
-                match command {
-                    Command::Apply(batch) => {
-                        self.sequence = batch.sequence;
-                        self.wanted.apply(batch, &mut delta);
-                    }
-                    Command::ReadBack(answer) => readers.push(answer),
-                }
+    /// Takes note that a running proxy has handed over. `socket_marks` finds the marks of the sockets that it gave us.
+    /// Returns the marks other than our own that the rules will honour, until a batch says otherwise.
+    pub fn succeeds(&mut self, socket_marks: impl FnOnce() -> BTreeSet<u32>) -> BTreeSet<u32> {
+        if self.wanted.keep_source {
+            let mut marks = socket_marks();
+            // Until ours are written, its rules put its mark on the conntrack entries of our dials too.
+            let routings = self.stacks.iter().filter_map(|stack| Routing::read(stack.family()).ok());
+            marks.extend(routings.filter_map(|routing| keep_source::marks_in(&routing)).map(Marks::dial));
+            self.wanted.earlier_dial_marks = &marks - &[0, self.wanted.marks.dial()].into();
+        }
+        self.has_predecessor = true;
+        self.kube_proxy.follows_predecessor();
+        self.wanted.earlier_dial_marks.clone()
+    }
+
+    /// Changes the rules, for a proxy that stops with no successor, so that any kube-proxy can take its place.
+    pub fn stand_down(mut self) {
+        if !self.touches_kernel() {
+            return;
+        }
+        self.wanted.has_stopped = true;
+        self.wanted.rank = Presence::Absent.rank();
+        for stack in &mut self.stacks {
+            if stack.state == State::InStep && stack.interceptor.capabilities().redirects() {
+                stack.write(&self.wanted, &Delta::default());
             }
-            if self.sequence != before {
-                self.note_debts(&delta, &host);
-                if self.last_error.is_none() {
-                    self.write(&delta, report);
-                }
-            }
-            readers.into_iter().for_each(|answer| answer(self.interceptor.in_force(&self.wanted)));
-            if Instant::now() >= next_tick {
-                let thorough = last_full_check.elapsed() >= sync_period;
-                if thorough {
-                    last_full_check = Instant::now();
-                }
-                let started = Instant::now();
-                self.check(thorough, report);
-                // However large the rules and however busy their other writers, checking takes a tenth of a core.
-                next_tick = Instant::now() + (started.elapsed() * 10).clamp(TICK, 4 * TICK);
-            }
-            if self.in_step && self.sweep_at.is_some_and(|due| Instant::now() >= due) {
-                self.sweep(report);
-            }
+        }
+        if self.ways.all().any(|way| way.way == Way::Direct && way.reach != Reach::None) {
+            tracing::info!("the routes of the direct way stay; if kube-proxy is to serve, run `kube-splice --cleanup`");
         }
     }
 
-    fn note_debts(&mut self, delta: &Delta, old_host: &Host) {
-        let (wanted, host) = (&self.wanted, &self.wanted.host);
-        let moved = delta.captures.iter().filter(|(c, old)| c.protocol == Protocol::Udp && wanted.port_of(c) != **old);
-        let retired = delta.proxy_ports.keys().filter(|port| !wanted.proxy_ports.contains_key(port));
-        let lost_address = old_host.addresses.iter().any(|old| old.routable && !host.owns(old.ip));
-        let owes = moved.clone().next().is_some()
-            || retired.clone().next().is_some()
-            || lost_address
-            || old_host.node_port_nets != host.node_port_nets;
-        if self.has_taken_over && self.redirects() && owes {
-            self.debts.captures.extend(moved.map(|(capture, _)| (capture.protocol, capture.address)));
-            self.debts.retired_ports.extend(retired);
-            self.sweep_at = Some(self.no_sweep_before);
-        }
+    fn captures_in_force(&mut self) -> BTreeMap<Capture, u16> {
+        self.stacks.iter_mut().flat_map(|stack| stack.interceptor.in_force(&self.wanted)).collect()
     }
 
-    fn write(&mut self, delta: &Delta, report: &dyn Fn(Report)) {
-        let afresh = !self.in_step;
-        let result = if !self.touches_kernel {
-            Ok(())
-        } else if afresh {
-            self.install()
+    fn apply(&mut self, batches: Vec<Batch>, report: &dyn Fn(Report)) {
+        let is_first = self.sequence == 0;
+        let old_host = self.wanted.host.clone();
+        let mut delta = Delta::default();
+        for batch in batches {
+            self.sequence = batch.sequence;
+            self.awaits_new_captures &= !batch.follows_new_ways;
+            self.wanted.apply(batch, &mut delta);
+        }
+        if !self.touches_kernel() {
+            report(Report::Written(self.sequence, BTreeMap::new()));
+            if is_first {
+                report(Report::TookOver);
+            }
+            return;
+        }
+        if is_first {
+            self.look_around(true, report);
         } else {
-            self.update(delta).or_else(|_| self.install())
-        };
-        self.in_step = result.is_ok();
-        if let Err(error) = result.map_err(|error| error.to_string()) {
-            stats::node::rules_failed();
-            if self.last_error.as_ref() != Some(&error) {
-                tracing::error!("cannot update the rules, so changes of Services' addresses wait: {error}; retrying");
+            self.sweeper.note(&self.wanted, &self.ways, &delta, &old_host);
+        }
+        self.write(&delta, |state| !matches!(state, State::Failing(_)), report);
+    }
+
+    fn repair(&mut self, report: &dyn Fn(Report)) {
+        self.write(&Delta::default(), |_| true, report);
+    }
+
+    /// Writes the families whose state `is_due` picks. The firewall opens first, so that no new client meets it shut.
+    fn write(&mut self, delta: &Delta, is_due: fn(&State) -> bool, report: &dyn Fn(Report)) {
+        if self.awaits_new_captures {
+            return;
+        }
+        let mut transactions = Some(self.firewall.update(&self.wanted, &self.ways, self.netfilter.as_mut()));
+        for stack in self.stacks.iter_mut().filter(|stack| is_due(&stack.state)) {
+            let made = stack.write(&self.wanted, delta);
+            if made.is_none() && stack.state == State::InStep {
+                // Flows that began while the rules were away were not translated.
+                self.sweeper.schedule();
             }
-            self.last_error = Some(error.clone());
-            return report(Report::Failed(error));
+            transactions = transactions.zip(made).map(|(earlier, made)| earlier + made);
         }
-        if self.last_error.take().is_some() {
-            tracing::info!("the rules are up to date again");
+        match (&mut self.fingerprint, transactions) {
+            (Some(fingerprint), Some(count)) => fingerprint.expect(count),
+            // The same damage again would otherwise look like no change.
+            _ => self.fingerprint = None,
         }
-        if !self.has_taken_over && self.touches_kernel {
+        if self.go_on_to_next_ways(report) {
+            return;
+        }
+        let serves = self.serves();
+        if serves && !self.has_taken_over {
             // First of all, so that no old flow finds a listener open that it should not reach.
             self.sweep(report);
         }
-        report(Report::Applied(self.sequence));
-        if !std::mem::replace(&mut self.has_taken_over, true) {
-            if self.touches_kernel {
-                leftovers::take_over(self.interceptor.capabilities());
-                self.sweep_at = Some(self.no_sweep_before);
+        report(Report::Written(self.sequence, self.failures()));
+        if serves {
+            self.take_over(report);
+        }
+    }
+
+    fn failures(&self) -> BTreeMap<Family, String> {
+        let cause = |stack: &Stack| match &stack.state {
+            State::Failing(cause) => Some((stack.family(), cause.clone())),
+            State::Unknown | State::InStep => None,
+        };
+        self.stacks.iter().filter_map(cause).collect()
+    }
+
+    /// Whether the rules are as far in force as they will get: all of them, or those of a family that has Services.
+    fn serves(&self) -> bool {
+        let is_in_step = |stack: &Stack| stack.state == State::InStep;
+        let has_services = |stack: &Stack| is_in_step(stack) && self.wanted.has_captures(stack.family());
+        !self.stacks.iter().any(Stack::is_on_trial)
+            && (self.stacks.iter().all(is_in_step) || self.stacks.iter().any(has_services))
+    }
+
+    /// Under `auto`, replaces each way whose first install has failed for good. Returns whether there was one.
+    fn go_on_to_next_ways(&mut self, report: &dyn Fn(Report)) -> bool {
+        for (stack, chosen) in self.stacks.iter_mut().zip(&mut self.ways.chosen) {
+            let Some(cause) = stack.failed_trial().filter(|_| self.intercept == Intercept::Auto) else { continue };
+            let mut later: Vec<_> = Way::ALL.into_iter().skip_while(|way| *way != chosen.way).skip(1).collect();
+            // The connections that we were handed need NAT, and the predecessor's rules still serve them.
+            later.retain(|way| *way != Way::Direct || !self.has_predecessor);
+            let mut passed_over = vec![PassedOver { family: chosen.family, way: chosen.way, cause: cause.into() }];
+            if let Some(next) = choice::best_of(&later, chosen.family, &mut passed_over) {
+                *chosen = next.capabilities().clone();
+                *stack = Stack::new(next);
+                self.ways.passed_over.append(&mut passed_over);
+                self.awaits_new_captures = true;
             }
+        }
+        if self.awaits_new_captures {
+            choice::announce(&self.ways);
+            report(Report::NewWays(self.ways.clone()));
+            self.look_around(true, report);
+        }
+        self.awaits_new_captures
+    }
+
+    /// Removes the rules of those who served before us. Without the right to add a route, we serve too little for that.
+    fn take_over(&mut self, report: &dyn Fn(Report)) {
+        let replaces_others = self.ways.first().reach != Reach::None;
+        let is_complete = self.failures().keys().all(|family| !self.wanted.has_captures(*family));
+        if replaces_others && is_complete && self.kube_proxy.remove_stale_rules() {
+            report(Report::KubeProxy(self.kube_proxy.presence()));
+            self.wanted.rank = self.kube_proxy.presence().rank();
+            for stack in self.stacks.iter_mut().filter(|stack| stack.state == State::InStep) {
+                stack.write(&self.wanted, &Delta::default());
+            }
+            self.sweeper.schedule();
+        }
+        if !std::mem::replace(&mut self.has_taken_over, true) {
+            if replaces_others {
+                leftovers::remove_other_ways(&self.ways);
+            }
+            if let Some(warning) = kube_proxy::ipvs_warning() {
+                tracing::warn!("{warning}");
+            }
+            self.sweeper.schedule();
             report(Report::TookOver);
         }
     }
 
-    fn route(&mut self, afresh: bool) -> Result<(), Error> {
-        self.routing.set(|present| self.interceptor.routing(&self.wanted, present), afresh)
-    }
-
-    fn install(&mut self) -> Result<(), Error> {
-        let routed = self.route(true);
-        self.interceptor.install(&self.wanted).and(routed)?;
-        self.firewall.open(self.interceptor.capabilities());
-        // The same damage again would otherwise look like no change.
-        self.fingerprint = Fingerprint::default();
-        // Flows that began while the rules were away were not translated.
-        self.sweep_at = Some(self.no_sweep_before);
-        Ok(())
-    }
-
-    fn update(&mut self, delta: &Delta) -> Result<(), Error> {
-        self.route(false)?;
-        let generation = |netlink: &mut Option<Netlink>| nftables::generation(netlink.as_mut()?).ok();
-        let before = generation(&mut self.netlink);
-        self.interceptor.update(&self.wanted, delta)?;
-        // If the one transaction since the last check is our own, there is nothing to read back.
-        let after = generation(&mut self.netlink);
-        if before == self.fingerprint.generation
-            && after == before.map(|before| before.wrapping_add(1))
-            && !delta.captures.is_empty()
-            && self.redirects()
-        {
-            self.fingerprint.generation = after;
+    /// Returns whether anything has to be written.
+    fn check(&mut self, thorough: bool, report: &dyn Fn(Report)) -> bool {
+        if self.sequence == 0 || !self.touches_kernel() {
+            return false;
         }
-        Ok(())
-    }
+        let fingerprint = Some(Fingerprint::take(self.netfilter.as_mut()));
+        let suspect = thorough || fingerprint != self.fingerprint;
+        self.fingerprint = fingerprint;
+        let has_news = self.look_around(suspect, report);
 
-    fn check(&mut self, thorough: bool, report: &dyn Fn(Report)) {
-        if self.sequence == 0 || !self.touches_kernel {
-            return;
-        }
-        if self.in_step {
-            let fingerprint = Fingerprint::take(&mut self.netlink);
-            let suspect = thorough || fingerprint != self.fingerprint;
-            self.fingerprint = fingerprint;
-            if self.interceptor.is_intact(&self.wanted, suspect) && self.routing.is_intact(thorough) {
-                if suspect {
-                    self.firewall.open(self.interceptor.capabilities());
-                }
-                self.in_step = !self.interceptor.routing_is_provisional() || self.route(false).is_ok();
-                return;
+        let mut is_damaged = false;
+        for stack in self.stacks.iter_mut().filter(|stack| stack.state == State::InStep) {
+            match stack.check(&self.wanted, suspect, thorough) {
+                Condition::Intact => {}
+                Condition::Damaged => is_damaged = true,
+                Condition::Displaced(chain) => report(Report::Displaced(chain)),
+                Condition::Unknown => self.fingerprint = None,
             }
+        }
+        if is_damaged {
             tracing::warn!("something has changed or flushed our rules; putting them back");
             stats::node::rules_repaired();
-            self.in_step = false;
         }
-        self.write(&Delta::default(), report);
+        if self.held_routes_checked.elapsed() >= HELD_ROUTES_PERIOD {
+            self.held_routes_checked = Instant::now();
+            for stack in &mut self.stacks {
+                stack.release_held_routes(&self.wanted);
+            }
+        }
+        if suspect {
+            self.firewall.update(&self.wanted, &self.ways, self.netfilter.as_mut());
+        }
+        has_news || self.stacks.iter().any(|stack| stack.state != State::InStep)
+    }
+
+    /// Looks at what other programs have on the node. Returns whether that calls for other rules of ours.
+    fn look_around(&mut self, rules_have_changed: bool, report: &dyn Fn(Report)) -> bool {
+        let (meshes, presence) = (self.wanted.meshes.clone(), self.kube_proxy.presence());
+        let had_host_ports = self.wanted.has_host_ports;
+        let mut traces = None;
+        if rules_have_changed {
+            match self.read_neighbours() {
+                Ok(found) => traces = Some(found),
+                Err(_) => self.fingerprint = None,
+            }
+        }
+        self.kube_proxy.look(traces);
+        self.wanted.rank = self.kube_proxy.presence().rank();
+        if self.wanted.meshes != meshes {
+            report(Report::Mesh(!self.wanted.meshes.is_empty()));
+        }
+        if self.kube_proxy.presence() != presence {
+            report(Report::KubeProxy(self.kube_proxy.presence()));
+        }
+        self.wanted.meshes != meshes
+            || self.kube_proxy.presence() != presence
+            || self.wanted.has_host_ports != had_host_ports
+    }
+
+    /// It fails if others change their rules too fast for them to be read.
+    fn read_neighbours(&mut self) -> io::Result<Traces> {
+        self.firewall.look_again(self.netfilter.as_mut())?;
+        self.look_for_meshes()?;
+        let chains = match self.netfilter.as_mut().map(nftables::chains) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::Interrupted => return Err(error),
+            Some(Ok(chains)) => chains,
+            Some(Err(_)) | None => Vec::new(),
+        };
+        self.wanted.has_host_ports = host_ports::are_in_use(&chains);
+        Ok(Traces::find(&chains))
+    }
+
+    fn look_for_meshes(&mut self) -> io::Result<()> {
+        let ruleset = Ruleset::read(self.netfilter.as_mut(), Scope::SourceNat)?;
+        let can_precede_one = |way: &Capabilities| {
+            mesh::find(&ruleset, way.family).iter().any(|exemption| way.can_precede(exemption.writer))
+        };
+        self.wanted.meshes = self.ways.families_with(can_precede_one).into_iter().collect();
+        Ok(())
+    }
+
+    fn next_sweep(&self) -> Option<Instant> {
+        self.sweeper
+            .due()
+            .filter(|_| self.has_taken_over && self.stacks.iter().any(|stack| stack.state == State::InStep))
     }
 
     fn sweep(&mut self, report: &dyn Fn(Report)) {
-        let started = Instant::now();
-        let pinned = stale_flows::sweep(&self.wanted, &self.debts, self.redirects());
-        self.debts.captures.clear();
-        self.debts.retired_ports.retain(|port| pinned.contains(port) && !self.wanted.proxy_ports.contains_key(port));
-        self.sweep_at = (!self.debts.retired_ports.is_empty()).then(|| started + PINNED_SWEEP);
-        // A sweep walks the whole table, so under a storm of changes it gets a tenth of the time.
-        self.no_sweep_before = Instant::now() + (started.elapsed() * 10).min(Duration::from_secs(2));
-        report(Report::Swept(self.sequence, pinned));
-    }
-}
-
-pub struct Running {
-    pub passed_over: Vec<(Way, String)>,
-    commands: Sender<Command>,
-    thread: JoinHandle<Engine>,
-}
-
-impl Running {
-    pub fn apply(&self, batch: Batch) {
-        let _ = self.commands.send(Command::Apply(batch));
-    }
-
-    /// Calls `answer`, on the engine's thread, with the captures that are really in force.
-    pub fn read_back(&self, answer: impl FnOnce(BTreeMap<Capture, u16>) + Send + 'static) {
-        let _ = self.commands.send(Command::ReadBack(Box::new(answer)));
-    }
-
-    /// Returns once every batch has been tried and nothing more will be written.
-    pub fn stop(self) -> Option<Engine> {
-        drop(self.commands);
-        self.thread.join().ok()
+        let behind: Vec<_> =
+            self.stacks.iter().filter(|stack| stack.state != State::InStep).map(Stack::family).collect();
+        report(Report::Swept(self.sequence, self.sweeper.sweep(&self.wanted, &self.ways, &behind)));
     }
 }

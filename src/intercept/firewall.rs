@@ -1,207 +1,189 @@
-//! Gets captured traffic past the host's firewall.
+//! Gets redirected traffic past the host's firewall.
 //!
-//! An accept in our own table would not override a reject in another, so one rule goes into each of the host's input
-//! chains. It accepts only packets that our rules have marked.
+//! An accept in our own table would not override a reject in another. So each of the host's input chains gets a jump
+//! to a chain of ours in its table, which accepts what was redirected to a proxy port, and the health-check ports.
+
+pub mod host_filter;
+mod openings;
 
 use std::collections::BTreeSet;
 use std::io;
 
-use super::xtables::{Flavour, Jump, OUR_PREFIX, Outline, Script, Xtables, blocks, has_legacy_table, target_of};
-use super::{Capabilities, Error, nftables::TABLE, program};
-use crate::model::mark::DELIVER;
-use crate::model::{Family, Way};
+use host_filter::{Content, HostFilter, JUMP, Place};
+
+use super::error::Error;
+use super::names::NFTABLES_FIREWALL_CHAIN;
+use super::program::{self, is_plain_name};
+use super::ruleset::parse_rule;
+use super::wanted::Wanted;
+use super::ways::Ways;
+use super::xtables::{Script, Xtables};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{self, Chain};
+use crate::sys::netlink::nftables::Table;
 
-pub const ACCEPT_CHAIN: &str = "KUBE-SPLICE-ACCEPT";
-/// Stands on our rule in a native nftables chain.
-pub const COMMENT: &str = "kube-splice";
-const JUMP: Jump = Jump { table: "filter", from: "INPUT", to: ACCEPT_CHAIN };
-
-/// A host chain that may block input and does not have our rule.
-pub enum Obstacle {
-    /// Only iptables may write to its tables: it can't read every rule that `nft` makes.
-    Iptables {
-        tool: Xtables,
-        has_jump: bool,
-    },
-    /// A legacy INPUT that has rules, and no program to read them.
-    Unread(Xtables),
-    Native(Chain),
-}
-
-impl Obstacle {
-    pub fn name(&self) -> String {
-        match self {
-            Self::Iptables { tool, .. } | Self::Unread(tool) => format!("INPUT of {}", tool.program()),
-            Self::Native(Chain { table, name, .. }) => {
-                format!("{} {} {}", table.family_keyword(), table.name.escape_debug(), name.escape_debug())
-            }
-        }
-    }
-
-    /// A command that accepts what we capture.
-    pub fn remedy(&self, capabilities: &Capabilities) -> String {
-        let (iptables, nft) = match (capabilities.marks_input, capabilities.way) {
-            (true, _) => (accept_marked(), format!("meta mark and {DELIVER:#x} != 0 accept")),
-            (false, Way::Direct) => ("-d SERVICE_CIDR -j ACCEPT".into(), "ip daddr SERVICE_CIDR accept".into()),
-            (false, _) => ("-m conntrack --ctstate DNAT -j ACCEPT".into(), "ct status dnat accept".into()),
-        };
-        let command = match self {
-            Self::Iptables { tool, .. } | Self::Unread(tool) => format!("{} -I INPUT {iptables}", tool.program()),
-            Self::Native(_) => format!("nft insert rule {} {nft}", self.name()),
-        };
-        match capabilities.way {
-            Way::Direct => format!("`{command}`, and the same for node ports and external IPs"),
-            _ => format!("`{command}`"),
-        }
-    }
-
-    /// Without marks, the iptables way accepts by port in its own flavour.
-    pub fn is_opened_by_port(&self, capabilities: &Capabilities) -> bool {
-        matches!(self, Self::Iptables { tool, .. } if Xtables { family: Family::V4, ..*tool }.program() == capabilities.detail)
-    }
-
-    fn open(&self) -> Result<(), Error> {
-        match self {
-            Self::Iptables { tool, has_jump } => {
-                let mut script = Script::default();
-                script.set_chain(JUMP.table, ACCEPT_CHAIN, &[accept_marked()]);
-                if !has_jump {
-                    script.insert(JUMP);
-                }
-                tool.restore(&script)
-            }
-            Self::Unread(tool) => Err(Error::Missing(format!("{}-save", tool.program()))),
-            Self::Native(Chain { table, name, .. }) => {
-                if !(table.name.clone() + name).chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)) {
-                    return Err(Error::Failed {
-                        program: "nft".into(),
-                        message: "the chain's name can't be written safely".into(),
-                    });
-                }
-                let rule =
-                    format!("insert rule {} meta mark & {DELIVER:#x} != 0 accept comment \"{COMMENT}\"\n", self.name());
-                program::run("nft", &["-f", "-"], &rule).map(drop)
-            }
-        }
-    }
-}
-
-fn accept_marked() -> String {
-    format!("-m mark --mark {DELIVER:#x}/{DELIVER:#x} -j ACCEPT")
-}
-
-pub fn obstacles(families: &[Family]) -> Vec<Obstacle> {
-    let mut found = in_nftables(families).unwrap_or_default();
-    for family in families.iter().copied().filter(|family| has_legacy_table(*family, JUMP.table)) {
-        let legacy = Xtables { flavour: Flavour::Legacy, family };
-        let filters = || Outline::of(family, JUMP.table).is_some_and(|table| table.has_rules(libc::NF_INET_LOCAL_IN));
-        let (tool, saved) = match legacy.save_or_plain(Some(JUMP.table)) {
-            Ok(read) => read,
-            Err(error) => {
-                found.extend((matches!(error, Error::Missing(_)) && filters()).then_some(Obstacle::Unread(legacy)));
-                continue;
-            }
-        };
-        let key = |chain: &str| (JUMP.table.to_owned(), chain.to_owned());
-        let has_rules = |chain| saved.chains.get(&key(chain)).is_some_and(|rules| !rules.is_empty());
-        let has_jump = JUMP.is_in(&saved.chains);
-        if (has_rules(JUMP.from) || saved.dropping.contains(&key(JUMP.from))) && !(has_jump && has_rules(ACCEPT_CHAIN))
-        {
-            found.push(Obstacle::Iptables { tool, has_jump });
-        }
-    }
-    found
-}
-
-/// Without the program, a chain with iptables' names is one that was written with `nft`.
-fn has_iptables(family: Family) -> bool {
-    program::exists(&format!("{}-restore", Xtables { flavour: Flavour::Nft, family }.program()))
-}
-
-fn in_nftables(families: &[Family]) -> io::Result<Vec<Obstacle>> {
-    let (mut netlink, mut found) = (Netlink::netfilter()?, Vec::new());
-    for chain in
-        nftables::chains(&mut netlink)?.into_iter().filter(|chain| chain.filters_input && chain.table.name != TABLE)
-    {
-        let rules = nftables::rules(&mut netlink, &chain.table, Some(&chain.name))?;
-        if (rules.is_empty() && !chain.drops_by_default) || rules.iter().any(|rule| rule.comment == COMMENT) {
-            continue;
-        }
-        match chain.table.family {
-            Some(family) if !families.contains(&family) => {}
-            Some(family) if chain.name == JUMP.from && chain.table.name == JUMP.table && has_iptables(family) => {
-                let has_jump = rules.iter().any(|rule| rule.jumps_to.as_deref() == Some(ACCEPT_CHAIN));
-                if !has_jump || nftables::rules(&mut netlink, &chain.table, Some(ACCEPT_CHAIN))?.is_empty() {
-                    found.push(Obstacle::Iptables { tool: Xtables { flavour: Flavour::Nft, family }, has_jump });
-                }
-            }
-            Some(_) if chain.name == JUMP.from && ["mangle", "security"].contains(&chain.table.name.as_str()) => {}
-            _ => found.push(Obstacle::Native(chain)),
-        }
-    }
-    Ok(found)
-}
-
-/// The names of the host's input chains in which a rule that drops or rejects stands before ours.
-pub fn overruled(families: &[Family]) -> Vec<String> {
-    let is_ours = |target: Option<&str>| target.is_some_and(|chain| chain.starts_with(OUR_PREFIX));
-    let in_legacy = |&family: &Family| {
-        let (tool, saved) = Xtables { flavour: Flavour::Legacy, family }.save_or_plain(Some(JUMP.table)).ok()?;
-        let rules = saved.chains.get(&(JUMP.table.into(), JUMP.from.into()))?;
-        let ours = rules.iter().position(|rule| is_ours(target_of(rule)))?;
-        rules[..ours].iter().any(|rule| blocks(rule)).then_some(Obstacle::Iptables { tool, has_jump: true })
-    };
-    let mut found: Vec<_> =
-        families.iter().filter(|family| has_legacy_table(**family, JUMP.table)).filter_map(in_legacy).collect();
-    if let Ok(mut netlink) = Netlink::netfilter() {
-        let chains = nftables::chains(&mut netlink).unwrap_or_default();
-        found.extend(chains.into_iter().filter(|chain| chain.filters_input).filter_map(|chain| {
-            let rules = nftables::rules(&mut netlink, &chain.table, Some(&chain.name)).ok()?;
-            let ours = rules.iter().position(|rule| rule.comment == COMMENT || is_ours(rule.jumps_to.as_deref()))?;
-            rules[..ours].iter().any(|rule| rule.blocks).then_some(match chain.table.family {
-                Some(family) if chain.table.name == JUMP.table && rules[ours].jumps_to.is_some() => {
-                    Obstacle::Iptables { tool: Xtables { flavour: Flavour::Nft, family }, has_jump: true }
-                }
-                _ => Obstacle::Native(chain),
-            })
-        }));
-    }
-    found.iter().map(Obstacle::name).collect()
+/// One of the host's tables, and how far we have got with it.
+struct Opening {
+    filter: HostFilter,
+    /// The rules that our chain there is known to hold, or that could not be written.
+    rules: Option<Vec<String>>,
+    has_conntrack: bool,
 }
 
 #[derive(Default)]
 pub struct Firewall {
+    openings: Vec<Opening>,
     /// Chains that we could not open, and have said so.
     warned: BTreeSet<String>,
 }
 
 impl Firewall {
-    pub fn open(&mut self, capabilities: &Capabilities) {
-        let mut closed = BTreeSet::new();
-        for obstacle in obstacles(&capabilities.families) {
-            let name = obstacle.name();
-            let cause = match (capabilities.marks_input, &obstacle) {
-                (true, _) => match obstacle.open() {
-                    Ok(()) => {
-                        tracing::info!("the host's chain {name} now accepts the traffic of Services");
-                        continue;
-                    }
-                    Err(error) => error.to_string(),
-                },
-                (false, _) if obstacle.is_opened_by_port(capabilities) => continue,
-                (false, _) => "packets can't be marked in this way to intercept".into(),
-            };
-            if !self.warned.contains(&name) {
-                let remedy = obstacle.remedy(capabilities);
-                tracing::warn!(
-                    "the host's chain {name} may block Services, and we can't open it ({cause}); if it does, \
-                     run {remedy}"
-                );
-            }
-            closed.insert(name);
+    /// Finds the host's chains again, and forgets what we wrote wherever it has been changed since.
+    pub fn look_again(&mut self, netfilter: Option<&mut Netlink>) -> io::Result<()> {
+        let found = host_filter::find(netfilter)?;
+        let known = std::mem::take(&mut self.openings);
+        for filter in found {
+            let before = known.iter().find(|opening| opening.filter.place == filter.place);
+            let is_whole = filter.chains.iter().all(|chain| chain.has_jump && chain.mark_rules.is_empty());
+            let intact = before.filter(|before| is_whole && before.filter.content == filter.content);
+            let rules = intact.and_then(|before| before.rules.clone());
+            self.openings.push(Opening {
+                filter,
+                rules,
+                has_conntrack: before.is_none_or(|before| before.has_conntrack),
+            });
         }
-        self.warned = closed;
+        let names = |opening: &Opening| {
+            opening.filter.chains.iter().map(|chain| opening.filter.name_of(chain)).collect::<Vec<_>>()
+        };
+        let present: BTreeSet<_> = self.openings.iter().flat_map(names).collect();
+        self.warned.retain(|name| present.contains(name));
+        Ok(())
+    }
+
+    /// Brings our chains in line with `wanted`. What fails is logged, and spoils nothing else. Returns how many
+    /// nf_tables transactions that has taken.
+    pub fn update(&mut self, wanted: &Wanted, ways: &Ways, mut netfilter: Option<&mut Netlink>) -> u32 {
+        let mut transactions = 0;
+        for opening in &mut self.openings {
+            if !ways.all().any(|way| way.redirects() && opening.filter.serves(way.family)) {
+                if opening.filter.serves(ways.first().family) {
+                    warn(&mut self.warned, &opening.filter, false, "this way writes no netfilter rule");
+                }
+                continue;
+            }
+            if opening.rules.as_ref() == Some(&opening.wanted_rules(wanted, ways)) {
+                continue;
+            }
+            match opening.write(wanted, ways, netfilter.as_deref_mut()) {
+                Ok(()) => {
+                    transactions += u32::from(matches!(opening.filter.content, Content::Netlink(_)));
+                    opening.note_jumps(&mut self.warned);
+                }
+                Err(error) => warn(&mut self.warned, &opening.filter, true, &error.to_string()),
+            }
+        }
+        transactions
+    }
+}
+
+fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, redirects: bool, cause: &str) {
+    for chain in &filter.chains {
+        let name = filter.name_of(chain);
+        if warned.insert(name.clone()) {
+            let remedy = filter.remedy(chain, redirects);
+            tracing::warn!(
+                "the host's chain {name} may block Services, and we can't open it ({cause}); if it does, run {remedy}"
+            );
+        }
+    }
+}
+
+impl Opening {
+    fn wanted_rules(&self, wanted: &Wanted, ways: &Ways) -> Vec<String> {
+        match &self.filter.place {
+            Place::Iptables(tool) | Place::Unread(tool) => {
+                openings::for_iptables(wanted, tool.family, self.has_conntrack)
+            }
+            Place::Native(table) => {
+                let families = ways.families_with(|way| way.redirects() && self.filter.serves(way.family)).into_iter();
+                families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none())).collect()
+            }
+        }
+    }
+
+    fn write(&mut self, wanted: &Wanted, ways: &Ways, netfilter: Option<&mut Netlink>) -> Result<(), Error> {
+        let is_first_write = self.rules.is_none();
+        let mut rules = self.wanted_rules(wanted, ways);
+        let result = match self.filter.place.clone() {
+            Place::Unread(tool) => Err(Error::Missing(format!("{}-save", tool.program()))),
+            Place::Native(table) => self.write_native(&table, &rules),
+            Place::Iptables(tool) => self.write_iptables(tool, &rules, is_first_write).or_else(|error| {
+                rules = openings::for_iptables(wanted, tool.family, false);
+                self.write_iptables(tool, &rules, is_first_write).map_err(|_| error)?;
+                self.has_conntrack = false;
+                Ok(())
+            }),
+        };
+        if result.is_err() {
+            self.rules = None;
+            return result;
+        }
+        // If it can't be read, the next look finds a difference and the chain is written again.
+        self.filter.content = match (&self.filter.content, netfilter) {
+            (Content::Netlink(_), Some(netlink)) => {
+                host_filter::read_content(netlink, &self.filter.place).unwrap_or(Content::Netlink(Vec::new()))
+            }
+            _ => Content::Saved(rules.iter().map(|rule| parse_rule(rule)).collect()),
+        };
+        self.rules = Some(rules);
+        Ok(())
+    }
+
+    fn write_iptables(&self, tool: Xtables, rules: &[String], is_first_write: bool) -> Result<(), Error> {
+        let mut script = Script::default();
+        script.set_chain(JUMP.table, JUMP.to, rules);
+        if self.filter.chains.iter().any(|chain| !chain.has_jump) {
+            script.insert(JUMP);
+        }
+        if is_first_write {
+            // The chain by which release 0.1.0 accepts its mark.
+            let saved = tool.save(Some(JUMP.table)).unwrap_or_default();
+            script.remove(&saved.chains, |_, chain| chain == NFTABLES_FIREWALL_CHAIN);
+        }
+        tool.restore(&script)
+    }
+
+    fn write_native(&self, table: &Table, rules: &[String]) -> Result<(), Error> {
+        if !is_plain_name(&table.name) || !self.filter.chains.iter().all(|chain| is_plain_name(&chain.name)) {
+            return Err(Error::OddName);
+        }
+        let table = format!("{} {}", table.family_keyword(), table.name);
+        let ours = format!("{table} {NFTABLES_FIREWALL_CHAIN}");
+        let mut script = format!("add chain {ours}\nflush chain {ours}\n");
+        script.extend(rules.iter().map(|rule| format!("add rule {ours} {rule}\n")));
+        for chain in &self.filter.chains {
+            if !chain.has_jump {
+                script += &format!("insert rule {table} {} jump {NFTABLES_FIREWALL_CHAIN}\n", chain.name);
+            }
+            script.extend(
+                chain.mark_rules.iter().map(|handle| format!("delete rule {table} {} handle {handle}\n", chain.name)),
+            );
+        }
+        program::nft(&script)
+    }
+
+    /// Records that a write has put our jump into each chain.
+    fn note_jumps(&mut self, warned: &mut BTreeSet<String>) {
+        for chain in &self.filter.chains {
+            let name = self.filter.name_of(chain);
+            if !chain.has_jump {
+                tracing::info!("the host's chain {name} now accepts the traffic of Services");
+            }
+            warned.remove(&name);
+        }
+        for chain in &mut self.filter.chains {
+            chain.has_jump = true;
+            chain.mark_rules.clear();
+        }
     }
 }

@@ -6,15 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
 
-use super::{Error, failed_to};
-use crate::model::{Family, Protocol, mark};
-use crate::sys::netlink::route::{self, Action, LOCAL_TABLE, RouteKey, RouteKind, Rule};
+use super::error::{Error, failed_to};
+use crate::model::{Family, Protocol};
+use crate::sys::netlink::route::{self, Action, LOCAL_TABLE, MarkMatch, RouteKey, RouteKind, Rule};
 use crate::sys::netlink::{Netlink, Notifications};
 
-/// After the local table, and ahead of the rules of common network plugins.
-pub const FIRST_PRIORITY: u32 = 70;
-const PROBE_PRIORITY: u32 = FIRST_PRIORITY + 9;
-const PRIORITIES: Range<u32> = FIRST_PRIORITY..PROBE_PRIORITY;
+/// The three rules that match whole marks. They come after the local table, and ahead of the rules of common network
+/// plugins. Release 0.1.0 has its rules for marks at 70 to 72, and can't delete one with this mask.
+pub const REPLY_PRIORITY: u32 = 67;
+/// The first of the `direct` way's.
+pub const DIRECT_PRIORITY: u32 = 73;
+const PROBE_PRIORITY: u32 = 79;
+const PRIORITIES: Range<u32> = REPLY_PRIORITY..PROBE_PRIORITY;
 pub const FIRST_TABLE: u32 = 0x6b00_0000;
 /// The first is for probes, which a running proxy must not take for damage.
 const TABLES: Range<u32> = FIRST_TABLE + 1..FIRST_TABLE + (1 << 24);
@@ -30,7 +33,7 @@ pub fn takes_rule(family: Family, port: Option<u16>) -> bool {
     let rule = Rule {
         protocol: port.map(|_| Protocol::Tcp),
         ports: port.map(|port| (port, port)),
-        mark: Some(mark::DELIVER),
+        mark: Some(MarkMatch::exactly(FIRST_TABLE)),
         ..Rule::new(family, PROBE_PRIORITY, Action::Lookup(FIRST_TABLE))
     };
     let attempt = |mut netlink: Netlink| {
@@ -50,16 +53,20 @@ pub fn takes_route(family: Family) -> bool {
 
 impl Routing {
     /// What the kernel has of ours.
-    pub fn read() -> io::Result<Self> {
+    pub fn read(family: Family) -> io::Result<Self> {
         let mut netlink = Netlink::route()?;
         // A kernel without policy routing has no rules to list.
-        let rules = Family::ALL.into_iter().flat_map(|family| route::rules(&mut netlink, family).unwrap_or_default());
-        let rules = rules.filter(|rule| PRIORITIES.contains(&rule.priority)).collect();
-        let routes = route::routes(&mut netlink)?.into_iter();
+        let rules = route::rules(&mut netlink, family).unwrap_or_default().into_iter();
+        let routes = route::routes(&mut netlink, family)?.into_iter();
         Ok(Self {
             routes: routes.filter(|(key, _)| TABLES.contains(&key.table) || key.table == LOCAL_TABLE).collect(),
-            rules,
+            rules: rules.filter(|rule| PRIORITIES.contains(&rule.priority)).collect(),
         })
+    }
+
+    /// Removes all that the kernel has of ours.
+    pub fn remove(family: Family) -> Result<(), Error> {
+        Self::default().write(&Self::read(family).map_err(failed_to("list the routes"))?)
     }
 
     /// Adds before it removes, and routes before the rules that lead to them.
@@ -91,20 +98,36 @@ impl Routing {
     }
 }
 
-#[derive(Default)]
 pub struct Keeper {
+    family: Family,
     written: Routing,
     /// Open while there is something to keep.
     changes: Option<Notifications>,
 }
 
 impl Keeper {
-    /// `wanted` is given what is there now.
-    pub fn set(&mut self, wanted: impl FnOnce(&Routing) -> Routing, afresh: bool) -> Result<(), Error> {
-        if afresh {
-            self.written = Routing::read().unwrap_or_default();
-        }
-        let wanted = wanted(&self.written);
+    pub fn new(family: Family) -> Self {
+        Self { family, written: Routing::default(), changes: None }
+    }
+
+    /// What the kernel has, as far as we know.
+    pub fn present(&self) -> &Routing {
+        &self.written
+    }
+
+    pub fn read_again(&mut self) {
+        self.written = Routing::read(self.family).unwrap_or_default();
+    }
+
+    /// Adds what is missing of `wanted`, and leaves the rest.
+    pub fn add(&mut self, wanted: &Routing) -> Result<(), Error> {
+        let mut both = self.written.clone();
+        both.routes.extend(&wanted.routes);
+        both.rules.extend(&wanted.rules);
+        self.set(both)
+    }
+
+    pub fn set(&mut self, wanted: Routing) -> Result<(), Error> {
         if self.changes.is_none() && wanted != Routing::default() {
             self.changes = Notifications::of_routes_and_rules().ok();
         }
@@ -115,6 +138,6 @@ impl Keeper {
 
     pub fn is_intact(&self, thorough: bool) -> bool {
         let suspect = self.changes.as_ref().is_some_and(|changes| changes.take() || thorough);
-        !suspect || Routing::read().is_ok_and(|found| found == self.written)
+        !suspect || Routing::read(self.family).is_ok_and(|found| found == self.written)
     }
 }

@@ -1,5 +1,6 @@
 //! Runs `nft` and the iptables programs.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::process::Command;
@@ -7,12 +8,28 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Error, failed_to};
+use super::error::{Error, failed_to};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 pub fn exists(program: &str) -> bool {
     std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(program).is_file())
+}
+
+/// Whether another program's name for a table or chain can stand in a command as it is.
+pub fn is_plain_name(name: &str) -> bool {
+    name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+}
+
+/// An anonymous set in the words of `nft`, which has none that is empty.
+pub fn nft_set<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String> {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    (!items.is_empty()).then(|| format!("{{ {} }}", items.join(", ")))
+}
+
+/// Applies the script in one transaction.
+pub fn nft(script: &str) -> Result<(), Error> {
+    run("nft", &["-f", "-"], script).map(drop)
 }
 
 /// Returns the program's output. No shell is involved.

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{ProxyPort, Wanted};
-use crate::model::{Capture, Family, Host, Protocol, any_contains, mark};
+use super::wanted::{ProxyPort, Rank, Wanted};
+use super::ways::Ways;
+use crate::model::{Capture, Family, Host, Protocol, any_contains};
 use crate::sys::netlink::conntrack::{self, Flow};
 
 /// What has changed in the rules since the last sweep.
@@ -40,9 +41,14 @@ fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> boo
     let frontend = [flow.asked].into_iter().chain(node_port).find(|address| capture(*address, false).is_some());
     let (translated, port) = (flow.asked != flow.reached, reached_port(flow));
     // Our own dial to an address that is a frontend too. Its entry is what leads the replies back to us.
-    let is_dial = flow.mark & mark::DIAL != 0;
+    let is_dial = wanted.dial_marks().any(|mark| mark == flow.mark);
+    // A running kube-proxy looks after its own flows.
+    let leads_to_us =
+        host.owns(flow.reached.ip()) && (wanted.proxy_ports.contains_key(&port) || debts.retired_ports.contains(&port));
+    let is_kube_proxys = wanted.rank == Rank::AfterRunningKubeProxy && translated && !(redirects && leads_to_us);
     can_stray(flow)
         && !is_dial
+        && !is_kube_proxys
         && match frontend {
             Some(_) if !redirects => translated,
             Some(address) => {
@@ -61,17 +67,23 @@ fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> boo
 }
 
 /// Returns the local ports to which entries that we could not or may not delete still lead.
-pub fn sweep(wanted: &Wanted, debts: &Debts, redirects: bool) -> BTreeSet<ProxyPort> {
+/// It leaves alone the families whose rules are `behind`, as their entries may be right for the rules that are in force.
+pub fn sweep(wanted: &Wanted, debts: &Debts, ways: &Ways, behind: &[Family]) -> BTreeSet<ProxyPort> {
     let mut pinned = BTreeSet::new();
     let deleted = conntrack::delete_where(|flow| {
-        let stale = is_stale(flow, wanted, debts, redirects);
+        let family = Family::of(flow.asked.ip());
+        let stale = !behind.contains(&family) && is_stale(flow, wanted, debts, ways.redirects(family));
         if !stale && can_stray(flow) && flow.asked != flow.reached && wanted.host.owns(flow.reached.ip()) {
             pinned.insert(reached_port(flow));
         }
         stale
     });
     tracing::debug!("stale conntrack entries deleted: {deleted:?}");
-    if deleted.is_ok() { pinned } else { translated_ports() }
+    if deleted.is_err() {
+        pinned = translated_ports();
+    }
+    pinned.extend(debts.retired_ports.iter().filter(|port| behind.contains(&port.family)));
+    pinned
 }
 
 /// Every port that an entry is translated to. A new listener on one of them would get another Service's flows.
@@ -114,8 +126,12 @@ mod tests {
         ] {
             let (client, asked, reached) = ([10, 244, 1, 9].into(), asked.parse().unwrap(), reached.parse().unwrap());
             let flow = Flow { protocol, client, asked, reached, answered, mark: 0 };
-            assert!(!is_stale(&Flow { mark: mark::DIAL, ..flow }, &wanted, &debts, true), "{what}, as our dial");
+            assert!(
+                !is_stale(&Flow { mark: wanted.marks.dial(), ..flow }, &wanted, &debts, true),
+                "{what}, as our dial"
+            );
             assert_eq!(is_stale(&flow, &wanted, &debts, true), stale, "{what}");
+            assert_eq!(is_stale(&Flow { mark: u32::MAX, ..flow }, &wanted, &debts, true), stale, "{what}, marked");
         }
     }
 }

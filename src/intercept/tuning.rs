@@ -31,7 +31,8 @@ pub fn apply(settings: &Conntrack) {
     if fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "2") {
         write(TIME_WAIT_REUSE, 1);
     }
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+    // The node's, whatever share of them our container has.
+    let cores = fs::read_to_string("/proc/stat").unwrap_or_default().matches("\ncpu").count().max(1) as u64;
     let path = |name| format!("/proc/sys/net/netfilter/nf_conntrack_{name}");
     let wanted = (u64::from(settings.max_per_core) * cores).max(settings.min.into());
     // Each connection takes two entries here, so a table that is larger already is left so.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::model::{Capture, Family, Host, Protocol};
+use crate::model::{Capture, Family, Host, Marks, Protocol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -38,12 +38,29 @@ pub struct Batch {
     pub health_ports: Option<BTreeSet<u16>>,
     /// Replies to pods' addresses must come back to us from the start.
     pub keep_source: bool,
+    /// Those of a predecessor's marks that are still in use.
+    pub earlier_dial_marks: Option<BTreeSet<u32>>,
+    /// It holds the listeners' captures for the ways that were last reported.
+    pub follows_new_ways: bool,
 }
 
 impl Batch {
     pub fn is_empty(&self) -> bool {
-        self.remove.is_empty() && self.set.is_empty() && self.host.is_none() && self.health_ports.is_none()
+        let has_captures = !self.remove.is_empty() || !self.set.is_empty();
+        let has_settings = self.host.is_some() || self.health_ports.is_some() || self.earlier_dial_marks.is_some();
+        !has_captures && !has_settings && !self.follows_new_ways
     }
+}
+
+/// Where our NAT rules stand in relation to kube-proxy's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rank {
+    /// kube-proxy has no rules. Any that it writes later will come before ours.
+    #[default]
+    Usual,
+    AfterRunningKubeProxy,
+    /// Its rules are there and nobody is known to keep them current.
+    BeforeStaleRules,
 }
 
 #[derive(Debug, Default)]
@@ -56,6 +73,19 @@ pub struct Wanted {
     /// These rules cost something on every packet, so they come with the first Service that needs them. They then
     /// stay, for connections that outlive it.
     pub keep_source: bool,
+    /// There has been a frontend other than a cluster IP, whose address an endpoint may have too.
+    pub may_shadow_endpoints: bool,
+    pub marks: Marks,
+    /// A predecessor's marks, where they differ from ours, while sockets or conntrack entries may bear them.
+    pub earlier_dial_marks: BTreeSet<u32>,
+    /// The families in which a mesh would take our dials for probes, and our rules can prevent it.
+    pub meshes: BTreeSet<Family>,
+    pub rank: Rank,
+    /// The portmap plugin has rules here.
+    pub has_host_ports: bool,
+    /// The proxy has stopped, so the rules leave alone what is addressed to the node itself. kube-proxy's IPVS mode
+    /// makes every frontend such an address, and its userspace mode puts its rules for node ports after ours.
+    pub has_stopped: bool,
 }
 
 /// The earlier value of everything that was touched.
@@ -85,10 +115,27 @@ impl Wanted {
                 }
             }
             self.keep_source |= capture.outside;
+            self.may_shadow_endpoints |= target.is_some_and(|target| !target.is_cluster_ip);
         }
         self.keep_source |= batch.keep_source;
+        if let Some(marks) = batch.earlier_dial_marks {
+            self.earlier_dial_marks = marks;
+        }
         self.host = batch.host.unwrap_or_else(|| self.host.clone());
         self.health_ports = batch.health_ports.unwrap_or_else(|| std::mem::take(&mut self.health_ports));
+    }
+
+    pub fn has_marked_dials(&self) -> bool {
+        self.keep_source || self.may_shadow_endpoints || !self.meshes.is_empty()
+    }
+
+    /// Ours, and then the earlier ones.
+    pub fn dial_marks(&self) -> impl Iterator<Item = u32> {
+        [self.marks.dial()].into_iter().chain(self.earlier_dial_marks.iter().copied())
+    }
+
+    pub fn has_captures(&self, family: Family) -> bool {
+        self.proxy_ports.keys().any(|port| port.family == family)
     }
 
     pub fn port_of(&self, capture: &Capture) -> Option<u16> {
@@ -115,10 +162,18 @@ impl Wanted {
     /// A dual-stack node with one capture of each kind, for the golden files.
     pub fn example() -> Self {
         use crate::model::Address;
-        let address = |ip: &str, interface| Address { ip: ip.parse().unwrap(), interface, routable: true };
+        let address = |ip: &str, interface| {
+            let ip: std::net::IpAddr = ip.parse().unwrap();
+            Address { ip, subnet: ip.into(), interface, routable: true }
+        };
         let nets = |nets: &[&str]| nets.iter().map(|net| net.parse().unwrap()).collect();
         let host = Host {
-            addresses: vec![address("10.244.1.1", 3), address("192.0.2.1", 2), address("fd00::1", 2)],
+            addresses: vec![
+                address("10.244.1.1", 3),
+                address("192.0.2.9", 2),
+                address("192.0.2.1", 2),
+                address("fd00::1", 2),
+            ],
             node_ips: vec!["192.0.2.1".parse().unwrap()],
             node_port_nets: nets(&["127.0.0.0/8", "192.0.2.1/32", "fd00::1/128"]),
             pod_cidrs: nets(&["10.244.0.0/16"]),

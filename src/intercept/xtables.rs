@@ -2,15 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
-use std::os::fd::AsFd;
 
-use super::{Error, program};
-use crate::model::{Family, Protocol};
-use crate::sys;
+use super::error::Error;
+use super::program;
+use crate::model::Family;
 
-pub const OUR_PREFIX: &str = "KUBE-SPLICE-";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Flavour {
     Nft,
     Legacy,
@@ -30,9 +27,10 @@ pub struct Jump {
 }
 
 impl Jump {
-    pub fn is_in(&self, chains: &Chains) -> bool {
-        let rules = chains.get(&(self.table.into(), self.from.into()));
-        rules.is_some_and(|rules| rules.iter().any(|rule| target_of(rule) == Some(self.to)))
+    /// Where it stands in its chain. A jump with a condition is not ours.
+    pub fn position(&self, chains: &Chains) -> Option<usize> {
+        let rules = chains.get(&(self.table.into(), self.from.into()))?;
+        rules.iter().position(|rule| rule.strip_prefix("-j ") == Some(self.to))
     }
 }
 
@@ -43,7 +41,7 @@ pub struct Saved {
     pub dropping: BTreeSet<(String, String)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Xtables {
     pub flavour: Flavour,
     pub family: Family,
@@ -77,7 +75,10 @@ impl Xtables {
     }
 
     /// Each flavour shows the other's tables as empty. Before 1.8 there is only legacy, and no `--version` here.
-    fn real_flavour(self) -> Flavour {
+    pub fn real_flavour(self) -> Flavour {
+        if self.flavour != Flavour::Plain {
+            return self.flavour;
+        }
         let version = program::run(&format!("{}-save", self.program()), &["--version"], "");
         if version.is_ok_and(|text| text.contains("nf_tables")) { Flavour::Nft } else { Flavour::Legacy }
     }
@@ -87,50 +88,6 @@ impl Xtables {
             return Ok(());
         }
         program::run(&format!("{}-restore", self.program()), &["--noflush", "--wait"], &script.text()).map(drop)
-    }
-}
-
-/// The tables that the legacy flavour has loaded. Asking about any other would load it.
-pub fn legacy_tables(family: Family) -> Vec<String> {
-    let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
-    std::fs::read_to_string(path).unwrap_or_default().lines().map(str::to_owned).collect()
-}
-
-pub fn has_legacy_table(family: Family, table: &str) -> bool {
-    legacy_tables(family).iter().any(|loaded| loaded == table)
-}
-
-/// What the kernel tells of a legacy table without a program: its `struct ipt_getinfo`.
-#[derive(PartialEq)]
-pub struct Outline([u8; 84]);
-
-impl Outline {
-    /// `None` unless the table is loaded.
-    pub fn of(family: Family, table: &str) -> Option<Self> {
-        has_legacy_table(family, table).then(|| Self::of_loaded(family, table))?
-    }
-
-    pub fn all(family: Family) -> impl Iterator<Item = Self> {
-        legacy_tables(family).into_iter().filter_map(move |table| Self::of_loaded(family, &table))
-    }
-
-    fn of_loaded(family: Family, table: &str) -> Option<Self> {
-        sys::legacy_table_size(sys::socket(family, Protocol::Udp).ok()?.as_fd(), family, table).ok().map(Self)
-    }
-
-    /// After the name come the mask of hooks, where each of five starts, where each has its policy, and the count.
-    fn word(&self, index: usize) -> u32 {
-        u32::from_ne_bytes(self.0[32..].as_chunks().0[index])
-    }
-
-    /// Whether the built-in chain at this `NF_INET_` hook has any.
-    pub fn has_rules(&self, hook: i32) -> bool {
-        self.word(0) & 1 << hook != 0 && self.word(1 + hook as usize) != self.word(6 + hook as usize)
-    }
-
-    /// One for each rule and policy, two for each other chain, and one at the end.
-    pub fn entries(&self) -> u32 {
-        self.word(11)
     }
 }
 
@@ -155,12 +112,6 @@ pub fn parse(text: &str) -> Saved {
 pub fn target_of(rule: &str) -> Option<&str> {
     let mut words = rule.rsplit(' ');
     words.next().filter(|_| matches!(words.next(), Some("-j" | "-g")))
-}
-
-/// Whether a rule drops or rejects what it matches.
-pub fn blocks(rule: &str) -> bool {
-    let after_comment = rule.rsplit('"').next().unwrap_or(rule);
-    matches!(after_comment.split(' ').skip_while(|word| *word != "-j").nth(1), Some("DROP" | "REJECT"))
 }
 
 /// The chain `from`, and all to which jumps lead from it.
@@ -192,6 +143,14 @@ impl Script {
 
     pub fn insert(&mut self, Jump { table, from, to }: Jump) {
         self.command(table, format!("-I {from} -j {to}"));
+    }
+
+    pub fn append(&mut self, Jump { table, from, to }: Jump) {
+        self.command(table, format!("-A {from} -j {to}"));
+    }
+
+    pub fn delete(&mut self, Jump { table, from, to }: Jump) {
+        self.command(table, format!("-D {from} -j {to}"));
     }
 
     /// Removes the chains that `doomed` picks, with the jumps to them from built-in chains. One that somebody else's

@@ -8,14 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Family, PortKey, Protocol, TrafficPolicy, any_contains};
 
-/// Bits of the packet mark, clear of those that kube-proxy, the kubelet and Calico use.
-pub mod mark {
-    /// On a backend socket that our own rules must not capture, and on its conntrack entry.
-    pub const DIAL: u32 = 0x10;
-    /// On an incoming packet that is meant for one of our sockets.
-    pub const DELIVER: u32 = 0x20;
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {

@@ -1,10 +1,11 @@
 //! This node: its API object, its addresses, and the settings that depend on them.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Family;
+use super::{Family, any_contains};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
@@ -20,6 +21,7 @@ pub struct Node {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
     pub ip: IpAddr,
+    pub subnet: IpNet,
     pub interface: u32,
     /// Of global scope and past duplicate address detection, so other hosts can be sent to it.
     pub routable: bool,
@@ -30,9 +32,9 @@ pub struct Address {
 pub enum NodePortAddresses {
     #[default]
     All,
-    Primary,
-    /// A family without an entry is open on all its addresses.
-    Cidrs(Vec<IpNet>),
+    /// The Node's IPs if `primary`, and the addresses in `cidrs`. Without `primary`, a family that has no CIDR is open
+    /// on all its addresses.
+    Listed { primary: bool, cidrs: Vec<IpNet> },
 }
 
 /// `detectLocalMode`, with its argument.
@@ -82,9 +84,29 @@ impl Host {
         self.node_port_nets.iter().filter_map(|net| net.hosts().next())
     }
 
-    /// The address that traffic is sent to when its own interface has none.
+    /// The address that is most likely to stay: the Node's IP, or else the first that other hosts can reach.
     pub fn anchor(&self, family: Family) -> Option<IpAddr> {
+        self.anchor_address(family).map(|address| address.ip)
+    }
+
+    pub fn anchor_address(&self, family: Family) -> Option<&Address> {
         let routable = || self.addresses.iter().filter(|a| a.routable && Family::of(a.ip) == family);
-        routable().find(|a| self.node_ips.contains(&a.ip)).or_else(|| routable().next()).map(|a| a.ip)
+        routable().find(|a| self.node_ips.contains(&a.ip)).or_else(|| routable().next())
+    }
+
+    /// The IPv4 addresses that are the only ones on their interfaces, so that REDIRECT can't take another. In IPv6
+    /// it takes the newest, and one may be added at any time.
+    pub fn sole_addresses(&self, family: Family) -> impl Iterator<Item = &Address> {
+        let ipv4 = || self.addresses.iter().filter(|address| address.ip.is_ipv4());
+        let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
+        for address in ipv4() {
+            *counts.entry(address.interface).or_default() += 1;
+        }
+        ipv4().filter(move |address| family == Family::V4 && address.routable && counts[&address.interface] == 1)
+    }
+
+    /// Whether the address is in a range that is known to hold pods.
+    pub fn is_pod(&self, ip: IpAddr) -> bool {
+        any_contains(&self.cluster_cidrs, ip) || any_contains(&self.pod_cidrs, ip)
     }
 }

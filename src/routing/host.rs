@@ -40,8 +40,9 @@ impl HostRules {
     fn node_port_nets(&self, family: Family, node: &Node, addresses: &[Address]) -> Vec<IpNet> {
         let allows = |ip: IpAddr| match &self.node_port_addresses {
             NodePortAddresses::All => true,
-            NodePortAddresses::Primary => node.ips.contains(&ip),
-            NodePortAddresses::Cidrs(cidrs) => any_contains(cidrs, ip) || !cidrs.iter().any(|net| family.holds(net)),
+            NodePortAddresses::Listed { cidrs, .. } if any_contains(cidrs, ip) => true,
+            NodePortAddresses::Listed { primary: true, .. } => node.ips.contains(&ip),
+            NodePortAddresses::Listed { primary: false, cidrs } => !cidrs.iter().any(|net| family.holds(net)),
         };
         let serves = |ip: &IpAddr| self.localhost_node_ports || !ip.is_loopback();
         let ips = addresses.iter().map(|address| address.ip).filter(|ip| Family::of(*ip) == family);

@@ -170,7 +170,7 @@ impl Table {
             changes.removed.extend(before.into_keys().cloned());
             changes.notices.extend(fresh(format_args!("Service {name}"), [&old.notices, &new.notices]));
             if old.health_check != new.health_check {
-                changes.health_checks.push((name.clone(), new.health_check));
+                changes.health_checks.push((name.clone(), new.health_check.clone()));
             }
             if keep {
                 self.rows.insert(name, new);
@@ -233,7 +233,9 @@ impl Table {
                 let endpoints = rows.ports.iter().filter(|p| p.key.family == family).flat_map(|p| &p.endpoints);
                 endpoints.filter(|e| e.local && e.ready).map(|e| e.address.ip()).collect::<HashSet<_>>().len()
             };
-            HealthCheck { node_port, local_endpoints: in_family(Family::V4).max(in_family(Family::V6)) }
+            let has_ports = |family: &Family| rows.ports.iter().any(|port| port.key.family == *family);
+            let families = Family::ALL.into_iter().filter(has_ports).collect();
+            HealthCheck { node_port, families, local_endpoints: in_family(Family::V4).max(in_family(Family::V6)) }
         });
         rows
     }

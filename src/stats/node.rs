@@ -27,6 +27,7 @@ const BUILD_INFO: &str = "kube_splice_build_info";
 const INTERCEPT_INFO: &str = "kube_splice_intercept_info";
 const RULE_FAILURES: &str = "kube_splice_rule_failures_total";
 const RULE_REPAIRS: &str = "kube_splice_rule_repairs_total";
+const BLOCKING_RULES: &str = "kube_splice_blocking_rules";
 const FILES_USED: &str = "kube_splice_files_used";
 const FILES_LIMIT: &str = "kube_splice_files_limit";
 const HANDOVERS: &str = "kube_splice_handovers_total";
@@ -70,6 +71,10 @@ fn describe() {
     describe_gauge!(INTERCEPT_INFO, "The way to intercept that is in use.");
     describe_counter!(RULE_FAILURES, "Rule updates that failed.");
     describe_counter!(RULE_REPAIRS, "Times that the rules were put back after something else changed them.");
+    describe_gauge!(
+        BLOCKING_RULES,
+        "Other programs' chains and routing rules that are certain to stop Service traffic."
+    );
     describe_gauge!(FILES_USED, "Files held for listeners, connections, flows and pipes.");
     describe_gauge!(FILES_LIMIT, "Files available for listeners, connections, flows and pipes.");
     describe_counter!(HANDOVERS, "Handovers between an old and a new process.");
@@ -77,6 +82,7 @@ fn describe() {
 
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
     gauge!(START_TIME).set(unix_time());
+    blocking_rules(0);
     let zeroed = [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS];
     zeroed.into_iter().for_each(|name| counter!(name).increment(0));
     ["received", "given", "failed"].into_iter().for_each(|result| counter!(HANDOVERS, "result" => result).increment(0));
@@ -110,11 +116,17 @@ fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-pub fn intercepting(way: Way, families: &[Family]) {
+pub fn intercepting(way: Way, family: Family) {
     gauge!(INTERCEPT_INFO, "way" => way.name()).set(1);
-    for family in families {
-        let _ = histogram!(PROGRAMMING_DURATION, "ip_family" => family.name());
-    }
+    let _ = histogram!(PROGRAMMING_DURATION, "ip_family" => family.name());
+}
+
+pub fn no_longer_intercepting(way: Way) {
+    gauge!(INTERCEPT_INFO, "way" => way.name()).set(0);
+}
+
+pub fn blocking_rules(count: usize) {
+    gauge!(BLOCKING_RULES).set(count as f64);
 }
 
 pub fn services_changed(count: usize) {

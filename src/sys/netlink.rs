@@ -23,11 +23,15 @@ const DONE: u16 = 3;
 
 const REQUEST: u16 = 0x1;
 const ACK: u16 = 0x4;
+const DUMP_INTERRUPTED: u16 = 0x10;
 const DUMP: u16 = 0x300;
 const CREATE: u16 = 0x400;
 const EXCLUSIVE: u16 = 0x200;
 const REPLACE: u16 = 0x100;
 const NESTED: u16 = 0x8000;
+
+/// How often a dump is begun before a kernel that never holds still counts as an error.
+const DUMP_ATTEMPTS: usize = 8;
 
 pub struct Netlink {
     socket: OwnedFd,
@@ -56,7 +60,20 @@ impl Netlink {
         self.ask_all([request], each)
     }
 
-    /// The same for messages that go together, of which only one asks for an answer.
+    /// Collects what `parse` makes of each answer to a dump. A dump comes in parts, and if somebody makes a change
+    /// between two of them, items are skipped or repeated. The kernel flags that, and the dump is then begun again.
+    fn dump<I: IntoIterator>(&mut self, request: &Message, parse: impl Fn(&[u8]) -> I) -> io::Result<Vec<I::Item>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let mut found = Vec::new();
+            match self.ask(request.clone(), |body| found.extend(parse(body))) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map(|()| found),
+            }
+        }
+        Err(io::ErrorKind::Interrupted.into())
+    }
+
+    /// The same as `ask` for messages that go together, of which only one asks for an answer.
     fn ask_all(&mut self, requests: impl IntoIterator<Item = Message>, mut each: impl FnMut(&[u8])) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let mut bytes = Vec::new();
@@ -67,16 +84,20 @@ impl Netlink {
             bytes.append(&mut request);
         }
         net::send(&self.socket, &bytes, SendFlags::empty())?;
+        let mut was_interrupted = false;
         loop {
             let (received, _) = retry_on_intr(|| net::recv(&self.socket, &mut self.buffer[..], RecvFlags::empty()))?;
             let mut rest = &self.buffer[..received];
             while let Some(length) = native_u32(rest).map(|length| length as usize) {
                 let body = rest.get(HEADER_LENGTH..length).ok_or(io::ErrorKind::InvalidData)?;
+                let is_ours = native_u32(&rest[8..]) == Some(self.sequence);
+                was_interrupted |= is_ours && u16::from_ne_bytes([rest[6], rest[7]]) & DUMP_INTERRUPTED != 0;
                 match u16::from_ne_bytes([rest[4], rest[5]]) {
-                    _ if native_u32(&rest[8..]) != Some(self.sequence) => {}
+                    _ if !is_ours => {}
                     ERROR | DONE => {
                         return match native_u32(body).map(u32::cast_signed) {
                             Some(code) if code < 0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+                            _ if was_interrupted => Err(io::ErrorKind::Interrupted.into()),
                             _ => Ok(()),
                         };
                     }
@@ -115,6 +136,7 @@ impl Notifications {
     }
 }
 
+#[derive(Clone)]
 struct Message(Vec<u8>);
 
 impl Message {

@@ -13,8 +13,9 @@ use crate::model::Family;
 
 /// Not in libc for Linux; the same on x86 and Arm.
 const SIOCATMARK: u32 = 0x8905;
-/// `IPT_SO_GET_INFO`, and its IPv6 twin.
+/// `IPT_SO_GET_INFO` and `IPT_SO_GET_ENTRIES`, and their IPv6 twins.
 const XTABLES_GET_INFO: c_int = 64;
+const XTABLES_GET_ENTRIES: c_int = 65;
 
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -48,6 +49,16 @@ pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+/// Once glibc has freed a large block, such as a list from the API server, it keeps blocks up to that size in each
+/// thread's heap, where [`release_free_memory`] can't get at them. Setting the limit, even to its default, stops that.
+pub fn keep_no_large_blocks() {
+    // SAFETY: it takes no pointer, and any value is valid.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
 }
 
@@ -102,11 +113,22 @@ pub fn tcp_progress(fd: BorrowedFd<'_>) -> io::Result<TcpProgress> {
 
 /// The offsets, rule count and size of a legacy iptables table, which change when its rules do. `fd` is any socket
 /// of the family.
-pub fn legacy_table_size(fd: BorrowedFd<'_>, family: Family, table: &str) -> io::Result<[u8; 84]> {
+pub fn legacy_table_info(fd: BorrowedFd<'_>, family: Family, table: &str) -> io::Result<[u8; 84]> {
     let mut info = [0; 84];
     info.iter_mut().zip(table.bytes().take(31)).for_each(|(slot, byte)| *slot = byte);
     read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), XTABLES_GET_INFO, &mut info)?;
     Ok(info)
+}
+
+/// The rules of such a table, as the kernel stores them. It fails if they no longer take `size` bytes.
+pub fn legacy_table_entries(fd: BorrowedFd<'_>, family: Family, table: &str, size: u32) -> io::Result<Vec<u8>> {
+    // `struct ipt_get_entries`: the name, the size, and the entries, which hold counters of 64 bits.
+    let entries_at = 36usize.next_multiple_of(align_of::<u64>());
+    let mut buffer = vec![0; entries_at + size as usize];
+    buffer.iter_mut().zip(table.bytes().take(31)).for_each(|(slot, byte)| *slot = byte);
+    buffer[32..36].copy_from_slice(&size.to_ne_bytes());
+    read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), XTABLES_GET_ENTRIES, &mut buffer)?;
+    Ok(buffer.split_off(entries_at))
 }
 
 pub fn enable_packet_info(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> {

@@ -145,6 +145,9 @@ fn allow_only(node: &Host, backend: &Host, allowed: &Host) {
 }
 
 fn a_forward_chain_sees_the_client_only_on_another_node_and_when_preserving(c: &Cluster) {
+    for client in [&c.green, &c.peer_pod] {
+        client.assert_reaches([Target::tcp(c.blue.ip, 8080), Target::udp(c.blue.ip, 8080)], &[&c.blue]);
+    }
     allow_only(&c.peer, &c.blue, &c.pod);
     let web = c.service("web").with_node_ports().external_local().to(&[&c.blue]).apply();
 

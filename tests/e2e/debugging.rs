@@ -14,7 +14,7 @@ each_way!(netfilter: a_rule_to_which_nothing_leads_is_missing);
 
 /// Runs a command line, checks its exit code and that it says each of `words`, and returns all that it said.
 #[track_caller]
-fn says(launch: &Launch, line: &str, code: i32, words: &[&str]) -> String {
+pub fn says(launch: &Launch, line: &str, code: i32, words: &[&str]) -> String {
     let (status, output) = launch.command(&line.split(' ').collect::<Vec<_>>());
     assert_eq!(status.code(), Some(code), "{line}:\n{output}");
     words.iter().for_each(|word| assert!(output.contains(word), "{line} does not say {word:?}:\n{output}"));

@@ -1,5 +1,8 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
+use std::net::IpAddr;
+
+use crate::debugging::says;
 use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, each_way, ip};
 
 each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
@@ -47,13 +50,20 @@ COMMIT
     }
 }
 
+fn daemons<const N: usize>(addresses: [IpAddr; N]) -> Vec<Target> {
+    addresses.map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat()
+}
+
 struct Services {
     web: Service,
     local: Service,
 }
 
 impl Services {
+    /// Shows first that the node's daemons can be reached while there is no firewall.
     fn apply(c: &Cluster) -> Self {
+        c.outside.assert_reaches(daemons(c.node.ips()), &[&c.node]);
+        c.pod.assert_reaches(daemons([ip("10.244.1.1")]), &[&c.node]);
         let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
         Self { web, local: c.service("local").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply() }
     }
@@ -66,9 +76,8 @@ impl Services {
         c.outside.assert_reaches(self.local.at(&c.external_ips(1)), &[&c.red]);
         assert_eq!(c.outside.get(c.node.ip, self.local.health_port(), "/").status, 200);
 
-        let daemons = c.node.ips().map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat();
-        c.outside.assert_unserved(daemons);
-        c.pod.assert_unserved([Target::tcp(ip("10.244.1.1"), 8080), Target::udp(ip("10.244.1.1"), 8080)]);
+        c.outside.assert_unserved(daemons(c.node.ips()));
+        c.pod.assert_unserved(daemons([ip("10.244.1.1")]));
         assert!(matches!(
             c.outside.probe(Target::tcp(c.node.ip, 10256)),
             Outcome::Silent | Outcome::Refused | Outcome::Unreachable
@@ -89,15 +98,15 @@ fn start_with_nft(c: &Cluster) -> Proxy {
 }
 
 fn a_plain_nftables_firewall_is_passed(c: &Cluster) {
-    c.node.nft(PLAIN);
     let services = Services::apply(c);
+    c.node.nft(PLAIN);
     let _proxy = start_with_nft(c);
     services.assert_pass(c);
 }
 
 fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
-    c.node.nft(FIREWALLD);
     let services = Services::apply(c);
+    c.node.nft(FIREWALLD);
     let _proxy = start_with_nft(c);
     services.assert_pass(c);
     c.node.nft(&format!("delete table inet firewalld\n{FIREWALLD}"));
@@ -106,8 +115,8 @@ fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
 
 fn a_ufw_is_passed(c: &Cluster) {
     let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
-    load_ufw(c, flavour);
     let services = Services::apply(c);
+    load_ufw(c, flavour);
     let _proxy = c.start();
     services.assert_pass(c);
     // The host's own tools can still read their table.
@@ -130,9 +139,9 @@ fn a_legacy_firewall_that_comes_up_later_is_passed_by_the_nftables_way() {
 #[test]
 fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
     let c = Cluster::new();
+    let services = Services::apply(&c);
     c.node.nft(FIREWALLD);
     let owned = "if echo \"$*\" | cat - $input | grep -q 'insert.*firewalld'; then echo 'Error: Operation not permitted' >&2; exit 1; fi";
-    let services = Services::apply(&c);
     let proxy = c.proxy().programs(Programs::none().nft().wrap("nft", owned)).start();
     c.node.assert_reaches(services.web.cluster_ips(), &[&c.blue]);
     proxy.await_log(&["WARN", "firewalld", "filter_INPUT", "`"]);
@@ -141,40 +150,41 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
 }
 
 #[test]
-fn a_rule_that_blocks_above_ours_is_a_warning() {
+fn a_rule_that_blocks_above_ours_is_a_fault() {
     let c = Cluster::new();
     c.node.nft(PLAIN);
     ["legacy", "nft"].iter().for_each(|flavour| load_ufw(&c, flavour));
     let web = c.service("web").to(&[&c.red]).apply();
     let launch = c.proxy().way(Way::Auto);
     let _proxy = launch.start();
-    let assert_warns = |chain: Option<&str>| {
-        for command in [&["doctor"][..], &["explain", &web.tcp().address.to_string()]] {
-            let (status, output) = launch.command(command);
-            let warnings: Vec<_> = output.lines().filter(|line| line.contains("before our rule")).collect();
-            assert!(status.success() && warnings.len() == chain.iter().len(), "{output}");
-            assert!(chain.is_none_or(|chain| warnings[0].contains(chain)), "{output}");
-        }
+    let commands = ["doctor".to_string(), format!("explain {}", web.tcp().address)];
+    let assert_passes = || {
+        c.pod.assert_reaches([web.tcp()], &[&c.red]);
+        commands.iter().for_each(|command| assert!(!says(&launch, command, 0, &[]).contains("the chain")));
+    };
+    let assert_blocks = |chain: &str| {
+        c.pod.assert_unserved([web.tcp()]);
+        commands.iter().for_each(|command| drop(says(&launch, command, 1, &[chain])));
     };
     for tool in ["iptables-legacy", "iptables-nft"] {
         c.node.sh(&format!("{tool} -I INPUT -p tcp --dport 22 -m comment --comment 'not -j DROP' -j ACCEPT"));
-        assert_warns(None);
+        assert_passes();
         for verdict in ["DROP", "REJECT"] {
             c.node.sh(&format!("{tool} -I INPUT -i cni0 -m conntrack --ctstate NEW -j {verdict}"));
-            assert_warns(Some(&format!("INPUT of {tool}")));
+            assert_blocks(&format!("INPUT of {tool} (table filter)"));
             c.node.sh(&format!("{tool} -D INPUT 1"));
         }
     }
     c.node.nft("insert rule inet filter input iifname cni0 ct state new reject");
-    assert_warns(Some("inet filter input"));
+    assert_blocks("inet filter input");
 }
 
 #[test]
 fn direct_cannot_open_a_firewall_and_names_it() {
     let c = Cluster::using(Way::Direct);
+    let services = Services::apply(&c);
     c.node.nft(PLAIN);
     let rules = c.node.rules();
-    let services = Services::apply(&c);
     let proxy = c.proxy().programs(Way::Auto.programs()).start();
     proxy.await_log(&["WARN", "inet filter input", "`"]);
     c.pod.assert_dropped(services.web.cluster_ips());

@@ -149,6 +149,7 @@ fn credentials_beat_each_other_as_in_client_go() {
         ("tokenFile: token, username: '', password: '', exec: {command: /bin/false}", "Bearer from-file"),
         ("username: me, password: secret, exec: {command: /bin/false}", "Basic bWU6c2VjcmV0"),
         ("auth-provider: {name: oidc, config: {id-token: from-oidc}}", "Bearer from-oidc"),
+        ("auth-provider: {name: gcp, config: {access-token: from-gcp}}", "Bearer from-gcp"),
     ] {
         assert_connects(mock.proxy_with(&c, "insecure-skip-tls-verify: true", user));
         let lists = mock.await_requests("services", Verb::List, 1);

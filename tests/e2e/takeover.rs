@@ -42,8 +42,7 @@ fn load(c: &Cluster, rules: &str) {
 fn foreign_rules(c: &Cluster) -> Vec<String> {
     let saved = c.node.sh(&format!("iptables-{}-save", flavour(c)));
     let listed = saved.lines().filter(|line| line.starts_with(":KUBE") || line.starts_with("-A"));
-    let ours = |line: &&str| line.contains("KUBE-SPLICE") || line.contains("0x20/0x20");
-    let mut lines: Vec<_> = listed.filter(|line| !ours(line)).map(String::from).collect();
+    let mut lines: Vec<_> = listed.filter(|line| !line.contains("KUBE-SPLICE")).map(String::from).collect();
     lines.sort();
     lines
 }
@@ -64,7 +63,7 @@ fn assert_takes_over(c: &Cluster, [moved, gone]: &[Service; 2]) -> Proxy {
 
 fn the_iptables_modes_rules_go_and_the_kubelets_stay(c: &Cluster) {
     load(c, KEPT);
-    let kept = foreign_rules(c);
+    let mut kept = foreign_rules(c);
     let services = stale_services(c);
     let [moved, gone] = [services[0].ip, services[1].ip];
     let green = c.green.ip;
@@ -120,10 +119,13 @@ COMMIT
     let flow = c.pod.flow(services[0].udp());
     assert_eq!(flow.ask().backend, "green");
     let (connection, _) = c.pod.open(services[0].tcp());
+    let shared =
+        |line: &String| ["KUBE-FORWARD", "KUBE-MARK-MASQ", "KUBE-POSTROUTING"].iter().any(|name| line.contains(name));
+    kept.extend(foreign_rules(c).into_iter().filter(shared));
+    kept.retain(|line| !line.starts_with("-A KUBE-SVC-"));
+    kept.sort();
     let _proxy = assert_takes_over(c, &services);
-    // A kubelet of 1.25 owns these two, so they may stay.
-    let shared = |line: &String| line.contains("KUBE-MARK-MASQ") || line.contains("KUBE-POSTROUTING");
-    eventually("only the kept rules are left", || foreign_rules(c).iter().filter(|line| !shared(line)).eq(&kept));
+    eventually("only the kubelet's rules and the shared chains are left", || foreign_rules(c) == kept);
     eventually("the old flow leaves its stale endpoint", || flow.probe().backend() == Some("red"));
     connection.assert_echoes(1000);
 }
@@ -224,7 +226,9 @@ fn cleanup_leaves_the_node_as_it_was(c: &Cluster) {
     c.node.configure("rule add from 172.17.0.0/16 lookup 7\nroute add 172.18.0.0/16 dev eth0 table 7");
     let before = state(c);
     let web = c.service("web").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply();
-    c.proxy().flag("--preserve-client-ip").start().stop();
+    let proxy = c.proxy().flag("--preserve-client-ip").start();
+    c.pod.assert_reaches(web.cluster_ips(), &[&c.red]);
+    proxy.stop();
     assert_ne!(state(c), before, "the rules should outlast the proxy");
 
     for _ in 0..2 {
@@ -315,6 +319,6 @@ fn a_hosts_own_legacy_rules_fail_nothing_without_a_program() {
     let forwards: String = (1..100).map(forward).collect();
     assert_eq!(
         warnings_after(&format!("*mangle\n-A OUTPUT -j MARK --set-mark 1\nCOMMIT\n*nat\n{forwards}COMMIT\n")),
-        [2, 1]
+        [2, 0]
     );
 }

@@ -8,15 +8,20 @@ pub use api_access::api_access;
 use rustix::io::Errno;
 use rustix::pipe::{SpliceFlags, pipe, splice};
 
+use super::surroundings;
 use crate::admin::control::report::{Check, Checkup, Finding, Level};
 use crate::config::{Intercept, Settings};
+use crate::daemon::audit_subject;
+use crate::daemon::neighbourhood::Neighbourhood;
 use crate::daemon::proxy::Proxy;
 use crate::daemon::world::World;
-use crate::intercept::diagnosis::{self, Neighbours};
+use crate::intercept::audit::{self, Audit, Subject};
+use crate::intercept::diagnosis::{self, ClosedChain, Neighbours};
 use crate::intercept::tuning;
-use crate::intercept::{Capabilities, Reach};
-use crate::model::{Family, ObjectName, Way};
+use crate::intercept::{Capabilities, Reach, Ways};
+use crate::model::{Marks, ObjectName};
 use crate::sys;
+use crate::sys::netlink::Netlink;
 
 /// A connection takes two files, so this is room for about 2,000.
 const FEW_FILES: usize = 4096;
@@ -24,8 +29,7 @@ const FEW_FILES: usize = 4096;
 #[derive(Clone)]
 pub struct Patient {
     pub settings: Settings,
-    pub capabilities: Capabilities,
-    pub passed_over: Vec<(Way, String)>,
+    pub ways: Ways,
     /// `None` until the first lists have come.
     pub serving: Option<Serving>,
 }
@@ -36,15 +40,19 @@ pub struct Serving {
     files: (usize, usize),
     rule_error: Option<String>,
     unserved: BTreeSet<ObjectName>,
+    subject: Subject,
+    neighbourhood: Neighbourhood,
 }
 
 impl Serving {
-    pub(super) fn of(proxy: &Proxy, world: &World) -> Self {
+    pub(super) fn of(settings: &Settings, proxy: &Proxy, world: &World) -> Self {
         Self {
             ports: world.table.ports().count(),
             files: proxy.services.dataplane.files(),
             rule_error: proxy.rule_error.clone(),
             unserved: proxy.services.faults().keys().map(|key| key.service.clone()).collect(),
+            subject: audit_subject::of(settings, &proxy.services, world.table.ports().map(|row| &**row), |_| true),
+            neighbourhood: proxy.neighbourhood.clone(),
         }
     }
 }
@@ -57,12 +65,27 @@ impl Checks {
         self.0.extend(findings.into_iter().map(|finding| Check { topic: topic.into(), finding }));
     }
 
-    fn add_surroundings(&mut self, capabilities: &Capabilities, neighbours: &Neighbours, is_serving: bool) {
-        self.add("firewall", firewall(capabilities, is_serving));
-        self.add("other proxies", rivals(neighbours, is_serving));
+    /// `neighbourhood` is that of a proxy that serves. Without one, `subject` has no Services.
+    fn add_surroundings(&mut self, subject: &Subject, neighbours: &Neighbours, neighbourhood: Option<&Neighbourhood>) {
+        let (audit, mut firewall) = audit_or_say_why(subject);
+        firewall.extend(audit.obstructions.iter().map(surroundings::obstruction));
+        firewall.extend(audit.outranked.iter().map(surroundings::outranked));
+        firewall.extend(closed_chains(&subject.ways, neighbourhood.is_some()));
+        firewall
+            .extend(neighbourhood.into_iter().flat_map(Neighbourhood::recent_displacers).map(surroundings::displaced));
+        self.add("firewall", or_fine(firewall, "no chain of another program is in the way"));
+        self.add("marks", mark_users(&audit, subject.marks));
+        self.add("mesh", audit.open_meshes.iter().map(surroundings::open_mesh));
+        let rivals = surroundings::rivals(neighbours, neighbourhood.map(|known| known.kube_proxy));
+        self.add("other proxies", or_fine(rivals, "kube-proxy has no rules here"));
         self.add("network policy", [network_policy(neighbours)]);
         self.add("conntrack", [conntrack(diagnosis::conntrack_use())]);
-        self.add("source ports", source_ports(is_serving));
+        self.add("source ports", source_ports(neighbourhood.is_some()));
+    }
+
+    fn add_ways(&mut self, ways: &Ways, role: &str) {
+        self.add("intercept", ways.why_passed_over().into_iter().map(|sentence| Level::Skipped.because(sentence)));
+        self.add("intercept", ways.grouped().into_iter().map(|(families, way)| offer(way, &families, role)));
     }
 }
 
@@ -76,15 +99,17 @@ pub(super) async fn with_proxy(patient: Patient) -> Checkup {
     Checkup::new(checks.0)
 }
 
-fn examine(Patient { settings, capabilities, passed_over, serving }: &Patient) -> Checks {
+fn examine(Patient { settings, ways, serving }: &Patient) -> Checks {
     let mut checks = Checks::default();
     checks.add("proxy", proxy(&settings.node_name, serving.as_ref()));
     checks.add("kernel", [kernel()]);
-    checks.add("intercept", passed_over.iter().map(|(way, cause)| unavailable(*way, cause)));
-    let how = if settings.intercept == Intercept::Auto { "is in use" } else { "is in use, as configured" };
-    checks.add("intercept", [offer(capabilities, how)]);
-    checks.add("intercept", shortcoming(capabilities));
-    checks.add_surroundings(capabilities, &diagnosis::neighbours(), serving.is_some());
+    checks.add_ways(ways, if settings.intercept == Intercept::Auto { "is in use" } else { "is in use, as configured" });
+    checks.add("intercept", shortcoming(ways.first()));
+    let neighbours = diagnosis::neighbours();
+    match serving {
+        Some(serving) => checks.add_surroundings(&serving.subject, &neighbours, Some(&serving.neighbourhood)),
+        None => checks.add_surroundings(&Subject::without_services(ways.clone(), settings.marks), &neighbours, None),
+    }
     checks.add("files", serving.iter().map(|serving| files(serving.files)));
     checks
 }
@@ -109,31 +134,49 @@ pub fn without_proxy(absence: Finding) -> Vec<Check> {
         // It may be running after all, and trial rules would look to it like damage.
         return checks.0;
     }
-    let mut chosen = None;
-    for (way, result) in diagnosis::try_ways() {
-        let finding = match result {
-            Err(cause) => unavailable(way, &cause.to_string()),
-            Ok(other) if chosen.is_some() => offer(&other, "works too"),
-            Ok(best) => offer(chosen.insert(best), "would be chosen"),
-        };
-        checks.add("intercept", [finding]);
+    let ranked = diagnosis::try_ways();
+    for (rank, ways) in ranked.iter().enumerate() {
+        checks.add_ways(ways, if rank == 0 { "would be chosen" } else { "works too" });
     }
-    if let Some(chosen) = &chosen {
-        checks.add("intercept", shortcoming(chosen));
-        checks.add_surroundings(chosen, &neighbours, false);
+    if let Some(best) = ranked.into_iter().next() {
+        checks.add("intercept", shortcoming(best.first()));
+        checks.add_surroundings(&Subject::without_services(best, Marks::default()), &neighbours, None);
     }
     sys::process::raise_file_limit();
     checks.add("files", [files((0, sys::process::file_limit()))]);
     checks.0
 }
 
-/// What may keep a client from the listener although the rule is there.
-pub(super) fn in_the_way(capabilities: &Capabilities) -> Vec<Finding> {
-    let findings = firewall(capabilities, true).into_iter().chain(rivals(&diagnosis::neighbours(), true));
+fn audit_or_say_why(subject: &Subject) -> (Audit, Vec<Finding>) {
+    match audit::audit(subject, Netlink::netfilter().ok().as_mut()) {
+        Ok(audit) => (audit, Vec::new()),
+        Err(error) => {
+            let finding = Level::Warning.because(format!("other programs' rules could not be read: {error}"));
+            (Audit::default(), vec![finding.remedy("try again, at a time when they change less")])
+        }
+    }
+}
+
+/// What other programs do to the frontends and endpoints of `subject`. Only what stops them is a fault.
+pub(super) fn in_the_way(subject: &Subject, neighbourhood: &Neighbourhood) -> Vec<Finding> {
+    let (audit, mut findings) = audit_or_say_why(subject);
+    let as_warning = |finding| Finding { level: Level::Warning, ..finding };
+    for obstruction in &audit.obstructions {
+        // The proxy goes on to the next endpoint.
+        let leaves_endpoints = obstruction.example.leg == audit::Leg::Dial && !audit.blocks_all_dials;
+        let finding = surroundings::obstruction(obstruction);
+        findings.push(if leaves_endpoints { as_warning(finding) } else { finding });
+    }
+    let keeps_addresses = subject.endpoints.iter().any(|endpoint| endpoint.sees_clients);
+    let outranked = audit.outranked.iter().filter(|outranked| outranked.loses_services || keeps_addresses);
+    findings.extend(outranked.map(surroundings::outranked));
+    findings.extend(closed_chains(&subject.ways, true));
+    findings.extend(neighbourhood.recent_displacers().map(surroundings::displaced));
+    findings.extend(audit.open_meshes.iter().map(surroundings::open_mesh).map(as_warning));
+    findings.extend(
+        surroundings::rivals(&diagnosis::neighbours(), Some(neighbourhood.kube_proxy)).into_iter().map(as_warning),
+    );
     findings
-        .filter(|found| found.level >= Level::Warning)
-        .map(|found| Finding { level: Level::Warning, ..found })
-        .collect()
 }
 
 pub(super) fn failing_rules(level: Level, error: &str) -> Finding {
@@ -171,14 +214,9 @@ fn kernel() -> Finding {
     }
 }
 
-fn unavailable(way: Way, cause: &str) -> Finding {
-    Level::Skipped.because(format!("{way} does not work here: {cause}"))
-}
-
-fn offer(Capabilities { way, detail, families, keep_source, .. }: &Capabilities, role: &str) -> Finding {
-    let names: Vec<_> = families.iter().copied().map(Family::name).collect();
-    let can = if keep_source.is_empty() { "can't" } else { "can" };
-    Level::Ok.because(format!("{way} ({detail}) {role}: {}; {can} keep clients' addresses", names.join(" and ")))
+fn offer(Capabilities { way, detail, keep_source, .. }: &Capabilities, families: &str, role: &str) -> Finding {
+    let can = if *keep_source { "can" } else { "can't" };
+    Level::Ok.because(format!("{way} ({detail}) {role}: {families}; {can} keep clients' addresses"))
 }
 
 fn shortcoming(capabilities: &Capabilities) -> Option<Finding> {
@@ -197,39 +235,26 @@ fn shortcoming(capabilities: &Capabilities) -> Option<Finding> {
     }
 }
 
-fn firewall(capabilities: &Capabilities, is_serving: bool) -> Vec<Finding> {
-    let findings = diagnosis::closed_chains(capabilities).into_iter().map(|(chain, command, will_open)| {
-        if will_open && !is_serving {
-            return Level::Ok.because(format!("the chain {chain} filters input; the proxy will open it for Services"));
+fn closed_chains(ways: &Ways, is_serving: bool) -> Vec<Finding> {
+    let findings = diagnosis::closed_chains(ways).into_iter().map(|ClosedChain { name, remedy, can_be_opened }| {
+        if can_be_opened && !is_serving {
+            return Level::Ok.because(format!("the chain {name} filters input; the proxy will open it for Services"));
         }
         Level::Warning
-            .because(format!("the host's chain {chain} may block Services, and the proxy can't open it"))
-            .remedy(format!("if it does, run {command}"))
+            .because(format!("the host's chain {name} may block Services, and the proxy can't open it"))
+            .remedy(format!("if it does, run {remedy}"))
     });
-    let overruled = diagnosis::overruled(&capabilities.families).into_iter().map(|chain| {
-        Level::Warning
-            .because(format!("the host's chain {chain} drops or rejects before our rule, and may block Services"))
-            .remedy("unless that is meant, move the host's rule below ours, which accepts only Services' traffic")
-    });
-    or_fine(findings.chain(overruled).collect(), "no input chain of the host is in the way")
+    findings.collect()
 }
 
-fn rivals(Neighbours { kube_proxy, unread, .. }: &Neighbours, is_serving: bool) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if !kube_proxy.is_empty() {
-        let message = format!("kube-proxy has rules in {}", Vec::from_iter(kube_proxy.clone()).join(" and "));
-        findings.push(match is_serving {
-            true => Level::Fault
-                .because(message + ", which compete with ours")
-                .remedy("stop kube-proxy on this node, then restart kube-splice, which removes them"),
-            false => {
-                Level::Warning.because(message).remedy("stop kube-proxy first; kube-splice removes them as it starts")
-            }
-        });
+fn mark_users(audit: &Audit, marks: Marks) -> Vec<Finding> {
+    const MAX_LISTED: usize = 8;
+    let (users, free) = (&audit.mark_users.users, audit.mark_users.free);
+    let mut findings: Vec<_> = users.iter().take(MAX_LISTED).map(|user| surroundings::mark_user(user, free)).collect();
+    if users.len() > MAX_LISTED {
+        findings.push(Level::Warning.because(format!("so do {} more chains", users.len() - MAX_LISTED)));
     }
-    findings.extend(diagnosis::ipvs_warning().map(|warning| Level::Warning.because(warning)));
-    findings.extend(unread.iter().map(|cause| Level::Warning.because(cause).remedy(diagnosis::UNREAD_REMEDY)));
-    or_fine(findings, "kube-proxy has no rules here")
+    or_fine(findings, &format!("no other rule uses the bits {marks}"))
 }
 
 fn or_fine(findings: Vec<Finding>, message: &str) -> Vec<Finding> {

@@ -12,6 +12,7 @@ use crate::admin::control::report::{
     Clients, Dial, EndpointReport, Explanation, Finding, FrontendReport, Level, PortReport, Rule, Target,
 };
 use crate::config::{Settings, Source};
+use crate::daemon::audit_subject;
 use crate::daemon::proxy::Proxy;
 use crate::daemon::services::Services;
 use crate::daemon::world::World;
@@ -22,7 +23,6 @@ use crate::sys;
 use crate::sys::netlink::{Netlink, route};
 
 const KERNEL_PATIENCE: Duration = Duration::from_secs(10);
-const LOOPBACK_INTERFACE: u32 = 1;
 
 /// Takes what it needs from the proxy at once. The slow part is the future, which borrows nothing.
 pub fn begin(
@@ -31,7 +31,7 @@ pub fn begin(
     proxy: &Proxy,
     world: &World,
 ) -> impl Future<Output = Explanation> + use<> {
-    let (services, capabilities) = (&proxy.services, proxy.services.capabilities.clone());
+    let services = &proxy.services;
     let from_files = matches!(settings.source, Source::Manifests(_));
     let (matches, mut findings) = match lookup::find(target, &world.table, &world.host) {
         Ok(matches) => (matches, Vec::new()),
@@ -66,19 +66,25 @@ pub fn begin(
     proxy.rules.read_back(move |captures| drop(sender.send(captures)));
 
     let (node, by_address) = (settings.node_name.clone(), matches!(target, Target::Address(_)));
+    let asked: BTreeSet<_> = ports.iter().flat_map(|port| &port.frontends).map(|frontend| frontend.address).collect();
+    let is_asked = |capture: &Capture| asked.contains(&capture.address);
+    let subject = audit_subject::of(settings, services, matches.iter().map(|found| &*found.row), is_asked);
+    let (ways, neighbourhood) = (services.ways.clone(), proxy.neighbourhood.clone());
     async move {
-        let way = capabilities.way;
+        let way_of = |port: &PortReport| ways.of(port.family).unwrap_or(ways.first()).way;
+        let way = ports.first().map_or(ways.first().way, way_of);
         let (dials, captures, surroundings) = tokio::join!(
             dial::all(probes),
             tokio::time::timeout(KERNEL_PATIENCE, captures),
             tokio::time::timeout(
                 KERNEL_PATIENCE,
-                tokio::task::spawn_blocking(move || doctor::in_the_way(&capabilities))
+                tokio::task::spawn_blocking(move || doctor::in_the_way(&subject, &neighbourhood))
             ),
         );
         dials.into_iter().for_each(|((p, e), dial)| ports[p].endpoints[e].dial = dial);
         let captures = captures.ok().and_then(Result::ok);
         for (port, problems) in ports.iter_mut().zip(problems) {
+            let way = way_of(port);
             for frontend in port.frontends.iter_mut().filter(|frontend| frontend.rule == Rule::Unknown) {
                 frontend.rule =
                     captures.as_ref().map_or(Rule::Unknown, |found| rule(frontend, port.protocol, way, found));
@@ -153,9 +159,9 @@ fn frontends(Match { row, only }: &Match, services: &Services, host: &Host) -> V
                 Selection::Outside => vec![(Clients::Outside, Local)],
                 Selection::BySource(_) => vec![(Clients::Inside, Cluster), (Clients::Outside, Local)],
             };
-            let rule = match (services.capabilities.way, services.capabilities.reach) {
-                (Way::Direct, _) if host.owns(address.ip()) => Rule::NotNeeded,
-                (Way::Direct, Reach::WholeClusterIps) => local_route(address),
+            let rule = match services.ways.of(row.key.family).map(|way| (way.way, way.reach)) {
+                Some((Way::Direct, _)) if host.owns(address.ip()) => Rule::NotNeeded,
+                Some((Way::Direct, Reach::WholeClusterIps)) => local_route(address),
                 _ => Rule::Unknown,
             };
             let ranges = row.source_ranges.as_deref().filter(|_| kind == FrontendKind::LoadBalancerIp);
@@ -176,7 +182,7 @@ fn frontends(Match { row, only }: &Match, services: &Services, host: &Host) -> V
 
 fn local_route(address: SocketAddr) -> Rule {
     match Netlink::route().and_then(|mut netlink| route::next_hop(&mut netlink, address.ip())) {
-        Ok(hop) if hop.interface == LOOPBACK_INTERFACE => Rule::Present,
+        Ok(hop) if hop.is_local() => Rule::Present,
         _ => Rule::Missing,
     }
 }

@@ -1,7 +1,7 @@
 //! One client's connection, from its dial to its end.
 
 use std::io;
-use std::net::Shutdown;
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use super::Arrival;
 use super::dial::Dial;
 use super::relay::{Break, Side, pump};
 use crate::balance::{Lease, Millis};
+use crate::dataplane::dialer::Terrain;
 use crate::dataplane::poll::{Kind, Slot, Token};
 use crate::dataplane::port::Ticket;
 use crate::dataplane::worker::Context;
@@ -212,6 +213,23 @@ impl Connection {
             }
         }
         self.wind_down(context.now)
+    }
+
+    /// Whether one of its sockets is bound to an address that the node has lost. Such a socket is made transparent, as
+    /// the kernel would otherwise not even send its reset.
+    pub(super) fn depends_on(&self, lost: &[IpAddr], terrain: &Terrain) -> bool {
+        let family = self.ticket.key.family;
+        let mut depends = false;
+        for Side { socket, .. } in self.sides() {
+            let local = socket.local_addr().ok().and_then(|address| address.as_socket());
+            let Some(local) = local.filter(|address| lost.contains(&address.ip())) else { continue };
+            // In the `direct` way, a route now brings us the packets for a Service's own address.
+            if !(sys::is_transparent(socket, family) && terrain.has_frontend(self.ticket.key.protocol, local)) {
+                let _ = sys::set_transparent(socket, family);
+                depends = true;
+            }
+        }
+        depends
     }
 
     /// Closes its pipes, and holds their bytes in memory instead.

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::model::TrafficPolicy::{Cluster, Local};
-use crate::model::{HealthCheck, ObjectName};
+use crate::model::{Family, HealthCheck, ObjectName};
 use crate::routing::Entry;
 
 #[test]
@@ -71,7 +71,7 @@ fn the_health_check_counts_local_ready_pods_once() {
     let spec = json!({"ports": ports, "externalTrafficPolicy": "Local", "healthCheckNodePort": 32000});
     let events = [service("web", json!({"spec": spec})), slice("a", json!({"ports": ports, "endpoints": endpoints}))];
     let checks = changes(&mut empty_table(), events).health_checks;
-    assert_eq!(checks[0].1, Some(HealthCheck { node_port: 32000, local_endpoints: 1 }));
+    assert_eq!(checks[0].1, Some(HealthCheck { node_port: 32000, families: vec![Family::V4], local_endpoints: 1 }));
 }
 
 #[test]

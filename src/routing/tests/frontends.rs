@@ -104,9 +104,14 @@ fn policies_give_each_kind_of_client_its_gate() {
     }
 }
 
+fn listed(primary: bool, cidrs: &[&str]) -> NodePortAddresses {
+    NodePortAddresses::Listed { primary, cidrs: cidrs.iter().map(|cidr| cidr.parse().unwrap()).collect() }
+}
+
 fn host(node_port_addresses: NodePortAddresses, localhost_node_ports: bool) -> Host {
     let addresses = ["127.0.0.1", "::1", "192.0.2.1", "203.0.113.1", "fd00::1"].map(|ip| Address {
         ip: ip.parse().unwrap(),
+        subnet: ip.parse::<std::net::IpAddr>().unwrap().into(),
         interface: 1,
         routable: true,
     });
@@ -120,7 +125,7 @@ fn bound_listeners_tell_clients_apart_by_source() {
     let spec = json!({"externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16", "172.16.0.0/12"]});
     let port = only_port([balanced(spec), slice("a", json!({"endpoints": [pod(1, json!({}))]}))]);
     assert_eq!(
-        gates(&plan_bound(&port, &host(NodePortAddresses::Primary, true))),
+        gates(&plan_bound(&port, &host(listed(true, &[]), true))),
         [
             "Bound(10.96.0.10:80) Open",
             "Bound(198.51.100.1:80) [10.1.0.0/16]",
@@ -131,11 +136,13 @@ fn bound_listeners_tell_clients_apart_by_source() {
 
 #[test]
 fn node_port_addresses() {
-    let cidrs = |cidr: &str| NodePortAddresses::Cidrs(vec![cidr.parse().unwrap()]);
+    let cidrs = |cidr: &str| listed(false, &[cidr]);
     for (setting, localhost, expected) in [
         (NodePortAddresses::All, true, "[127.0.0.0/8, 192.0.2.1/32, 203.0.113.1/32, ::1/128, fd00::1/128]"),
         (NodePortAddresses::All, false, "[192.0.2.1/32, 203.0.113.1/32, fd00::1/128]"),
-        (NodePortAddresses::Primary, true, "[192.0.2.1/32]"),
+        (listed(true, &[]), true, "[192.0.2.1/32]"),
+        (listed(true, &["127.0.0.0/8", "::1/128"]), true, "[127.0.0.0/8, 192.0.2.1/32, ::1/128]"),
+        (listed(true, &["203.0.113.0/24"]), true, "[192.0.2.1/32, 203.0.113.1/32]"),
         (cidrs("203.0.113.0/24"), false, "[203.0.113.1/32, fd00::1/128]"),
         (cidrs("127.0.0.1/32"), true, "[127.0.0.1/32, ::1/128, fd00::1/128]"),
     ] {

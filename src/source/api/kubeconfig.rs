@@ -172,12 +172,15 @@ fn clear_empty_path(path: &mut Option<String>) {
     path.take_if(|path| path.is_empty() || path.ends_with('/'));
 }
 
-/// Makes the `id-token` of an `auth-provider` the token. kube would panic on a bad one, and for `gcp`, which client-go
+/// Makes an `auth-provider`'s stored token the token. kube would panic on a bad one, and for `gcp`, which client-go
 /// has dropped, would block on a command.
 fn take_provider_token(user: &mut AuthInfo) -> Result<(), String> {
     if let Some(mut provider) = user.auth_provider.take() {
-        let missing = format!("auth-provider {:?} has no id-token; use an `exec` plugin", provider.name);
-        user.token = Some(provider.config.remove("id-token").ok_or(missing)?.into());
+        let missing =
+            format!("auth-provider {:?} has no id-token or access-token; use an `exec` plugin", provider.name);
+        user.token = Some(
+            ["id-token", "access-token"].into_iter().find_map(|key| provider.config.remove(key)).ok_or(missing)?.into(),
+        );
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ use super::identity::{self, Identity};
 use super::retry::Backoff;
 use super::token;
 
+const STDERR_TIMEOUT: Duration = Duration::from_secs(1);
 const RUN_TIMEOUT: Duration = Duration::from_secs(60);
 /// The most that is kept of each of the plugin's two outputs.
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -88,12 +89,14 @@ impl Plugin {
     /// What the program prints. Dropping the future kills it.
     async fn output(&self) -> Result<Vec<u8>, String> {
         let mut process = ProcessGroup(self.command().spawn().map_err(|error| format!("did not start: {error}"))?);
-        let finish = async {
-            let outputs = tokio::try_join!(read(process.0.stdout.take()), read(process.0.stderr.take()))?;
-            io::Result::Ok((outputs, process.0.wait().await?))
-        };
-        let ((stdout, stderr), status) = finish.await.map_err(|error| format!("cannot be read from: {error}"))?;
+        // An agent that the plugin leaves running may hold its stderr open for good, so the end of that is not awaited.
+        let stderr = tokio::spawn(read(process.0.stderr.take()));
+        let finish = async { io::Result::Ok((read(process.0.stdout.take()).await?, process.0.wait().await?)) };
+        let (stdout, status) = finish.await.map_err(|error| format!("cannot be read from: {error}"))?;
         if !status.success() {
+            let Ok(Ok(Ok(stderr))) = timeout(STDERR_TIMEOUT, stderr).await else {
+                return Err(format!("ended with {status}"));
+            };
             return Err(format!("ended with {status}: {}", one_line(&String::from_utf8_lossy(&stderr))));
         }
         Ok(stdout)

@@ -1,7 +1,11 @@
 //! Reads and deletes in nf_tables. Rules are written through the `nft` program, but it is slow to poll, and its
 //! versions crash on listing each other's rules.
 
+mod expression;
+
 use std::io;
+
+pub use expression::{Expression, Key, Register, Verdict};
 
 use super::{ACK, DUMP, Message, Netlink, address_family, attributes, find, network_u32, text};
 use crate::model::Family;
@@ -39,22 +43,89 @@ impl Table {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chain {
     pub table: Table,
     pub name: String,
-    pub filters_input: bool,
+    /// `None` for a chain that only jumps lead to.
+    pub base: Option<Base>,
+}
+
+impl Chain {
+    pub fn filters_input(&self) -> bool {
+        self.base.is_some_and(|base| base.hook == Hook::Input && !base.is_nat)
+    }
+}
+
+/// Netfilter's hooks, in the kernel's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    Prerouting,
+    Input,
+    Forward,
+    Output,
+    Postrouting,
+}
+
+impl Hook {
+    pub const ALL: [Self; 5] = [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
+
+    /// The name of its built-in chain in iptables.
+    pub fn chain(self) -> &'static str {
+        ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"][self as usize]
+    }
+}
+
+/// Where the kernel calls a base chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Base {
+    pub hook: Hook,
+    pub priority: i32,
+    pub is_nat: bool,
     pub drops_by_default: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Rule {
     pub chain: String,
     pub handle: u64,
     pub comment: String,
-    pub jumps_to: Option<String>,
-    /// It drops or rejects what it matches.
-    pub blocks: bool,
+    encoded: Vec<u8>,
+}
+
+impl Rule {
+    pub fn expressions(&self) -> impl Iterator<Item = Expression> {
+        attributes(&self.encoded).map(|(_, expression)| Expression::parse(expression))
+    }
+
+    /// The chain that it jumps to, if it has no condition.
+    pub fn always_jumps_to(&self) -> Option<String> {
+        match self.expressions().find(|expression| *expression != Expression::Other("counter".into()))? {
+            Expression::Verdict(Verdict::Jump(chain)) => Some(chain),
+            _ => None,
+        }
+    }
+
+    pub fn jumps_to(&self, chain: &str) -> bool {
+        self.expressions().any(|expression| matches!(expression, Expression::Verdict(Verdict::Jump(to)) if to == chain))
+    }
+
+    /// What the rule does, for comparing two readings of it. Counters are left out, as they change.
+    pub fn content(&self) -> Vec<u8> {
+        let expressions = attributes(&self.encoded).map(|(_, expression)| expression);
+        expressions.filter(|encoded| expression::name_of(encoded) != "counter").flatten().copied().collect()
+    }
+}
+
+/// Each part of a concatenated key is padded to four bytes.
+#[derive(Clone, Debug)]
+pub struct Element {
+    pub key: Vec<u8>,
+    /// Empty unless the set is a map of values.
+    pub value: Vec<u8>,
+    pub verdict: Option<Verdict>,
+    /// In a set of intervals, this key is the first after one.
+    pub ends_interval: bool,
 }
 
 /// Goes up by one with every transaction on any table.
@@ -78,58 +149,77 @@ pub fn is_active(netlink: &mut Netlink, table: &Table) -> io::Result<Option<bool
 
 /// Those of every `ip`, `ip6` and `inet` table.
 pub fn chains(netlink: &mut Netlink) -> io::Result<Vec<Chain>> {
-    let parse = |body: &[u8]| {
+    const NFTA_CHAIN_TABLE: u16 = 1;
+    const NFTA_CHAIN_NAME: u16 = 3;
+    const NFTA_CHAIN_HOOK: u16 = 4;
+    const NFTA_CHAIN_POLICY: u16 = 5;
+    const NFTA_CHAIN_TYPE: u16 = 7;
+    const NFTA_HOOK_HOOKNUM: u16 = 1;
+    const NFTA_HOOK_PRIORITY: u16 = 2;
+    let base = |body: &[u8]| {
         let number = |path: &[u16]| find(body, HEADER, path).and_then(network_u32);
+        Some(Base {
+            hook: *Hook::ALL.get(number(&[NFTA_CHAIN_HOOK, NFTA_HOOK_HOOKNUM])? as usize)?,
+            priority: number(&[NFTA_CHAIN_HOOK, NFTA_HOOK_PRIORITY])?.cast_signed(),
+            is_nat: text(find(body, HEADER, &[NFTA_CHAIN_TYPE])?) == "nat",
+            drops_by_default: number(&[NFTA_CHAIN_POLICY]) == Some(libc::NF_DROP as u32),
+        })
+    };
+    netlink.dump(&Message::netfilter(SUBSYSTEM, GET_CHAIN, DUMP, 0), |body| {
         let family = match *body.first()? {
             INET => None,
             other => Some(Family::ALL.into_iter().find(|family| address_family(*family) == other)?),
         };
-        let is_filter = find(body, HEADER, &[7]).is_some_and(|kind| text(kind) == "filter");
         Some(Chain {
-            table: Table { family, name: text(find(body, HEADER, &[1])?) },
-            name: text(find(body, HEADER, &[3])?),
-            filters_input: is_filter && number(&[4, 1]) == Some(libc::NF_INET_LOCAL_IN as u32),
-            drops_by_default: number(&[5]) == Some(libc::NF_DROP as u32),
+            table: Table { family, name: text(find(body, HEADER, &[NFTA_CHAIN_TABLE])?) },
+            name: text(find(body, HEADER, &[NFTA_CHAIN_NAME])?),
+            base: base(body),
         })
-    };
-    let mut found = Vec::new();
-    netlink.ask(Message::netfilter(SUBSYSTEM, GET_CHAIN, DUMP, 0), |body| found.extend(parse(body)))?;
-    Ok(found)
+    })
 }
 
 /// The rules of one chain, or of the whole table, in order.
 pub fn rules(netlink: &mut Netlink, table: &Table, chain: Option<&str>) -> io::Result<Vec<Rule>> {
-    let parse = |body: &[u8]| {
+    const NFTA_RULE_CHAIN: u16 = 2;
+    const NFTA_RULE_HANDLE: u16 = 3;
+    const NFTA_RULE_EXPRESSIONS: u16 = 4;
+    const NFTA_RULE_USERDATA: u16 = 7;
+    let mut request = table.request(GET_RULE, DUMP);
+    if let Some(chain) = chain {
+        request = request.with_text(NFTA_RULE_CHAIN, chain);
+    }
+    netlink.dump(&request, |body| {
         // User data is a list of type, length and value; type 0 is the comment, which `nft` writes first.
-        let comment = find(body, HEADER, &[7]).filter(|data| data.first() == Some(&0)).and_then(|data| data.get(2..));
-        let named = |kind: &'static str| {
-            let expressions = attributes(find(body, HEADER, &[4]).unwrap_or_default()).map(|(_, found)| found);
-            expressions.filter(move |expression| find(expression, 0, &[1]).is_some_and(|name| text(name) == kind))
-        };
-        let verdict = |part| named("immediate").find_map(|immediate| find(immediate, 0, &[2, 2, 2, part]));
+        let user_data = find(body, HEADER, &[NFTA_RULE_USERDATA]).filter(|data| data.first() == Some(&0));
         Some(Rule {
-            jumps_to: verdict(2).map(text),
-            // iptables-nft rejects through the legacy target.
-            blocks: verdict(1).and_then(network_u32) == Some(libc::NF_DROP as u32)
-                || named("reject").next().is_some()
-                || named("target").any(|target| find(target, 0, &[2, 1]).is_some_and(|name| text(name) == "REJECT")),
-            chain: text(find(body, HEADER, &[2])?),
-            handle: u64::from_be_bytes(*find(body, HEADER, &[3])?.first_chunk()?),
-            comment: comment.map(text).unwrap_or_default(),
+            chain: text(find(body, HEADER, &[NFTA_RULE_CHAIN])?),
+            handle: u64::from_be_bytes(*find(body, HEADER, &[NFTA_RULE_HANDLE])?.first_chunk()?),
+            comment: user_data.and_then(|data| data.get(2..)).map(text).unwrap_or_default(),
+            encoded: find(body, HEADER, &[NFTA_RULE_EXPRESSIONS]).unwrap_or_default().to_vec(),
         })
-    };
-    let request = chain.into_iter().fold(table.request(GET_RULE, DUMP), |request, chain| request.with_text(2, chain));
-    let mut found = Vec::new();
-    netlink.ask(request, |body| found.extend(parse(body)))?;
-    Ok(found)
+    })
 }
 
-/// Gives `each` the key and the value of every element. Each part of a concatenation is padded to four bytes.
-pub fn elements(netlink: &mut Netlink, table: &Table, set: &str, mut each: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
-    netlink.ask(table.request(GET_ELEMENTS, DUMP).with_text(2, set), |body| {
-        for (_, element) in attributes(find(body, HEADER, &[3]).unwrap_or_default()) {
-            each(find(element, 0, &[1, 1]).unwrap_or_default(), find(element, 0, &[2, 1]).unwrap_or_default());
+pub fn elements(netlink: &mut Netlink, table: &Table, set: &str) -> io::Result<Vec<Element>> {
+    const NFTA_SET_ELEM_LIST_SET: u16 = 2;
+    const NFTA_SET_ELEM_LIST_ELEMENTS: u16 = 3;
+    const NFTA_SET_ELEM_KEY: u16 = 1;
+    const NFTA_SET_ELEM_DATA: u16 = 2;
+    const NFTA_SET_ELEM_FLAGS: u16 = 3;
+    let parse = |(_, element): (u16, &[u8])| {
+        let bytes = |kind| find(element, 0, &[kind, expression::NFTA_DATA_VALUE]).unwrap_or_default().to_vec();
+        let flags = find(element, 0, &[NFTA_SET_ELEM_FLAGS]).and_then(network_u32).unwrap_or(0);
+        Element {
+            key: bytes(NFTA_SET_ELEM_KEY),
+            value: bytes(NFTA_SET_ELEM_DATA),
+            verdict: find(element, 0, &[NFTA_SET_ELEM_DATA]).and_then(Verdict::parse),
+            ends_interval: flags.cast_signed() & libc::NFT_SET_ELEM_INTERVAL_END != 0,
         }
+    };
+    netlink.dump(&table.request(GET_ELEMENTS, DUMP).with_text(NFTA_SET_ELEM_LIST_SET, set), |body| {
+        attributes(find(body, HEADER, &[NFTA_SET_ELEM_LIST_ELEMENTS]).unwrap_or_default())
+            .map(parse)
+            .collect::<Vec<_>>()
     })
 }
 

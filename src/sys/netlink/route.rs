@@ -1,17 +1,17 @@
 //! Addresses, routes and routing rules.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
 use super::{ACK, CREATE, DUMP, EXCLUSIVE, Message, Netlink, Notifications, REPLACE};
 use super::{address_family, find, ip, native_u32, text};
-use crate::model::{Address, Family, Protocol, mark};
+use crate::model::{Address, Family, Protocol};
 
 /// Stands on every route and rule of ours, as `proto 107`.
 const OWNER: u8 = 107;
-const LOOPBACK_INDEX: u32 = 1;
+pub const LOOPBACK_INDEX: u32 = 1;
 pub const MAIN_TABLE: u32 = 254;
 pub const LOCAL_TABLE: u32 = 255;
 
@@ -44,22 +44,49 @@ impl Notifications {
 /// Those likely to last come first: each interface's primary IPv4 address, and the oldest IPv6 one. IPv6 link-local
 /// addresses are left out: they serve no Service, and one comes and goes with every pod.
 pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
-    let mut found = Vec::new();
-    netlink.ask(Message::new(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER]), |body| {
+    let mut found = netlink.dump(&Message::new(libc::RTM_GETADDR, DUMP, &[0; ADDRESS_HEADER]), |body| {
+        let &[_, prefix_length, flags, scope] = body.first_chunk()?;
         // On a point-to-point link, IFA_ADDRESS is the peer's.
         let own = [libc::IFA_LOCAL, libc::IFA_ADDRESS].iter().find_map(|kind| find(body, ADDRESS_HEADER, &[*kind]));
-        if let (Some(ip), Some(interface)) = (own.and_then(ip), body.get(4..).and_then(native_u32))
-            && u32::from(body[2]) & libc::IFA_F_TENTATIVE == 0
-            && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
-        {
-            let created =
-                find(body, ADDRESS_HEADER, &[libc::IFA_CACHEINFO]).and_then(|info| native_u32(info.get(8..)?));
-            let routable = body[3] == libc::RT_SCOPE_UNIVERSE && !ip.is_loopback();
-            found.push((created.filter(|_| ip.is_ipv6()), Address { ip, interface, routable }));
+        let ip = ip(own?)?;
+        if u32::from(flags) & libc::IFA_F_TENTATIVE != 0 || is_link_local(ip) {
+            return None;
         }
+        let address = Address {
+            ip,
+            subnet: IpNet::new(ip, prefix_length).ok()?.trunc(),
+            interface: native_u32(body.get(4..)?)?,
+            routable: scope == libc::RT_SCOPE_UNIVERSE && !ip.is_loopback(),
+        };
+        let created = find(body, ADDRESS_HEADER, &[libc::IFA_CACHEINFO]).and_then(|info| native_u32(info.get(8..)?));
+        Some((created.filter(|_| ip.is_ipv6()), address))
     })?;
     found.sort_by_key(|(created, _)| *created);
     Ok(found.into_iter().map(|(_, address)| address).collect())
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The hosts on the node's links, pods among them, with which it has exchanged packets.
+pub fn neighbours(netlink: &mut Netlink) -> io::Result<Vec<IpAddr>> {
+    const NEIGHBOUR_HEADER: usize = 12;
+    netlink.dump(&Message::new(libc::RTM_GETNEIGH, DUMP, &[0; NEIGHBOUR_HEADER]), |body| {
+        let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
+        let ip = ip(find(body, NEIGHBOUR_HEADER, &[libc::NDA_DST])?)?;
+        let is_host = state & (libc::NUD_NOARP | libc::NUD_FAILED | libc::NUD_INCOMPLETE) == 0 && !is_link_local(ip);
+        is_host.then_some(ip)
+    })
+}
+
+pub fn interface_name(netlink: &mut Netlink, index: u32) -> Option<String> {
+    let mut header = [0; LINK_HEADER];
+    header[4..8].copy_from_slice(&index.to_ne_bytes());
+    let mut name = None;
+    let request = Message::new(libc::RTM_GETLINK, ACK, &header);
+    netlink.ask(request, |body| name = find(body, LINK_HEADER, &[libc::IFLA_IFNAME]).map(text)).ok()?;
+    name
 }
 
 pub fn interface_index(netlink: &mut Netlink, name: &str) -> Option<u32> {
@@ -73,16 +100,66 @@ pub fn interface_index(netlink: &mut Netlink, name: &str) -> Option<u32> {
 pub struct NextHop {
     pub interface: u32,
     pub on_link: bool,
+    /// The address that a socket of the node would send from.
+    pub source: Option<IpAddr>,
+}
+
+impl NextHop {
+    pub fn is_local(&self) -> bool {
+        self.interface == LOOPBACK_INDEX
+    }
 }
 
 pub fn next_hop(netlink: &mut Netlink, to: IpAddr) -> io::Result<NextHop> {
+    ask_route(netlink, route_query(Origin::Node, to))
+}
+
+/// Where a packet comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Origin {
+    Node,
+    Remote { source: IpAddr, interface: u32 },
+}
+
+/// The same for a packet with this mark.
+pub fn next_hop_marked(netlink: &mut Netlink, from: Origin, to: IpAddr, mark: u32) -> io::Result<NextHop> {
+    ask_route(netlink, route_query(from, to).with(libc::RTA_MARK, &mark.to_ne_bytes()))
+}
+
+/// The same for a packet to this port. It takes Linux 4.18.
+pub fn next_hop_to_port(
+    netlink: &mut Netlink,
+    from: Origin,
+    protocol: Protocol,
+    to: SocketAddr,
+) -> io::Result<NextHop> {
+    const RTA_IP_PROTO: u16 = 27;
+    const RTA_DPORT: u16 = 29;
+    let query =
+        route_query(from, to.ip()).with(RTA_IP_PROTO, &[protocol.number()]).with(RTA_DPORT, &to.port().to_be_bytes());
+    ask_route(netlink, query)
+}
+
+fn route_query(from: Origin, to: IpAddr) -> Message {
     let mut header = [0; ROUTE_HEADER];
     (header[0], header[1]) = (address_family(Family::of(to)), IpNet::from(to).prefix_len());
+    let query = |header: &[u8]| Message::new(libc::RTM_GETROUTE, ACK, header).with_ip(libc::RTA_DST, to);
+    match from {
+        Origin::Node => query(&header),
+        Origin::Remote { source, interface } => {
+            header[2] = IpNet::from(source).prefix_len();
+            query(&header).with_ip(libc::RTA_SRC, source).with(libc::RTA_IIF, &interface.to_ne_bytes())
+        }
+    }
+}
+
+fn ask_route(netlink: &mut Netlink, query: Message) -> io::Result<NextHop> {
+    const RTA_VIA: u16 = 18;
     let mut hop = None;
-    netlink.ask(Message::new(libc::RTM_GETROUTE, ACK, &header).with_ip(libc::RTA_DST, to), |body| {
-        const RTA_VIA: u16 = 18;
+    netlink.ask(query, |body| {
         let on_link = [libc::RTA_GATEWAY, RTA_VIA].iter().all(|kind| find(body, ROUTE_HEADER, &[*kind]).is_none());
-        hop = number(body, libc::RTA_OIF).map(|interface| NextHop { interface, on_link });
+        let source = find(body, ROUTE_HEADER, &[libc::RTA_PREFSRC]).and_then(ip);
+        hop = number(body, libc::RTA_OIF).map(|interface| NextHop { interface, on_link, source });
     })?;
     hop.ok_or_else(|| io::ErrorKind::NetworkUnreachable.into())
 }
@@ -135,10 +212,13 @@ pub fn delete_route(netlink: &mut Netlink, key: RouteKey) -> io::Result<()> {
 }
 
 /// Ours only.
-pub fn routes(netlink: &mut Netlink) -> io::Result<Vec<(RouteKey, RouteKind)>> {
-    let mut found = Vec::new();
-    netlink.ask(Message::new(libc::RTM_GETROUTE, DUMP, &[0; ROUTE_HEADER]), |body| found.extend(parse_route(body)))?;
-    Ok(found)
+pub fn routes(netlink: &mut Netlink, family: Family) -> io::Result<Vec<(RouteKey, RouteKind)>> {
+    let mut header = [0; ROUTE_HEADER];
+    header[0] = address_family(family);
+    // Asked for a family that it lacks, the kernel lists all others.
+    netlink.dump(&Message::new(libc::RTM_GETROUTE, DUMP, &header), |body| {
+        parse_route(body).filter(|(key, _)| family.holds(&key.to))
+    })
 }
 
 fn family_of(body: &[u8]) -> Option<Family> {
@@ -162,8 +242,7 @@ fn parse_route(body: &[u8]) -> Option<(RouteKey, RouteKind)> {
 pub struct Rule {
     pub family: Family,
     pub priority: u32,
-    /// Bits that must all be set in the packet's mark.
-    pub mark: Option<u32>,
+    pub mark: Option<MarkMatch>,
     pub from_loopback: bool,
     pub protocol: Option<Protocol>,
     /// The first and last destination port.
@@ -171,11 +250,26 @@ pub struct Rule {
     pub action: Action,
 }
 
+/// `fwmark VALUE/MASK`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct MarkMatch {
+    pub value: u32,
+    pub mask: u32,
+}
+
+impl MarkMatch {
+    pub fn exactly(value: u32) -> Self {
+        Self { value, mask: u32::MAX }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
     Lookup(u32),
     Goto(u32),
     Nothing,
+    /// `blackhole`, `unreachable` or `prohibit`, which only other programs' rules have.
+    Refuse,
 }
 
 impl Rule {
@@ -189,9 +283,10 @@ impl Rule {
             Action::Lookup(table) => (1, Some((FRA_TABLE, table))),
             Action::Goto(priority) => (2, Some((FRA_GOTO, priority))),
             Action::Nothing => (3, None),
+            Action::Refuse => (7, None),
         };
         let header = [address_family(self.family), 0, 0, 0, 0, 0, 0, action, 0, 0, 0, 0];
-        let marks = self.mark.into_iter().flat_map(|mark| [(FRA_FWMARK, mark), (FRA_FWMASK, mark)]);
+        let marks = self.mark.into_iter().flat_map(|mark| [(FRA_FWMARK, mark.value), (FRA_FWMASK, mark.mask)]);
         let mut message = Message::new(kind, flags | ACK, &header).with(FRA_PROTOCOL, &[OWNER]);
         for (kind, value) in marks.chain(argument).chain([(FRA_PRIORITY, self.priority)]) {
             message = message.with(kind, &value.to_ne_bytes());
@@ -208,28 +303,33 @@ impl Rule {
         message
     }
 
-    /// With whether it is marked as ours.
+    /// Returns the rule, and whether it is ours.
     fn parse(body: &[u8]) -> Option<(Self, bool)> {
         let value = |kind| find(body, ROUTE_HEADER, &[kind]);
         let action = match body.get(7)? {
             1 => Action::Lookup(number(body, FRA_TABLE)?),
             2 => Action::Goto(number(body, FRA_GOTO)?),
             3 => Action::Nothing,
-            _ => return None,
+            _ => Action::Refuse,
         };
         let ports = value(FRA_DPORT_RANGE).and_then(<[u8]>::first_chunk);
         let rule = Self {
-            mark: number(body, FRA_FWMARK),
+            mark: number(body, FRA_FWMASK).map(|mask| MarkMatch { value: number(body, FRA_FWMARK).unwrap_or(0), mask }),
             from_loopback: value(FRA_IIFNAME).is_some_and(|name| text(name) == "lo"),
             protocol: value(FRA_IP_PROTO).and_then(|number| Protocol::from_number(*number.first()?)),
             ports: ports.map(|&[a, b, c, d]| (u16::from_ne_bytes([a, b]), u16::from_ne_bytes([c, d]))),
             ..Self::new(family_of(body)?, number(body, FRA_PRIORITY).unwrap_or(0), action)
         };
-        Some((
-            rule,
-            value(FRA_PROTOCOL)
-                .map_or(rule.mark.is_some_and(|bits| bits & !mark::DIAL == mark::DELIVER), |owner| owner == [OWNER]),
-        ))
+        let is_ours = match value(FRA_PROTOCOL) {
+            Some(owner) => owner == [OWNER],
+            // Before Linux 4.17 a rule has no owner. There we make only those that keep the client's address.
+            None => match rule.action {
+                Action::Lookup(MAIN_TABLE) => rule.mark.is_some() && rule.from_loopback,
+                Action::Lookup(table) => table >> 24 == u32::from(OWNER),
+                _ => false,
+            },
+        };
+        Some((rule, is_ours))
     }
 }
 
@@ -241,15 +341,22 @@ pub fn delete_rule(netlink: &mut Netlink, rule: &Rule) -> io::Result<()> {
     unless(libc::ENOENT, netlink.ask(rule.message(libc::RTM_DELRULE, 0), |_| {}))
 }
 
-/// Ours only. Before Linux 4.17 rules have no owner, and the only ones that we make there match our mark.
+/// Ours only.
 pub fn rules(netlink: &mut Netlink, family: Family) -> io::Result<Vec<Rule>> {
+    dump_rules(netlink, family, true)
+}
+
+/// The kernel's and other programs', without the selectors that a [`Rule`] has no field for.
+pub fn foreign_rules(netlink: &mut Netlink, family: Family) -> io::Result<Vec<Rule>> {
+    dump_rules(netlink, family, false)
+}
+
+fn dump_rules(netlink: &mut Netlink, family: Family, ours: bool) -> io::Result<Vec<Rule>> {
     let mut header = [0; ROUTE_HEADER];
     header[0] = address_family(family);
-    let mut found = Vec::new();
-    netlink.ask(Message::new(libc::RTM_GETRULE, DUMP, &header), |body| {
-        found.extend(Rule::parse(body).filter(|(_, ours)| *ours).map(|(rule, _)| rule));
-    })?;
-    Ok(found)
+    netlink.dump(&Message::new(libc::RTM_GETRULE, DUMP, &header), |body| {
+        Rule::parse(body).filter(|(rule, is_ours)| rule.family == family && *is_ours == ours).map(|(rule, _)| rule)
+    })
 }
 
 fn unless(harmless: i32, result: io::Result<()>) -> io::Result<()> {

@@ -128,3 +128,12 @@ fn doctor_names_a_hanging_plugin_and_kills_its_children() {
     let stat = format!("/proc/{}/stat", fs::read_to_string("/run/child").unwrap().trim());
     eventually("the plugin's child is dead", || fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z ")));
 }
+
+#[test]
+fn a_plugin_may_leave_an_agent_running() {
+    let c = Cluster::new();
+    let mock = Mock::new(&c, |request| request.usual_reply());
+    let _proxy = proxy_with_plugin(&c, &mock, &format!("sleep 100 >/dev/null &\n{ANSWER}")).start();
+    assert_eq!(mock.await_requests("services", List, 1)[0].header("authorization"), Some("Bearer run-1"));
+    assert_eq!(runs(), 1);
+}

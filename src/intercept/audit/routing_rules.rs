@@ -1,0 +1,83 @@
+//! Finds other programs' routing rules that come before ours and send our traffic elsewhere.
+
+use std::io::{self, ErrorKind};
+
+use super::clients::somebody_outside;
+use super::subject::{Endpoint, Subject};
+use crate::intercept::policy_routing::Routing;
+use crate::intercept::ways::Capabilities;
+use crate::intercept::{direct, keep_source};
+use crate::model::Family;
+use crate::sys::netlink::Netlink;
+use crate::sys::netlink::route::{self, NextHop, Origin};
+
+/// The kernel is asked for the routes of so many frontends, and from so many endpoints.
+const MAX_LOOKUPS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outranked {
+    pub family: Family,
+    /// Of the foreign rules that come before ours. The kernel does not say which of them decided.
+    pub priorities: Vec<u32>,
+    /// Whether whole Services are lost, and not only connections that keep the client's address.
+    pub loses_services: bool,
+}
+
+pub fn find(subject: &Subject, capabilities: &Capabilities) -> Option<Outranked> {
+    let family = capabilities.family;
+    let mut netlink = Netlink::route().ok()?;
+    let foreign = route::foreign_rules(&mut netlink, family).ok()?;
+    let ours = route::rules(&mut netlink, family).ok()?.into_iter().map(|rule| rule.priority).max()?;
+    let priorities: Vec<_> = foreign.iter().map(|rule| rule.priority).filter(|n| (1..=ours).contains(n)).collect();
+    if priorities.is_empty() {
+        return None;
+    }
+    let routing = Routing::read(family).ok()?;
+    let is_lost = match capabilities.redirects() {
+        true => keep_source::is_in(&routing) && loses_replies(&mut netlink, subject, family),
+        false => loses_frontends(&mut netlink, subject, family, &routing),
+    };
+    is_lost.then_some(Outranked { family, priorities, loses_services: !capabilities.redirects() })
+}
+
+/// Other errors mean that the kernel does not take the question.
+fn misses_the_node(hop: io::Result<NextHop>) -> bool {
+    match hop {
+        Ok(hop) => !hop.is_local(),
+        Err(error) => matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NetworkUnreachable),
+    }
+}
+
+/// The node itself, and those of the endpoints that `is_picked` takes.
+fn origins(netlink: &mut Netlink, subject: &Subject, family: Family, is_picked: fn(&Endpoint) -> bool) -> Vec<Origin> {
+    let sources = subject.endpoints.iter().filter(|endpoint| is_picked(endpoint)).map(|endpoint| endpoint.address.ip());
+    let mut origins = vec![Origin::Node];
+    for source in sources.filter(|ip| Family::of(*ip) == family).take(MAX_LOOKUPS) {
+        let hop = route::next_hop(netlink, source).ok().filter(|hop| !hop.is_local());
+        origins.extend(hop.map(|hop| Origin::Remote { source, interface: hop.interface }));
+    }
+    origins
+}
+
+fn loses_replies(netlink: &mut Netlink, subject: &Subject, family: Family) -> bool {
+    origins(netlink, subject, family, |endpoint| endpoint.sees_clients).into_iter().any(|origin| {
+        let mark = match origin {
+            Origin::Node => subject.marks.local_reply(),
+            Origin::Remote { .. } => subject.marks.reply(),
+        };
+        misses_the_node(route::next_hop_marked(netlink, origin, somebody_outside(family), mark))
+    })
+}
+
+/// The node's endpoints stand for its pods as clients.
+fn loses_frontends(netlink: &mut Netlink, subject: &Subject, family: Family, routing: &Routing) -> bool {
+    let origins = origins(netlink, subject, family, |endpoint| endpoint.is_on_this_node);
+    let routed = direct::captures_in(routing);
+    let captures = subject.frontends.iter().map(|frontend| frontend.capture);
+    // The route of a port without endpoints refuses on purpose, so an error proves nothing here.
+    let leaves_the_node = |hop: io::Result<NextHop>| hop.is_ok_and(|hop| !hop.is_local());
+    captures.filter(|capture| routed.contains_key(capture)).take(MAX_LOOKUPS).any(|capture| {
+        let ask = |origin: &Origin| route::next_hop_to_port(netlink, *origin, capture.protocol, capture.address);
+        origins.iter().map(ask).any(leaves_the_node)
+    })
+}

@@ -1,0 +1,350 @@
+//! Follows a packet through the node's rules, as the kernel would, and notes each rule that ends its way.
+//!
+//! Nothing is sent. Where a condition can't be judged, the packet goes on, and what comes of that rule, or of a later
+//! one that the packet may no longer reach, is only a possibility.
+
+use std::net::IpAddr;
+
+use super::packet::{Met, Packet};
+use crate::intercept::kube_proxy;
+use crate::intercept::names::{
+    BEFORE_HOST_PORTS, CHAIN_PREFIX, IPTABLES_FIREWALL_CHAIN, NFTABLES_FIREWALL_CHAIN, TABLE,
+};
+use crate::intercept::ruleset::{Action, Chain, Field, Rule, Ruleset, Table};
+use crate::model::Family;
+use crate::sys::netlink::nftables::{Base, Hook};
+use crate::sys::netlink::route::LOOPBACK_INDEX;
+
+/// The kernel allows 16 nested jumps in nftables.
+const MAX_DEPTH: usize = 64;
+/// Rules looked at for one connection. Chains that share chains can multiply; past this nothing more is found.
+const MAX_STEPS: usize = 200_000;
+
+/// What must become of a connection, besides not being dropped.
+#[derive(Clone, Copy, Debug)]
+pub enum Goal {
+    Pass,
+    /// It must reach the address that it is sent to, as in the `direct` way.
+    Arrive,
+    /// Our NAT rule must get to send it here.
+    Redirect {
+        ip: Option<IpAddr>,
+        port: u16,
+        /// It is for an external address that the node has, which our rules may take ahead of host ports.
+        is_for_own_address: bool,
+    },
+    /// Its reply must have this mark when it is routed.
+    MarkReply(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    Drops,
+    Queues,
+    Steers,
+    Untracks,
+    /// It accepts or returns before the jump to our chain.
+    SkipsOurRule,
+    ChangesMark,
+}
+
+/// A foreign rule that keeps a connection from its goal.
+#[derive(Clone, Debug)]
+pub struct Stop<'a> {
+    pub table: &'a Table,
+    /// The base chain, and the chains that jumps lead through to the rule.
+    pub path: Vec<&'a str>,
+    pub effect: Effect,
+    pub is_certain: bool,
+    /// The chain of ours that a later rule of the base chain jumps to.
+    pub ahead_of: Option<&'a str>,
+    pub is_reply: bool,
+    pub is_redirected: bool,
+    /// Its chain runs before conntrack has seen the packet.
+    pub precedes_conntrack: bool,
+    pub source_port: Option<u16>,
+}
+
+/// How a packet leaves a chain.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exit {
+    Returned,
+    Accepted,
+    Stopped,
+}
+
+/// The state of a walk through one base chain.
+struct Walk<'a> {
+    table: &'a Table,
+    base: Base,
+    path: Vec<&'a str>,
+    ahead_of: Option<&'a str>,
+    /// An earlier rule may have accepted the packet, so no later one is sure to see it.
+    may_be_accepted: bool,
+}
+
+pub struct Trace<'a> {
+    ruleset: &'a Ruleset,
+    family: Family,
+    goal: Goal,
+    pub packet: Packet,
+    /// Only the first hook of a connection's first packet runs the chains that can change its destination.
+    nat_is_open: bool,
+    is_reply: bool,
+    last_mark_change: Option<Stop<'a>>,
+    steps: usize,
+    stops: Vec<Stop<'a>>,
+}
+
+impl<'a> Trace<'a> {
+    pub fn new(ruleset: &'a Ruleset, family: Family, packet: Packet, goal: Goal) -> Self {
+        let stops = Vec::new();
+        Self {
+            ruleset,
+            family,
+            goal,
+            packet,
+            nat_is_open: true,
+            is_reply: false,
+            last_mark_change: None,
+            steps: 0,
+            stops,
+        }
+    }
+
+    /// How many rules have been looked at.
+    pub fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// The last is the only one that can be certain.
+    pub fn into_stops(self) -> Vec<Stop<'a>> {
+        self.stops
+    }
+
+    fn is_blocked(&self) -> bool {
+        self.stops.last().is_some_and(|stop| stop.is_certain)
+    }
+
+    /// Goes on with the first reply.
+    pub fn turn_around(&mut self) {
+        self.packet.reverse();
+        self.is_reply = true;
+    }
+
+    pub fn cross(&mut self, hook: Hook) {
+        // Our own rule is missing, which the rules thread is about to repair. The packet is not for this node then.
+        if matches!(self.goal, Goal::Redirect { .. }) && !self.nat_is_open && !self.packet.is_redirected() {
+            return;
+        }
+        for (table, name, chain, base) in self.base_chains(hook) {
+            if self.is_blocked() {
+                return;
+            }
+            if base.is_nat && !self.nat_is_open {
+                continue;
+            }
+            match (table.id.name == TABLE, base.is_nat) {
+                (true, true) if BEFORE_HOST_PORTS.contains(&name) => {
+                    if matches!(self.goal, Goal::Redirect { is_for_own_address: true, .. }) {
+                        self.redirect();
+                    }
+                }
+                (true, true) => self.redirect(),
+                // It drops only what was not redirected.
+                (true, false) if hook == Hook::Input => {}
+                _ => self.enter(table, name, chain, base),
+            }
+        }
+        self.nat_is_open = false;
+        if let Goal::MarkReply(mark) = self.goal
+            && hook == Hook::Prerouting
+            && !self.is_blocked()
+            && self.packet.get(Field::Mark).is_some_and(|found| found != mark.into())
+        {
+            self.stops.extend(self.last_mark_change.take());
+        }
+    }
+
+    /// In the kernel's order. All NAT chains run at the priority of NAT itself, and their own only orders them.
+    fn base_chains(&self, hook: Hook) -> Vec<(&'a Table, &'a str, &'a Chain, Base)> {
+        let mut found = Vec::new();
+        let tables = self.ruleset.tables.iter().filter(|table| table.serves(self.family));
+        for table in tables.filter(|table| table.id.name != kube_proxy::TABLE) {
+            for name in &table.base_chains {
+                let chain = &table.chains[name];
+                found.extend(
+                    chain.base.filter(|base| base.hook == hook).map(|base| (table, name.as_str(), chain, base)),
+                );
+            }
+        }
+        found.sort_by_key(|(.., base)| {
+            (if base.is_nat { libc::NF_IP_PRI_NAT_DST } else { base.priority }, base.priority)
+        });
+        found
+    }
+
+    fn redirect(&mut self) {
+        if let Goal::Redirect { ip, port, .. } = self.goal {
+            self.packet.redirect(ip, port);
+            self.nat_is_open = false;
+        }
+    }
+
+    fn enter(&mut self, table: &'a Table, name: &'a str, chain: &'a Chain, base: Base) {
+        let ahead_of = chain.rules.iter().filter_map(Rule::target).find(|target| target.starts_with(CHAIN_PREFIX));
+        let mut walk = Walk { table, base, path: vec![name], ahead_of, may_be_accepted: false };
+        let (exit, _) = self.walk(&mut walk, chain, true);
+        if exit == Exit::Returned && base.drops_by_default {
+            self.stop(&walk, Effect::Drops, true);
+        }
+    }
+
+    /// `is_reached` says that the packet is sure to get to this chain. Returns how the packet leaves it if no doubtful
+    /// rule applies, and whether it can't have returned earlier.
+    fn walk(&mut self, walk: &mut Walk<'a>, chain: &'a Chain, is_reached: bool) -> (Exit, bool) {
+        let mut may_have_returned = false;
+        for rule in &chain.rules {
+            self.steps += 1;
+            if self.steps > MAX_STEPS {
+                walk.may_be_accepted = true;
+                return (Exit::Accepted, false);
+            }
+            let met = self.packet.meets(&rule.matches);
+            if met == Met::No {
+                continue;
+            }
+            let applies = is_reached && !may_have_returned && met == Met::Yes;
+            let Some((exit, is_definite)) = rule.actions.iter().find_map(|action| self.act(walk, action, applies))
+            else {
+                continue;
+            };
+            if exit == Exit::Returned && walk.path.len() == 1 {
+                self.note_early_end(walk, applies);
+            }
+            // After a goto, a packet that returns does not come back to this chain.
+            let is_goto = rule.actions.iter().any(|action| matches!(action, Action::Goto(_)));
+            if met == Met::Yes && (is_definite || is_goto) {
+                return (exit, is_definite && !may_have_returned);
+            }
+            may_have_returned |= exit == Exit::Returned || (is_goto && !is_definite);
+        }
+        (Exit::Returned, true)
+    }
+
+    /// `None` if the packet goes on to the next rule. `applies` says that the rule is sure to see and match it.
+    fn act(&mut self, walk: &mut Walk<'a>, action: &'a Action, applies: bool) -> Option<(Exit, bool)> {
+        match action {
+            Action::Accept => {
+                self.note_early_end(walk, applies);
+                walk.may_be_accepted = true;
+                Some((Exit::Accepted, true))
+            }
+            Action::Return => Some((Exit::Returned, true)),
+            Action::Drop => {
+                self.stop(walk, Effect::Drops, applies);
+                Some((Exit::Stopped, true))
+            }
+            Action::Queue => {
+                self.stop(walk, Effect::Queues, false);
+                walk.may_be_accepted = true;
+                Some((Exit::Accepted, true))
+            }
+            Action::Steer(_) => {
+                if matches!(self.goal, Goal::Arrive | Goal::Redirect { .. }) && !self.is_reply {
+                    self.stop(walk, Effect::Steers, applies);
+                }
+                walk.may_be_accepted = true;
+                Some((Exit::Accepted, true))
+            }
+            Action::NoTrack => {
+                // A packet that has come round through loopback keeps the entry that it got on its way out.
+                let is_looped_back = walk.base.hook == Hook::Prerouting
+                    && self.packet.get(Field::InIndex) == Some(LOOPBACK_INDEX.into());
+                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_)) && !is_looped_back {
+                    self.stop(walk, Effect::Untracks, applies);
+                }
+                None
+            }
+            Action::Jump(chain) => self.jump(walk, chain, applies).filter(|(exit, _)| *exit != Exit::Returned),
+            Action::Goto(chain) => self.jump(walk, chain, applies),
+            Action::SetMark { field, keep, xor } => {
+                self.packet.set_mark(*field, *keep, *xor, applies && !walk.may_be_accepted);
+                self.note_mark_change(walk, applies);
+                None
+            }
+            Action::CopyMark { field, mask } => {
+                self.packet.copy_mark(*field, *mask, applies && !walk.may_be_accepted);
+                self.note_mark_change(walk, applies);
+                None
+            }
+            Action::SourceNat(_) | Action::Other(_) => None,
+        }
+    }
+
+    fn jump(&mut self, walk: &mut Walk<'a>, name: &'a str, applies: bool) -> Option<(Exit, bool)> {
+        if name.starts_with(CHAIN_PREFIX) {
+            walk.ahead_of = None;
+        }
+        // Our chains that list Services and ports are taken at their word: the rules thread checks what they hold.
+        let is_firewall = [IPTABLES_FIREWALL_CHAIN, NFTABLES_FIREWALL_CHAIN].contains(&name);
+        if is_firewall || (walk.base.is_nat && name.starts_with(CHAIN_PREFIX)) {
+            if walk.base.is_nat {
+                self.redirect();
+            }
+            walk.may_be_accepted |= self.packet.is_redirected();
+            return self.packet.is_redirected().then_some((Exit::Accepted, true));
+        }
+        // kube-proxy's rules are reported as a whole, and removed once it has stopped.
+        if kube_proxy::steers_services(name) || walk.path.len() >= MAX_DEPTH {
+            return None;
+        }
+        let chain = walk.table.chains.get(name)?;
+        walk.path.push(name);
+        let exit = self.walk(walk, chain, applies);
+        walk.path.pop();
+        Some(exit)
+    }
+
+    /// Leaving a base chain early matters only if a jump of ours, which this connection needs, is still to come.
+    fn note_early_end(&mut self, walk: &Walk<'a>, applies: bool) {
+        let needs_our_chain = match self.goal {
+            Goal::Redirect { .. } => walk.base.is_nat,
+            Goal::MarkReply(_) => !walk.base.is_nat && walk.base.hook != Hook::Input,
+            Goal::Pass | Goal::Arrive => false,
+        };
+        if needs_our_chain && walk.ahead_of.is_some() {
+            self.stop(walk, Effect::SkipsOurRule, applies);
+        }
+    }
+
+    fn note_mark_change(&mut self, walk: &Walk<'a>, applies: bool) {
+        let is_ours = walk.table.id.name == TABLE || walk.path.iter().any(|chain| chain.starts_with(CHAIN_PREFIX));
+        if matches!(self.goal, Goal::MarkReply(_)) && applies && !is_ours {
+            self.last_mark_change = Some(self.describe(walk, Effect::ChangesMark, true));
+        }
+    }
+
+    fn stop(&mut self, walk: &Walk<'a>, effect: Effect, applies: bool) {
+        if !self.is_blocked() {
+            self.stops.push(self.describe(walk, effect, applies));
+        }
+    }
+
+    fn describe(&self, walk: &Walk<'a>, effect: Effect, applies: bool) -> Stop<'a> {
+        Stop {
+            table: walk.table,
+            path: walk.path.clone(),
+            effect,
+            is_certain: applies && !walk.may_be_accepted,
+            ahead_of: walk.ahead_of,
+            is_reply: self.is_reply,
+            is_redirected: self.packet.is_redirected(),
+            precedes_conntrack: walk.base.priority < libc::NF_IP_PRI_CONNTRACK,
+            source_port: self.packet.get(Field::SourcePort).and_then(|port| port.try_into().ok()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

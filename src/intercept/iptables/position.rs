@@ -1,0 +1,53 @@
+//! Where our jumps must stand in the built-in chains.
+//!
+//! Those that mark replies and that precede a mesh touch only our own connections, so moving them to the top harms
+//! nobody. Those that redirect are never moved: a rule above them may be a kube-proxy that has come back, or the
+//! host's own will. The audit reports what that costs.
+
+use crate::intercept::mesh::{ISTIO_CHAIN, exempts_probes};
+use crate::intercept::ruleset::{Action, Rule, parse_rule};
+use crate::intercept::xtables::{Chains, Jump, reached};
+
+/// The way to a foreign rule above this jump that may keep packets from it, as in `PREROUTING > cali-PREROUTING`.
+pub fn displacer(jump: Jump, found: &Chains) -> Option<String> {
+    let harms: fn(&Rule) -> bool = match (jump.table, jump.from) {
+        ("mangle", _) => |rule| rule.actions.iter().any(|action| matches!(action, Action::Accept | Action::Queue)),
+        ("nat", "POSTROUTING") => |rule| exempts_probes(rule) || rule.target() == Some(ISTIO_CHAIN),
+        _ => return None,
+    };
+    let rules = found.get(&(jump.table.into(), jump.from.into()))?;
+    for rule in rules[..jump.position(found)?].iter().map(|text| parse_rule(text)) {
+        let leaves = rule.actions.iter().any(|action| matches!(action, Action::Return | Action::Goto(_)));
+        let beyond = rule.target().map(|chain| reached(found, jump.table, chain)).unwrap_or_default();
+        if harms(&rule)
+            || (leaves && jump.table == "mangle")
+            || beyond.values().flatten().any(|text| harms(&parse_rule(text)))
+        {
+            return Some(rule.target().map_or(jump.from.into(), |chain| format!("{} > {chain}", jump.from)));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::intercept::xtables::parse;
+
+    #[test]
+    fn only_a_rule_that_can_keep_packets_from_a_jump_displaces_it() {
+        for (table, from, above, expected) in [
+            ("mangle", "PREROUTING", "-j MARK --set-xmark 0x1/0x1", None),
+            ("mangle", "PREROUTING", "-j PLUGIN\n-A PLUGIN -j RETURN", None),
+            ("mangle", "PREROUTING", "-i lo -j RETURN", Some("PREROUTING")),
+            ("mangle", "OUTPUT", "-j PLUGIN\n-A PLUGIN -j MORE\n-A MORE -j ACCEPT", Some("OUTPUT > PLUGIN")),
+            ("nat", "PREROUTING", "-j ACCEPT", None),
+            ("nat", "POSTROUTING", "-s 10.0.0.0/8 -j MASQUERADE", None),
+            ("nat", "POSTROUTING", "-j ISTIO_POSTRT", Some("POSTROUTING > ISTIO_POSTRT")),
+            ("nat", "POSTROUTING", "-m owner --socket-exists -j SNAT --to-source 169.254.9.9", Some("POSTROUTING")),
+        ] {
+            let found = parse(&format!("*{table}\n-A {from} {above}\n-A {from} -j OURS\n-A {from} -j ACCEPT")).chains;
+            assert_eq!(displacer(Jump { table, from, to: "OURS" }, &found).as_deref(), expected, "{above}");
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! kube-proxy's rules: which are its own, and which of them can go.
+
+use std::collections::BTreeSet;
+
+use crate::intercept::error::Error;
+use crate::intercept::xtables::{Chains, Script, Xtables};
+use crate::intercept::{stacks, tables};
+use crate::model::Family;
+use crate::sys::netlink::nftables::Chain;
+
+/// Its table in each family, in its nftables mode.
+pub const TABLE: &str = "kube-proxy";
+
+/// Listed in full, because other programs and the kubelet use the prefix `KUBE-` too.
+///
+/// Three more of its chains steer no Service, and always stay. `KUBE-FORWARD` lets replies and masqueraded traffic
+/// past a FORWARD policy of DROP, which pods may rely on. `KUBE-MARK-MASQ` and `KUBE-POSTROUTING` belong to the kubelet
+/// before 1.28, and portmap jumps to the first for each later pod that has a host port.
+const CHAINS: [&str; 15] = [
+    "KUBE-SERVICES",
+    "KUBE-EXTERNAL-SERVICES",
+    "KUBE-NODEPORTS",
+    "KUBE-PROXY-FIREWALL",
+    "KUBE-PROXY-CANARY",
+    "KUBE-NODE-PORT",
+    "KUBE-LOAD-BALANCER",
+    "KUBE-SOURCE-RANGES-FIREWALL",
+    "KUBE-IPVS-FILTER",
+    "KUBE-IPVS-OUT-FILTER",
+    "KUBE-PORTALS-CONTAINER",
+    "KUBE-PORTALS-HOST",
+    "KUBE-NODEPORT-CONTAINER",
+    "KUBE-NODEPORT-HOST",
+    "KUBE-NODEPORT-NON-LOCAL",
+];
+const PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"];
+
+pub fn steers_services(chain: &str) -> bool {
+    CHAINS.contains(&chain) || PREFIXES.iter().any(|prefix| chain.starts_with(prefix))
+}
+
+/// Where kube-proxy has rules.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Traces {
+    tables: BTreeSet<Family>,
+    /// Only the chains with fixed names, so that this stays the same while its Services change.
+    chains: BTreeSet<(Xtables, String)>,
+    stacks: Vec<Xtables>,
+}
+
+impl Traces {
+    pub fn find(nft_chains: &[Chain]) -> Self {
+        let names = stacks::chain_names(nft_chains);
+        Self {
+            tables: nft_chains
+                .iter()
+                .filter(|chain| chain.table.name == TABLE)
+                .filter_map(|c| c.table.family)
+                .collect(),
+            stacks: stacks::having(&names, steers_services),
+            chains: names.into_iter().filter(|(_, name)| CHAINS.contains(&name.as_str())).collect(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty() && self.stacks.is_empty()
+    }
+
+    /// In words for people.
+    pub fn places(&self) -> Vec<String> {
+        let tables = self.tables.iter().map(|family| format!("the table {} {TABLE}", family.pick("ip", "ip6")));
+        tables.chain(self.stacks.iter().map(|tool| tool.program())).collect()
+    }
+
+    /// It goes on after a failure, and returns the first.
+    pub fn remove(&self) -> Result<(), Error> {
+        let mut results: Vec<_> =
+            Family::ALL.into_iter().map(|family| tables::delete(family, TABLE).map(drop)).collect();
+        for &stack in &self.stacks {
+            results.push(stacks::read(stack).and_then(|(tool, found)| tool.restore(&removal(&found))));
+        }
+        results.into_iter().collect()
+    }
+}
+
+fn removal(found: &Chains) -> Script {
+    let mut script = Script::default();
+    script.remove(found, |_, chain| steers_services(chain));
+    script
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::intercept::xtables::parse;
+
+    const SAVED: &str = r#"*nat
+:PREROUTING ACCEPT [0:0]
+:POSTROUTING ACCEPT [0:0]
+:KUBE-KUBELET-CANARY - [0:0]
+:KUBE-MARK-MASQ - [0:0]
+:KUBE-POSTROUTING - [0:0]
+:KUBE-ROUTER-SNAT - [0:0]
+:KUBE-SERVICES - [0:0]
+:KUBE-SVC-AAAA - [0:0]
+-A PREROUTING -m comment --comment "service portals" -j KUBE-SERVICES
+-A PREROUTING -m comment --comment "not -j KUBE-SERVICES" -j ACCEPT
+-A POSTROUTING -j KUBE-POSTROUTING
+-A KUBE-SERVICES -d 10.96.0.1/32 -j KUBE-SVC-AAAA
+-A KUBE-SVC-AAAA -j KUBE-MARK-MASQ
+*filter
+:FORWARD DROP [0:0]
+:KUBE-FORWARD - [0:0]
+:KUBE-SERVICES - [0:0]
+-A FORWARD -j KUBE-FORWARD
+-A FORWARD -j KUBE-SERVICES
+"#;
+
+    #[test]
+    fn only_the_chains_that_steer_services_go() {
+        insta::assert_snapshot!(removal(&parse(SAVED).chains).text());
+    }
+}
