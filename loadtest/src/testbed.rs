@@ -27,7 +27,8 @@ use host::Host;
 use machine::Cores;
 use process::Process;
 
-pub const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 96, 0, 1), 80);
+/// Only on port 53 may kube-splice reuse source ports fast enough for the DNS workload. The others take any port.
+pub const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 96, 0, 1), 53);
 pub const BACKEND: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 2, 0, 2), 7000);
 /// The client owns this /16.
 pub const SOURCES: Ipv4Addr = Ipv4Addr::new(10, 3, 0, 0);
