@@ -60,7 +60,7 @@ pub enum Error {
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: Settings) -> Result<(), Error> {
     supervise::exit_on_panic();
-    crate::sys::keep_no_large_blocks();
+    sys::keep_no_large_blocks();
     settings.ready_file.iter().for_each(|path| drop(std::fs::remove_file(path)));
     sys::process::raise_file_limit();
     // While there is one thread, this costs nothing.

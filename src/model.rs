@@ -96,6 +96,11 @@ impl Family {
         Self::of(net.addr()) == self
     }
 
+    /// Its name in the words of `nft`.
+    pub fn keyword(self) -> &'static str {
+        self.pick("ip", "ip6")
+    }
+
     pub fn pick<T>(self, v4: T, v6: T) -> T {
         match self {
             Self::V4 => v4,
@@ -263,6 +268,12 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
+    /// Whether it has clients from outside under `externalTrafficPolicy: Local`, whose addresses backends should see.
+    pub fn shows_outsiders(&self) -> bool {
+        self.policies.external == TrafficPolicy::Local
+            && self.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp)
+    }
+
     /// The `port` label of its metrics.
     pub fn label(&self) -> Arc<str> {
         if self.key.name.is_empty() { self.port.to_string().into() } else { self.key.name.clone() }

@@ -18,7 +18,7 @@ pub use reserved_ports::ReservedPorts;
 pub use source_filter::source_filter;
 
 use std::io;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
@@ -48,8 +48,8 @@ pub fn is_transparent(socket: &Socket, family: Family) -> bool {
     }
 }
 
-pub fn local_ip(socket: &Socket) -> Option<IpAddr> {
-    Some(socket.local_addr().ok()?.as_socket()?.ip())
+pub fn local_address(socket: &Socket) -> Option<SocketAddr> {
+    socket.local_addr().ok()?.as_socket()
 }
 
 /// Whether the kernel was built and booted with this family.

@@ -3,7 +3,7 @@
 use super::services::Services;
 use crate::config::Settings;
 use crate::intercept::audit::{Endpoint, Frontend, MAX_AUDITED, Subject};
-use crate::model::{Capture, FrontendKind, ServicePort, TrafficPolicy};
+use crate::model::{Capture, ServicePort, TrafficPolicy};
 
 /// `is_asked` picks among the ports' captures.
 pub fn of<'a>(
@@ -20,8 +20,7 @@ pub fn of<'a>(
             is_cluster_ip: target.is_cluster_ip,
             listener_port: target.port,
         }));
-        let shows_outsiders = row.policies.external == TrafficPolicy::Local
-            && row.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp);
+        let shows_outsiders = row.shows_outsiders();
         let in_use =
             row.endpoints.iter().filter(|e| e.in_set(TrafficPolicy::Cluster) || e.in_set(TrafficPolicy::Local));
         endpoints.extend(in_use.take(MAX_AUDITED - endpoints.len()).map(|endpoint| Endpoint {

@@ -43,7 +43,7 @@ fn run(inbox: &mpsc::Receiver<Subject>, publisher: &watch::Sender<Audit>, sync_p
     // What the node looked like at the last audit. `None` asks for another.
     let mut audited: Option<(Fingerprint, Instant)> = None;
     let mut not_before = Instant::now();
-    let mut previous = Audit::default();
+    let mut previous_topics = BTreeSet::new();
     let mut logged = BTreeSet::new();
     loop {
         match inbox.recv_timeout(POLL) {
@@ -60,15 +60,18 @@ fn run(inbox: &mpsc::Receiver<Subject>, publisher: &watch::Sender<Audit>, sync_p
         let result = audit::audit(subject, netfilter.as_mut());
         not_before = Instant::now() + (started.elapsed() * REST_FACTOR).min(sync_period);
         let Ok(found) = result else { continue };
+        let findings = worth_logging(&found);
+        let topics: BTreeSet<_> = findings.iter().map(|(topic, _)| topic.clone()).collect();
         // A firewall that reloads shuts us out until the rules thread opens it again, which is nobody's fault.
-        if topics(&found) == topics(&previous) {
+        if topics == previous_topics {
             audited = Some((fingerprint, started));
-            log_new(&found, &mut logged);
-            publisher.send_replace(found.clone());
+            log_new(&findings, &logged);
+            logged.clone_from(&topics);
+            publisher.send_replace(found);
         } else {
             audited = None;
         }
-        previous = found;
+        previous_topics = topics;
     }
 }
 
@@ -87,17 +90,11 @@ fn worth_logging(audit: &Audit) -> Vec<(String, Finding)> {
     all
 }
 
-fn topics(audit: &Audit) -> BTreeSet<String> {
-    worth_logging(audit).into_iter().map(|(topic, _)| topic).collect()
-}
-
-fn log_new(audit: &Audit, logged: &mut BTreeSet<String>) {
-    for (_, finding) in worth_logging(audit).into_iter().filter(|(topic, _)| !logged.contains(topic)) {
-        surroundings::log(&finding);
+fn log_new(findings: &[(String, Finding)], logged: &BTreeSet<String>) {
+    for (_, finding) in findings.iter().filter(|(topic, _)| !logged.contains(topic)) {
+        surroundings::log(finding);
     }
-    let now = topics(audit);
-    if now.is_empty() && !logged.is_empty() {
+    if findings.is_empty() && !logged.is_empty() {
         tracing::info!("no other program's rule is in the way any more");
     }
-    *logged = now;
 }

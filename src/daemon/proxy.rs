@@ -61,7 +61,7 @@ pub struct Proxy<'a> {
     audit_is_due: bool,
     is_ready: bool,
     lost_addresses: LostAddresses,
-    earlier_marks: Option<EarlierMarks>,
+    earlier_marks: EarlierMarks,
     lock: Option<OwnedFd>,
     started: SystemTime,
 }
@@ -151,7 +151,7 @@ impl<'a> Proxy<'a> {
         world.admin.health().began_serving();
         let admin = Admin::new(settings, world.admin.clone(), offer.admin);
         let proxy = Self::new(settings, services, engine, admin, Some(offer.lock))?;
-        Ok(Self { earlier_marks: Some(EarlierMarks::new(marks, Instant::now())), ..proxy })
+        Ok(Self { earlier_marks: EarlierMarks::new(marks, Instant::now()), ..proxy })
     }
 
     fn new(
@@ -175,7 +175,7 @@ impl<'a> Proxy<'a> {
             audit_is_due: true,
             is_ready: false,
             lost_addresses: LostAddresses::default(),
-            earlier_marks: None,
+            earlier_marks: EarlierMarks::new(Default::default(), Instant::now()),
             lock,
             started: SystemTime::now(),
         })
@@ -384,7 +384,7 @@ impl<'a> Proxy<'a> {
             self.services.dataplane.abandon_addresses(lost.into());
         }
         let is_on_a_socket = |mark| self.services.dataplane.pause().dial_marks().any(|found| found == mark);
-        if let Some(left) = self.earlier_marks.as_mut().and_then(|marks| marks.prune(Instant::now(), is_on_a_socket)) {
+        if let Some(left) = self.earlier_marks.prune(Instant::now(), is_on_a_socket) {
             self.services.set_earlier_dial_marks(left);
         }
         // The demo's traffic never leaves loopback, and the machine's rules are not its concern.

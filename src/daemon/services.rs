@@ -355,8 +355,7 @@ impl Services {
                 "its {family} addresses are not served: {way} does not work for {family} on this node"
             )];
         };
-        let is_local = row.policies.external == TrafficPolicy::Local
-            && row.frontends.iter().any(|f| f.kind != FrontendKind::ClusterIp);
+        let is_local = row.shows_outsiders();
         let mut found = Vec::new();
         if is_local && !keep_source {
             found.push(format!(

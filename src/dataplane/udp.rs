@@ -254,7 +254,8 @@ impl Flows {
 
     /// The next datagram of each of their clients opens a new flow.
     pub fn close_bound_to(&mut self, lost: &[IpAddr], context: &mut Context) {
-        let is_stranded = |flow: &&Flow| sys::local_ip(&flow.socket).is_some_and(|ip| lost.contains(&ip));
+        let is_stranded =
+            |flow: &&Flow| sys::local_address(&flow.socket).is_some_and(|local| lost.contains(&local.ip()));
         let stranded: Vec<_> = self.iter().filter(is_stranded).map(|flow| flow.slot).collect();
         for slot in stranded {
             self.remove(slot, context);

@@ -25,10 +25,10 @@ pub use subject::{Endpoint, Frontend, MAX_AUDITED, Subject};
 pub use trace::Effect;
 use trace::Stop;
 
-use super::mesh;
 use super::names::TABLE;
 use super::ruleset::{Ruleset, Scope};
 use super::ways::{Capabilities, Ways};
+use super::{mesh, tables};
 use crate::model::{Family, Way};
 use crate::sys::netlink::Netlink;
 
@@ -102,8 +102,9 @@ impl Results {
 }
 
 /// `netfilter` is `None` on a kernel without nf_tables.
-pub fn audit(subject: &Subject, netfilter: Option<&mut Netlink>) -> io::Result<Audit> {
-    let ruleset = Ruleset::read(netfilter, Scope::Everything)?;
+pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Result<Audit> {
+    let chains = tables::read_chains(netfilter.as_deref_mut())?;
+    let ruleset = Ruleset::read(netfilter, &chains, Scope::Everything)?;
     let mut follower = Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), steps_left: 0 };
     let mut results = Results::default();
     let has_foreign_rules = ruleset.tables.iter().any(|table| table.id.name != TABLE);

@@ -58,8 +58,8 @@ pub struct ClosedChain {
 
 pub fn closed_chains(ways: &Ways) -> Vec<ClosedChain> {
     let mut closed = Vec::new();
-    for filter in host_filter::find(Netlink::netfilter().ok().as_mut()).unwrap_or_default() {
-        let redirects = ways.all().any(|way| way.redirects() && filter.serves(way.family));
+    for filter in host_filter::find(Netlink::netfilter().ok().as_mut(), &tables::chains()).unwrap_or_default() {
+        let redirects = !filter.redirected_families(ways).is_empty();
         if redirects || filter.serves(ways.first().family) {
             closed.extend(filter.chains.iter().filter(|chain| !chain.has_jump).map(|chain| ClosedChain {
                 name: filter.name_of(chain),
@@ -83,7 +83,8 @@ pub struct Neighbours {
 
 pub fn neighbours() -> Neighbours {
     let chains = tables::chains();
-    let mut names: BTreeSet<_> = stacks::chain_names(&chains).into_iter().map(|(_, name)| name).collect();
+    let in_iptables = stacks::chain_names(&chains);
+    let mut names: BTreeSet<_> = in_iptables.iter().map(|(_, name)| name.clone()).collect();
     names.extend(chains.iter().flat_map(|chain| [chain.table.name.clone(), chain.name.clone()]));
     let has_routes = |family| Routing::read(family).is_ok_and(|ours| !ours.routes.is_empty());
     let has_interface =
@@ -91,7 +92,7 @@ pub fn neighbours() -> Neighbours {
     let has_chain = |prefix: &&str| names.iter().any(|name| name.starts_with(prefix));
     let plugins = POLICY_PLUGINS.iter().filter(|(_, a, b)| a.iter().any(has_chain) || b.iter().any(has_interface));
     Neighbours {
-        kube_proxy: Traces::find(&chains).places(),
+        kube_proxy: Traces::find(&chains, &in_iptables).places(),
         kube_splice: names.contains(TABLE) || has_chain(&CHAIN_PREFIX) || Family::ALL.into_iter().any(has_routes),
         policy_plugins: plugins.map(|(name, ..)| *name).collect(),
         unread: stacks::unread_nat_tables(),

@@ -18,12 +18,12 @@ use super::error::Error;
 use super::fingerprint::Fingerprint;
 use super::firewall::Firewall;
 use super::interceptor::Condition;
-use super::kube_proxy::{self, Detector, Presence, Traces};
+use super::kube_proxy::{self, Detector, Traces};
 use super::policy_routing::Routing;
 use super::ruleset::{Ruleset, Scope};
-use super::wanted::{Batch, Delta, ProxyPort, Wanted};
+use super::wanted::{Batch, Delta, ProxyPort, Rank, Wanted};
 use super::ways::{Capabilities, PassedOver, Reach, Ways};
-use super::{host_ports, keep_source, leftovers, mesh};
+use super::{host_ports, keep_source, leftovers, mesh, stacks, tables};
 use crate::config::{Intercept, Settings};
 use crate::model::{Capture, Family, Marks, Way};
 use crate::stats;
@@ -103,7 +103,9 @@ impl Engine {
 
     /// Whether dials must be marked from the first on. Later changes come as [`Report::Mesh`].
     pub fn finds_mesh(&mut self) -> bool {
-        self.touches_kernel() && self.look_for_meshes().is_ok() && !self.wanted.meshes.is_empty()
+        self.touches_kernel()
+            && tables::read_chains(self.netfilter.as_mut()).and_then(|chains| self.look_for_meshes(&chains)).is_ok()
+            && !self.wanted.meshes.is_empty()
     }
 
     /// Takes note that a running proxy has handed over. `socket_marks` finds the marks of the sockets that it gave us.
@@ -127,7 +129,7 @@ impl Engine {
             return;
         }
         self.wanted.has_stopped = true;
-        self.wanted.rank = Presence::Absent.rank();
+        self.wanted.rank = Rank::Usual;
         for stack in &mut self.stacks {
             if stack.state == State::InStep && stack.interceptor.capabilities().redirects() {
                 stack.write(&self.wanted, &Delta::default());
@@ -327,19 +329,16 @@ impl Engine {
 
     /// It fails if others change their rules too fast for them to be read.
     fn read_neighbours(&mut self) -> io::Result<Traces> {
-        self.firewall.look_again(self.netfilter.as_mut())?;
-        self.look_for_meshes()?;
-        let chains = match self.netfilter.as_mut().map(nftables::chains) {
-            Some(Err(error)) if error.kind() == io::ErrorKind::Interrupted => return Err(error),
-            Some(Ok(chains)) => chains,
-            Some(Err(_)) | None => Vec::new(),
-        };
-        self.wanted.has_host_ports = host_ports::are_in_use(&chains);
-        Ok(Traces::find(&chains))
+        let chains = tables::read_chains(self.netfilter.as_mut())?;
+        self.firewall.look_again(self.netfilter.as_mut(), &chains)?;
+        self.look_for_meshes(&chains)?;
+        let in_iptables = stacks::chain_names(&chains);
+        self.wanted.has_host_ports = host_ports::are_in_use(&chains, &in_iptables);
+        Ok(Traces::find(&chains, &in_iptables))
     }
 
-    fn look_for_meshes(&mut self) -> io::Result<()> {
-        let ruleset = Ruleset::read(self.netfilter.as_mut(), Scope::SourceNat)?;
+    fn look_for_meshes(&mut self, nft_chains: &[nftables::Chain]) -> io::Result<()> {
+        let ruleset = Ruleset::read(self.netfilter.as_mut(), nft_chains, Scope::SourceNat)?;
         let can_precede_one = |way: &Capabilities| {
             mesh::find(&ruleset, way.family).iter().any(|exemption| way.can_precede(exemption.writer))
         };

@@ -19,12 +19,12 @@ use super::wanted::Wanted;
 use super::ways::Ways;
 use super::xtables::{Script, Xtables};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::Table;
+use crate::sys::netlink::nftables::{Chain, Table};
 
 /// One of the host's tables, and how far we have got with it.
 struct Opening {
     filter: HostFilter,
-    /// The rules that our chain there is known to hold, or that could not be written.
+    /// The rules that our chain there is known to hold.
     rules: Option<Vec<String>>,
     has_conntrack: bool,
 }
@@ -38,8 +38,8 @@ pub struct Firewall {
 
 impl Firewall {
     /// Finds the host's chains again, and forgets what we wrote wherever it has been changed since.
-    pub fn look_again(&mut self, netfilter: Option<&mut Netlink>) -> io::Result<()> {
-        let found = host_filter::find(netfilter)?;
+    pub fn look_again(&mut self, netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result<()> {
+        let found = host_filter::find(netfilter, nft_chains)?;
         let known = std::mem::take(&mut self.openings);
         for filter in found {
             let before = known.iter().find(|opening| opening.filter.place == filter.place);
@@ -65,16 +65,17 @@ impl Firewall {
     pub fn update(&mut self, wanted: &Wanted, ways: &Ways, mut netfilter: Option<&mut Netlink>) -> u32 {
         let mut transactions = 0;
         for opening in &mut self.openings {
-            if !ways.all().any(|way| way.redirects() && opening.filter.serves(way.family)) {
+            if opening.filter.redirected_families(ways).is_empty() {
                 if opening.filter.serves(ways.first().family) {
                     warn(&mut self.warned, &opening.filter, false, "this way writes no netfilter rule");
                 }
                 continue;
             }
-            if opening.rules.as_ref() == Some(&opening.wanted_rules(wanted, ways)) {
+            let rules = opening.wanted_rules(wanted, ways);
+            if opening.rules.as_ref() == Some(&rules) {
                 continue;
             }
-            match opening.write(wanted, ways, netfilter.as_deref_mut()) {
+            match opening.write(rules, wanted, netfilter.as_deref_mut()) {
                 Ok(()) => {
                     transactions += u32::from(matches!(opening.filter.content, Content::Netlink(_)));
                     opening.note_jumps(&mut self.warned);
@@ -105,15 +106,14 @@ impl Opening {
                 openings::for_iptables(wanted, tool.family, self.has_conntrack)
             }
             Place::Native(table) => {
-                let families = ways.families_with(|way| way.redirects() && self.filter.serves(way.family)).into_iter();
+                let families = self.filter.redirected_families(ways).into_iter();
                 families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none())).collect()
             }
         }
     }
 
-    fn write(&mut self, wanted: &Wanted, ways: &Ways, netfilter: Option<&mut Netlink>) -> Result<(), Error> {
+    fn write(&mut self, mut rules: Vec<String>, wanted: &Wanted, netfilter: Option<&mut Netlink>) -> Result<(), Error> {
         let is_first_write = self.rules.is_none();
-        let mut rules = self.wanted_rules(wanted, ways);
         let result = match self.filter.place.clone() {
             Place::Unread(tool) => Err(Error::Missing(format!("{}-save", tool.program()))),
             Place::Native(table) => self.write_native(&table, &rules),

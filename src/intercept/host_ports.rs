@@ -4,13 +4,13 @@
 //! `nftables` way. Under kube-proxy a Service wins where it has the same address and port. k3s depends on that: its load
 //! balancer's IP is the node's own, and its pod for each Service has the Service's ports as host ports.
 
-use super::stacks;
+use super::xtables::Xtables;
 use crate::sys::netlink::nftables::Chain;
 
 const IPTABLES_CHAIN: &str = "CNI-HOSTPORT-DNAT";
 const NFTABLES_TABLE: &str = "cni_hostport";
 
-pub fn are_in_use(nft_chains: &[Chain]) -> bool {
+pub fn are_in_use(nft_chains: &[Chain], in_iptables: &[(Xtables, String)]) -> bool {
     nft_chains.iter().any(|chain| chain.table.name == NFTABLES_TABLE)
-        || stacks::chain_names(nft_chains).iter().any(|(_, name)| name == IPTABLES_CHAIN)
+        || in_iptables.iter().any(|(_, name)| name == IPTABLES_CHAIN)
 }

@@ -11,7 +11,7 @@ pub use presence::Presence;
 use presence::{Sighting, TIME_TO_SHOW_ITSELF};
 pub use rules::{TABLE, Traces, steers_services};
 
-use super::tables;
+use super::{stacks, tables};
 use crate::sys::netlink::{Netlink, route};
 
 pub struct Watch {
@@ -96,7 +96,8 @@ impl Watch {
             Ok(()) => {
                 tracing::info!("removed the rules of kube-proxy from {places}, as it does not run");
                 self.presence = Presence::Absent;
-                self.remains = Traces::find(&tables::chains());
+                let chains = tables::chains();
+                self.remains = Traces::find(&chains, &stacks::chain_names(&chains));
             }
             Err(error) => {
                 tracing::warn!(

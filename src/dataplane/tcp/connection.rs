@@ -221,8 +221,9 @@ impl Connection {
         let family = self.ticket.key.family;
         let mut depends = false;
         for Side { socket, .. } in self.sides() {
-            let local = socket.local_addr().ok().and_then(|address| address.as_socket());
-            let Some(local) = local.filter(|address| lost.contains(&address.ip())) else { continue };
+            let Some(local) = sys::local_address(socket).filter(|address| lost.contains(&address.ip())) else {
+                continue;
+            };
             // In the `direct` way, a route now brings us the packets for a Service's own address.
             if !(sys::is_transparent(socket, family) && terrain.has_frontend(self.ticket.key.protocol, local)) {
                 let _ = sys::set_transparent(socket, family);

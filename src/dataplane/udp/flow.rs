@@ -68,7 +68,7 @@ fn token(slot: Slot) -> Token {
 }
 
 fn source_port(socket: &Socket, endpoint: SocketAddr) -> Option<SourcePort> {
-    Some(SourcePort { port: socket.local_addr().ok()?.as_socket()?.port(), endpoint })
+    Some(SourcePort { port: sys::local_address(socket)?.port(), endpoint })
 }
 
 /// Keeps other clients off the source port of a flow that is about to be closed. Its endpoint may count on the session

@@ -62,7 +62,7 @@ fn command(stop: &Stop, example: Connection, our_chain: Option<&str>) -> Option<
         return None;
     }
     let (ip, port, protocol) = (example.to.ip(), example.to.port(), example.protocol.keyword());
-    let family = Family::of(ip).pick("ip", "ip6");
+    let family = Family::of(ip).keyword();
     let (iptables, nft) = match our_chain {
         Some(ours) => (format!("-j {ours}"), format!("jump {ours}")),
         None if stop.is_reply && stop.precedes_conntrack => {

@@ -5,9 +5,10 @@ use std::io;
 
 use crate::intercept::error::Error;
 use crate::intercept::names::{IPTABLES_FIREWALL_CHAIN, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE};
-use crate::intercept::program;
 use crate::intercept::ruleset::{self, parse_rule};
+use crate::intercept::ways::Ways;
 use crate::intercept::xtables::{Flavour, Jump, Xtables};
+use crate::intercept::{program, tables};
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::Netlink;
@@ -55,6 +56,11 @@ impl HostFilter {
         }
     }
 
+    /// Those of its families whose traffic is redirected to proxy ports.
+    pub fn redirected_families(&self, ways: &Ways) -> Vec<Family> {
+        ways.families_with(|way| way.redirects() && self.serves(way.family))
+    }
+
     pub fn name_of(&self, chain: &InputChain) -> String {
         match &self.place {
             Place::Iptables(tool) | Place::Unread(tool) => format!("INPUT of {}", tool.program()),
@@ -79,12 +85,8 @@ impl HostFilter {
 }
 
 /// `netfilter` is `None` on a kernel without nf_tables.
-pub fn find(netfilter: Option<&mut Netlink>) -> io::Result<Vec<HostFilter>> {
-    let mut found = match netfilter.map(in_nftables) {
-        Some(Err(error)) if error.kind() == io::ErrorKind::Interrupted => return Err(error),
-        Some(Ok(found)) => found,
-        Some(Err(_)) | None => Vec::new(),
-    };
+pub fn find(netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result<Vec<HostFilter>> {
+    let mut found = tables::empty_unless_interrupted(netfilter.map(|netlink| in_nftables(netlink, nft_chains)))?;
     found.extend(Family::ALL.into_iter().filter_map(in_legacy));
     Ok(found)
 }
@@ -140,9 +142,9 @@ pub fn read_content(netlink: &mut Netlink, place: &Place) -> io::Result<Content>
     Ok(Content::Netlink(nftables::rules(netlink, &table, Some(our_chain(place)))?.iter().map(Rule::content).collect()))
 }
 
-fn in_nftables(netlink: &mut Netlink) -> io::Result<Vec<HostFilter>> {
+fn in_nftables(netlink: &mut Netlink, chains: &[Chain]) -> io::Result<Vec<HostFilter>> {
     let mut found: BTreeMap<(Table, &str), HostFilter> = BTreeMap::new();
-    for chain in nftables::chains(netlink)?.into_iter().filter(Chain::filters_input) {
+    for chain in chains.iter().filter(|chain| chain.filters_input()).cloned() {
         let Some(place) = place_of(&chain) else { continue };
         let rules = nftables::rules(netlink, &chain.table, Some(&chain.name))?;
         if rules.is_empty() && !chain.base.is_some_and(|base| base.drops_by_default) {

@@ -49,16 +49,15 @@ pub struct Traces {
 }
 
 impl Traces {
-    pub fn find(nft_chains: &[Chain]) -> Self {
-        let names = stacks::chain_names(nft_chains);
+    pub fn find(nft_chains: &[Chain], in_iptables: &[(Xtables, String)]) -> Self {
         Self {
             tables: nft_chains
                 .iter()
                 .filter(|chain| chain.table.name == TABLE)
                 .filter_map(|c| c.table.family)
                 .collect(),
-            stacks: stacks::having(&names, steers_services),
-            chains: names.into_iter().filter(|(_, name)| CHAINS.contains(&name.as_str())).collect(),
+            stacks: stacks::having(in_iptables, steers_services),
+            chains: in_iptables.iter().filter(|(_, name)| CHAINS.contains(&name.as_str())).cloned().collect(),
         }
     }
 
@@ -68,7 +67,7 @@ impl Traces {
 
     /// In words for people.
     pub fn places(&self) -> Vec<String> {
-        let tables = self.tables.iter().map(|family| format!("the table {} {TABLE}", family.pick("ip", "ip6")));
+        let tables = self.tables.iter().map(|family| format!("the table {} {TABLE}", family.keyword()));
         tables.chain(self.stacks.iter().map(|tool| tool.program())).collect()
     }
 

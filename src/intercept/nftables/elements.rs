@@ -102,7 +102,7 @@ pub fn edits(family: Family, wanted: &Wanted, delta: &Delta) -> String {
     }
     let line = |((add, set), elements): ((bool, &str), Vec<String>)| {
         let verb = if add { "add" } else { "delete" };
-        format!("{verb} element {} {TABLE} {set} {{ {} }}\n", family.pick("ip", "ip6"), elements.join(", "))
+        format!("{verb} element {} {TABLE} {set} {{ {} }}\n", family.keyword(), elements.join(", "))
     };
     edits.into_iter().map(line).collect()
 }

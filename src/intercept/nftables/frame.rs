@@ -64,10 +64,6 @@ pub struct Frame {
     chains: Vec<Chain>,
 }
 
-fn keyword(family: Family) -> &'static str {
-    family.pick("ip", "ip6")
-}
-
 impl Frame {
     pub fn new(family: Family, features: Features, wanted: &Wanted) -> Self {
         let mut chains = vec![Chain::regular(FORMAT_CHAIN, Vec::new())];
@@ -92,13 +88,13 @@ impl Frame {
 
     /// Replaces the whole table, whether or not there is one.
     pub fn in_a_new_table(&self) -> String {
-        format!("add table {0} {TABLE}\ndelete table {0} {TABLE}\n{1}", keyword(self.family), self.text())
+        format!("add table {0} {TABLE}\ndelete table {0} {TABLE}\n{1}", self.family.keyword(), self.text())
     }
 
     /// Replaces the rules of a table that has these chains, and leaves its elements. A chain can't move to another
     /// priority, so such a one is made anew. `None` if one has a name that can't be typed.
     pub fn in_place_of(&self, found: &[nftables::Chain]) -> Option<String> {
-        let ip = keyword(self.family);
+        let ip = self.family.keyword();
         let mut script = format!("flush table {ip} {TABLE}\n");
         for stale in found.iter().filter(|found| !self.chains.iter().any(|chain| chain.is(found))) {
             script += &is_plain_name(&stale.name).then(|| format!("delete chain {ip} {TABLE} {}\n", stale.name))?;
@@ -107,7 +103,7 @@ impl Frame {
     }
 
     fn text(&self) -> String {
-        let mut text = format!("table {} {TABLE} {{\n", keyword(self.family));
+        let mut text = format!("table {} {TABLE} {{\n", self.family.keyword());
         for Map { name, node_ports, .. } in MAPS {
             let address = if node_ports { "" } else { self.family.pick("ipv4_addr . ", "ipv6_addr . ") };
             text += &format!("\tmap {name} {{ type {address}inet_proto . inet_service : inet_service; }}\n");
@@ -139,7 +135,7 @@ fn dial_tests(features: Features, wanted: &Wanted) -> Vec<String> {
 
 /// The rules that look a packet up in these maps, and do `action` with the port that they find.
 fn lookups(family: Family, host: &Host, maps: impl Fn(&Map) -> bool, action: &str) -> Vec<String> {
-    let ip = keyword(family);
+    let ip = family.keyword();
     let node_port_nets = nft_set(host.node_port_nets.iter().filter(|net| family.holds(net)));
     let not_a_pod = match &host.pod_interface {
         Some(name) => Some(format!("iifname != \"{name}\" ")),
@@ -165,7 +161,7 @@ fn lookups(family: Family, host: &Host, maps: impl Fn(&Map) -> bool, action: &st
 /// port keeps the address that its client dialled. Any other frontend goes to the interface's address if it has only
 /// one, and else to the node's own: REDIRECT would take the first or the newest, which may be a floating one.
 fn nat_chains(family: Family, features: Features, wanted: &Wanted) -> [Chain; 4] {
-    let (ip, host) = (keyword(family), &*wanted.host);
+    let (ip, host) = (family.keyword(), &*wanted.host);
     let exact_addresses = |action: &str| lookups(family, host, |map| !map.node_ports, action);
     let to_node_address = match host.anchor(family) {
         Some(IpAddr::V4(anchor)) => exact_addresses(&format!("dnat to {anchor}")),
@@ -211,7 +207,7 @@ fn host_port_chains(family: Family, features: Features, wanted: &Wanted) -> Opti
     let host = &*wanted.host;
     let own = host.addresses.iter().filter(|address| address.routable && Family::of(address.ip) == family);
     let own: BTreeSet<_> = own.map(|address| address.ip).collect();
-    let only_own = format!("{} daddr != {} return", keyword(family), nft_set(own)?);
+    let only_own = format!("{} daddr != {} return", family.keyword(), nft_set(own)?);
     let prerouting = [only_own.clone()].into_iter().chain(jumps_by_interface(family, host)).collect();
     let mut output = vec![only_own];
     output.extend(dial_tests(features, wanted).into_iter().map(|test| format!("{test} return")));
@@ -264,7 +260,7 @@ fn reply_chains(features: Features, wanted: &Wanted) -> [Chain; 2] {
 
 /// Translates a dial's source to itself, after which no later chain of source NAT sees it. See `mesh`.
 fn mesh_chain(family: Family, features: Features, wanted: &Wanted) -> Chain {
-    let rule = |test| format!("meta l4proto tcp {test} snat to {} saddr", keyword(family));
+    let rule = |test| format!("meta l4proto tcp {test} snat to {} saddr", family.keyword());
     Chain::base(
         "before-mesh",
         ("nat", Hook::Postrouting, FIRST),

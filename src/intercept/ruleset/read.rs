@@ -101,10 +101,10 @@ pub struct Ruleset {
 }
 
 impl Ruleset {
-    /// A kernel without nf_tables has none of its tables. Any other failure to read them is an error.
-    pub fn read(netlink: Option<&mut Netlink>, scope: Scope) -> io::Result<Self> {
+    /// `netlink` is `None` on a kernel without nf_tables.
+    pub fn read(netlink: Option<&mut Netlink>, nft_chains: &[nftables::Chain], scope: Scope) -> io::Result<Self> {
         let mut tables = match netlink {
-            Some(netlink) => read_nftables(netlink, scope)?,
+            Some(netlink) => read_nftables(netlink, nft_chains, scope)?,
             None => Vec::new(),
         };
         for table in Family::ALL.into_iter().flat_map(LegacyTable::loaded) {
@@ -128,13 +128,9 @@ fn read_legacy(table: &LegacyTable) -> Table {
     }
 }
 
-fn read_nftables(netlink: &mut Netlink, scope: Scope) -> io::Result<Vec<Table>> {
+fn read_nftables(netlink: &mut Netlink, chains: &[nftables::Chain], scope: Scope) -> io::Result<Vec<Table>> {
     let mut by_table: BTreeMap<nftables::Table, BTreeMap<String, Chain>> = BTreeMap::new();
-    let chains = match nftables::chains(netlink) {
-        Err(error) if error.kind() == io::ErrorKind::Interrupted => return Err(error),
-        chains => chains.unwrap_or_default(),
-    };
-    for nftables::Chain { table, name, base } in chains {
+    for nftables::Chain { table, name, base } in chains.iter().cloned() {
         by_table.entry(table).or_default().insert(name, Chain { base, rules: Vec::new() });
     }
     let mut tables = Vec::new();

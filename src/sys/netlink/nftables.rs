@@ -35,7 +35,7 @@ impl Table {
     }
 
     pub fn family_keyword(&self) -> &'static str {
-        self.family.map_or("inet", |family| family.pick("ip", "ip6"))
+        self.family.map_or("inet", Family::keyword)
     }
 
     fn request(&self, kind: u16, flags: u16) -> Message {
