@@ -176,7 +176,7 @@ fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
     let launch = c.proxy().programs(c.way.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
     let _proxy = launch.start();
     says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It works"]);
-    let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
+    let flavour = c.way.flavour();
     let (flush, chains) = match c.way {
         Way::Nftables => ("nft flush chain ip kube-splice".into(), ["prerouting", "output", "to-node-address"]),
         _ => (format!("iptables-{flavour} -t nat -F"), ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"]),

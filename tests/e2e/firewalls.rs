@@ -1,9 +1,7 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
-use std::net::IpAddr;
-
 use crate::debugging::says;
-use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, each_way, ip};
+use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, daemons, each_way, ip};
 
 each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
 
@@ -50,10 +48,6 @@ COMMIT
     }
 }
 
-fn daemons<const N: usize>(addresses: [IpAddr; N]) -> Vec<Target> {
-    addresses.map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat()
-}
-
 struct Services {
     web: Service,
     local: Service,
@@ -93,7 +87,7 @@ impl Services {
 
 /// A host that has an nftables firewall has `nft`, whichever way is used.
 fn start_with_nft(c: &Cluster) -> Proxy {
-    let programs = if c.way == Way::Nftables { c.way.programs() } else { c.way.programs().nft() };
+    let programs = c.way.programs_with_nft();
     c.proxy().programs(programs).start()
 }
 
@@ -114,7 +108,7 @@ fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
 }
 
 fn a_ufw_is_passed(c: &Cluster) {
-    let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
+    let flavour = c.way.flavour();
     let services = Services::apply(c);
     load_ufw(c, flavour);
     let _proxy = c.start();

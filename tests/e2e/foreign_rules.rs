@@ -13,16 +13,13 @@ each_way!(
 );
 each_way!(chains_that_stop_clients_are_named, chains_that_stop_dials_are_named, a_routing_rule_above_ours_is_named);
 
-fn iptables(c: &Cluster) -> &'static str {
-    if c.way == Way::IptablesLegacy { "iptables-legacy" } else { "iptables-nft" }
+fn iptables(c: &Cluster) -> String {
+    format!("iptables-{}", c.way.flavour())
 }
 
 /// A node on which the proxy can read what the test writes. Node ports have one address, so one command cures each.
 fn start(c: &Cluster) -> Proxy {
-    let programs = match c.way {
-        Way::IptablesLegacy | Way::IptablesNft => c.way.programs().nft(),
-        _ => Way::Auto.programs(),
-    };
+    let programs = c.way.programs_with_nft();
     c.proxy().programs(programs).flag("--nodeport-addresses=192.0.2.0/24,2001:db8::/64").start()
 }
 

@@ -24,7 +24,7 @@ mod wait;
 
 pub use api_server::ADDRESS as API_ADDRESS;
 pub use backend::{Acceptor, Server};
-pub use client::{Connection, Flow, Outcome, Protocol, Target, noise};
+pub use client::{Connection, Flow, Outcome, Protocol, Target, daemons, noise};
 pub use cluster::Cluster;
 pub use host::{Host, ip};
 pub use kernel::{Lack, Programs, Way};

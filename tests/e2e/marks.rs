@@ -1,7 +1,7 @@
 //! Other programs' packet marks and conntrack marks get nothing accepted, diverted or past our redirect.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Host, PATIENCE, Target, Way, each_way, ip, within};
+use crate::harness::{Cluster, Host, PATIENCE, Target, daemons, each_way, ip, within};
 
 each_way!(
     netfilter: no_mark_opens_a_port,
@@ -21,22 +21,18 @@ fn vpn(node: &Host, hook: &str, rule: &str) {
     ));
 }
 
-fn daemons(host: &Host) -> Vec<Target> {
-    host.ips().map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat()
-}
-
 fn no_mark_opens_a_port(c: &Cluster) {
     let web = c.service("web").with_node_ports().external_local().to(&[&c.red]).apply();
     // The host sends one port on to its daemon, and then shuts that to everyone.
     c.node.nft("table inet host { chain nat { type nat hook prerouting priority -100; th dport 2222 meta l4proto { tcp, udp } redirect to :8080; }; }");
-    let closed = [daemons(&c.node), vec![Target::tcp(c.node.ip, 2222)]].concat();
+    let closed = [daemons(c.node.ips()), vec![Target::tcp(c.node.ip, 2222)]].concat();
     c.outside.assert_reaches(closed.clone(), &[&c.node]);
     c.node.nft("table inet host { chain input { type filter hook input priority 0; meta l4proto { tcp, udp } ct state new drop; }; }");
     for tool in ["iptables", "ip6tables"] {
-        let flavour = if c.way == Way::IptablesLegacy { "legacy" } else { "nft" };
+        let flavour = c.way.flavour();
         c.node.sh(&format!("{tool}-{flavour} -A INPUT -p tcp --syn -j DROP"));
     }
-    let programs = if c.way == Way::Nftables { c.way.programs() } else { c.way.programs().nft() };
+    let programs = c.way.programs_with_nft();
     let _proxy = c.proxy().programs(programs).start();
     for mark in [0x20, 0x1bd30, 0x1050, 0x1060, 0x1070, u32::MAX] {
         vpn(&c.node, "filter hook prerouting priority -150", &format!("iifname eth0 meta mark set {mark}"));
@@ -63,13 +59,13 @@ fn no_mark_diverts_forwarded_traffic_or_is_changed(c: &Cluster) {
         );
         c.node
             .nft(&format!("table inet vpn {{ chain check {{ type filter hook forward priority 0; {unchanged}; }}; }}"));
-        c.pod.assert_reaches(daemons(&c.blue), &[&c.blue]);
+        c.pod.assert_reaches(daemons(c.blue.ips()), &[&c.blue]);
         c.outside.assert_reaches([Target::tcp(c.node.ip, 4000)], &[&c.green]);
-        c.outside.assert_reaches(daemons(&c.node), &[&c.node]);
+        c.outside.assert_reaches(daemons(c.node.ips()), &[&c.node]);
     }
     // Even our very own mark for replies takes no foreign packet with it.
     vpn(&c.node, "filter hook prerouting priority -160", "meta mark set 0x1060");
-    c.pod.assert_reaches(daemons(&c.blue), &[&c.blue]);
+    c.pod.assert_reaches(daemons(c.blue.ips()), &[&c.blue]);
     c.outside.assert_reaches(local.node_ports(&c.node.ips()), &[&c.red]);
 }
 
@@ -81,7 +77,7 @@ fn no_mark_gets_past_the_redirect(c: &Cluster) {
         // Only new connections of clients: the proxy's own go to port 8080.
         vpn(&c.node, "route hook output priority -300", &format!("th dport != 8080 meta mark set {mark}"));
         c.node.assert_reaches(targets.clone(), &[&c.red]);
-        c.node.assert_reaches(daemons(&c.peer), &[&c.peer]);
+        c.node.assert_reaches(daemons(c.peer.ips()), &[&c.peer]);
     }
 }
 

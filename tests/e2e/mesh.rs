@@ -42,10 +42,6 @@ fn exempt_probes_with_nftables(c: &Cluster) {
     ));
 }
 
-fn flavour(c: &Cluster) -> &'static str {
-    if c.way == Way::IptablesLegacy { "legacy" } else { "nft" }
-}
-
 fn clients<'a>(c: &'a Cluster, services: &[Service]) -> Vec<(&'a Host, Target)> {
     let mut all = Vec::new();
     for service in services {
@@ -75,12 +71,12 @@ fn services(c: &Cluster) -> [Service; 2] {
 fn clients_go_through_the_mesh_and_probes_past_it(c: &Cluster) {
     let _mesh = enrol_red(c);
     let services = services(c);
-    exempt_probes_with_iptables(c, flavour(c));
+    exempt_probes_with_iptables(c, c.way.flavour());
     let _proxy = c.start();
     assert_only_probes_get_past(c, &services);
 
     // Its agent starts again and goes to the top, and a network plugin adds its own bits to every mark.
-    exempt_probes_with_iptables(c, flavour(c));
+    exempt_probes_with_iptables(c, c.way.flavour());
     c.node
         .nft("table inet cni { chain out { type filter hook output priority 0; meta mark set meta mark or 0xc00; }; }");
     let all_meshed = || clients(c, &services).iter().all(|(client, to)| client.probe(*to).backend() == Some("mesh"));
@@ -126,7 +122,11 @@ fn a_way_that_cannot_precede_the_mesh_is_a_fault() {
 
 fn the_hosts_source_nat_is_left_alone_without_a_mesh(c: &Cluster) {
     let web = c.service("web").to(&[&c.red]).apply();
-    c.node.sh(&format!("iptables-{} -t nat -A POSTROUTING -d {} -j SNAT --to-source 10.244.9.9", flavour(c), c.red.ip));
+    c.node.sh(&format!(
+        "iptables-{} -t nat -A POSTROUTING -d {} -j SNAT --to-source 10.244.9.9",
+        c.way.flavour(),
+        c.red.ip
+    ));
     c.service("local").with_node_ports().external_local().to(&[&c.green]).apply();
     let _proxy = c.start();
     assert_eq!(c.pod.ask(web.tcp()).client.to_string(), "10.244.9.9");

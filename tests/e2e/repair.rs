@@ -33,7 +33,7 @@ fn assert_repairs(c: &Cluster, damage: impl Fn(&str) -> String) {
     flow.ask();
     for round in 1..=2 {
         proxy.freeze();
-        c.node.sh(&damage(if c.way == Way::IptablesLegacy { "legacy" } else { "nft" }));
+        c.node.sh(&damage(c.way.flavour()));
         let during = c.pod.flow(web.udp());
         assert_eq!(during.probe().backend(), None);
         c.pod.assert_dropped([web.tcp()]);

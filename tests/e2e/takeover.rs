@@ -30,17 +30,13 @@ COMMIT
 COMMIT
 ";
 
-fn flavour(c: &Cluster) -> &'static str {
-    if c.way == Way::IptablesLegacy { "legacy" } else { "nft" }
-}
-
 fn load(c: &Cluster, rules: &str) {
-    c.node.feed(&format!("iptables-{}-restore --noflush", flavour(c)), rules);
+    c.node.feed(&format!("iptables-{}-restore --noflush", c.way.flavour()), rules);
 }
 
 /// The chains and rules of iptables, apart from the built-in chains and what is ours.
 fn foreign_rules(c: &Cluster) -> Vec<String> {
-    let saved = c.node.sh(&format!("iptables-{}-save", flavour(c)));
+    let saved = c.node.sh(&format!("iptables-{}-save", c.way.flavour()));
     let listed = saved.lines().filter(|line| line.starts_with(":KUBE") || line.starts_with("-A"));
     let mut lines: Vec<_> = listed.filter(|line| !line.contains("KUBE-SPLICE")).map(String::from).collect();
     lines.sort();
@@ -269,7 +265,7 @@ fn the_rules_of_our_other_ways_are_removed(c: &Cluster) {
         old.kill();
         assert!(traces(earlier));
 
-        let programs = if c.way.name() == "iptables" { c.way.programs().nft() } else { Way::Auto.programs() };
+        let programs = c.way.programs_with_nft();
         let new = c.proxy().programs(programs).start();
         eventually(&format!("nothing is left of {earlier:?}"), || !traces(earlier));
         c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&c.node.ips())].concat(), &[&c.red]);

@@ -321,3 +321,8 @@ impl Host {
         eventually(&what, || self.probe(target).backend() == Some(&backend.name));
     }
 }
+
+/// The standard backend's TCP and UDP port on each of these addresses.
+pub fn daemons<const N: usize>(addresses: [IpAddr; N]) -> Vec<Target> {
+    addresses.map(|ip| [Target::tcp(ip, 8080), Target::udp(ip, 8080)]).concat()
+}

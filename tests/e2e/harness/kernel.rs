@@ -33,6 +33,19 @@ impl Way {
         }
     }
 
+    /// The flavour of iptables in which a test writes the host's rules.
+    pub fn flavour(self) -> &'static str {
+        if self == Self::IptablesLegacy { "legacy" } else { "nft" }
+    }
+
+    /// The programs of a host that has `nft` whichever way is used. The iptables way still finds only its own flavour.
+    pub fn programs_with_nft(self) -> Programs {
+        match self {
+            Self::IptablesLegacy | Self::IptablesNft => self.programs().nft(),
+            Self::Auto | Self::Nftables | Self::Direct => Self::Auto.programs(),
+        }
+    }
+
     /// The programs of a host that has only what this way needs. A host with nftables may have iptables too.
     pub fn programs(self) -> Programs {
         match self {
