@@ -120,8 +120,8 @@ impl Balancer {
         let own = affinity.get(request.client, timeout, request.now).and_then(|address| find(set, address));
         let own = own.filter(|own| {
             own.is_on_trial()
-                || !own.is_set_aside(request.now)
-                || set.iter().all(|backend| backend.is_set_aside(request.now))
+                || !own.is_ejected(request.now)
+                || set.iter().all(|backend| backend.is_ejected(request.now))
         });
         let chosen = match own {
             Some(own) if !request.tried.contains(&own.address) => own,
@@ -168,7 +168,7 @@ impl Balancer {
         // Those set aside come last, but they do come: all of them may have recovered.
         [false, true].into_iter().find_map(|aside| {
             let mut candidates = set[start..].iter().chain(&set[..start]).enumerate().filter(|(_, backend)| {
-                backend.is_set_aside(request.now) == aside && !request.tried.contains(&backend.address)
+                backend.is_ejected(request.now) == aside && !request.tried.contains(&backend.address)
             });
             let (skipped, chosen) = match algorithm {
                 Algorithm::RoundRobin => candidates.next(),

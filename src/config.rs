@@ -25,7 +25,7 @@ const KIND: &str = "KubeProxyConfiguration";
 
 pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
 const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
-const MOST_DEFAULT_WORKERS: usize = 8;
+const MAX_DEFAULT_WORKERS: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

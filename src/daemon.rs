@@ -3,18 +3,18 @@
 mod audit_subject;
 mod auditor;
 mod cleanup;
+mod cluster_state;
 mod drain;
 mod earlier_marks;
 mod inspect;
+mod listeners;
 mod lost_addresses;
 mod neighbourhood;
 mod presence;
 mod proxy;
 mod proxy_ports;
-mod services;
 mod successors;
 mod supervise;
-mod world;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -24,9 +24,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 pub use cleanup::cleanup;
+use cluster_state::ClusterState;
 pub use inspect::doctor;
 use proxy::{Outcome, Proxy};
-use world::World;
 
 use crate::admin::{self, Admin, Phase};
 use crate::config::{Intercept, Settings};
@@ -94,10 +94,13 @@ impl Signals {
 }
 
 /// Runs blocking work without holding up the watches.
-async fn off_thread<T: Send + 'static>(world: &World, work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
-    world.admin.health().expect_heartbeat_by(Instant::now() + OFF_THREAD_TIMEOUT);
+async fn off_thread<T: Send + 'static>(
+    cluster: &ClusterState,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    cluster.admin.health().expect_heartbeat_by(Instant::now() + OFF_THREAD_TIMEOUT);
     let result = spawn_blocking(work).await;
-    world.heartbeat();
+    cluster.heartbeat();
     result.map_err(io::Error::other)
 }
 
@@ -110,22 +113,22 @@ async fn live(settings: &Settings) -> Result<(), Error> {
             () = signals.next() => return Ok(()),
         }
     }
-    let mut world = World::start(settings)?;
+    let mut cluster = ClusterState::start(settings)?;
     let mut state_dir = StateDir::open(&settings.state_dir).inspect_err(|error| without_state(settings, error)).ok();
     let mut lock = None;
     loop {
         let proxy = tokio::select! {
-            proxy = begin(settings, &mut world, &mut state_dir, lock.take()) => proxy?,
+            proxy = begin(settings, &mut cluster, &mut state_dir, lock.take()) => proxy?,
             () = signals.next() => return Ok(()),
         };
-        if proxy.serve(&mut world, &mut signals, state_dir.as_ref()).await? == Outcome::Stopped {
+        if proxy.serve(&mut cluster, &mut signals, state_dir.as_ref()).await? == Outcome::Stopped {
             return Ok(());
         }
         // Exiting would make the kubelet start us again, and we would take everything back.
         while lock.is_none() {
             tokio::select! {
                 () = signals.next() => return Ok(()),
-                () = world.follow_for(STANDBY_POLL) => {}
+                () = cluster.follow_for(STANDBY_POLL) => {}
             }
             lock = freed_lock(state_dir.as_ref());
         }
@@ -150,7 +153,7 @@ fn without_state(settings: &Settings, cause: &dyn std::fmt::Display) {
 /// Becomes the node's proxy: afresh if there is none, or else by taking over from it.
 async fn begin<'a>(
     settings: &'a Settings,
-    world: &mut World,
+    cluster: &mut ClusterState,
     state_dir: &mut Option<StateDir>,
     mut lock: Option<OwnedFd>,
 ) -> Result<Proxy<'a>, Error> {
@@ -172,47 +175,47 @@ async fn begin<'a>(
         if owner.is_none() {
             if admin.is_none() {
                 // Until now another process may have served the node, and answered its health checks.
-                world.admin.health().phase = Phase::Starting(Instant::now());
+                cluster.admin.health().phase = Phase::Starting(Instant::now());
             }
             // Liveness probes pass while the API server is away.
-            let admin = admin.get_or_insert_with(|| Admin::new(settings, world.admin.clone(), Default::default()));
-            let mut errors = admin.reconcile(&world.host);
+            let admin = admin.get_or_insert_with(|| Admin::new(settings, cluster.admin.clone(), Default::default()));
+            let mut errors = admin.reconcile(&cluster.host);
             if let Some(index) = errors.iter().position(|error| error.is_configured && settings.bind_hard_fail) {
                 return Err(errors.swap_remove(index).into());
             }
             proxy::report(errors);
         }
         // Only now that health checks are answered: a credential plugin or a large manifest may take a while.
-        world.start_source(settings)?;
+        cluster.start_source(settings)?;
         let chosen = match engine.take() {
             Some(engine) => engine,
             None => {
                 let settings = settings.clone();
-                off_thread(world, move || Engine::choose(&settings)).await??
+                off_thread(cluster, move || Engine::choose(&settings)).await??
             }
         };
-        if !world.table.is_complete() {
+        if !cluster.table.is_complete() {
             if lock.is_some() {
                 control.get_or_insert_with(|| inspect::while_waiting(settings, state_dir.as_ref(), &chosen));
             }
             engine = Some(chosen);
-            world.follow_until_complete(Duration::from_secs(1)).await;
+            cluster.follow_until_complete(Duration::from_secs(1)).await;
             waiting_since = Some(Instant::now());
             continue;
         }
         let (Some(owner), None) = (owner, &admin) else {
-            let admin = admin.unwrap_or_else(|| Admin::new(settings, world.admin.clone(), Default::default()));
-            return Proxy::afresh(settings, world, chosen, admin, lock);
+            let admin = admin.unwrap_or_else(|| Admin::new(settings, cluster.admin.clone(), Default::default()));
+            return Proxy::afresh(settings, cluster, chosen, admin, lock);
         };
         let offer = match owner.call_owner() {
-            Ok(stream) => off_thread(world, || Predecessor::ask(stream)).await?,
+            Ok(stream) => off_thread(cluster, || Predecessor::ask(stream)).await?,
             Err(error) => Err(error.into()),
         };
         let taken = match offer {
             Ok(offer) => {
                 // Each of these tries pauses all traffic.
                 backoff = (backoff * 4).min(LONGEST_BACKOFF);
-                Proxy::succeeding(settings, world, chosen, offer)
+                Proxy::succeeding(settings, cluster, chosen, offer)
             }
             Err(error) => {
                 engine = Some(chosen);
@@ -231,7 +234,7 @@ async fn begin<'a>(
                 }
                 let since = Instant::now();
                 while since.elapsed() < backoff && lock.is_none() {
-                    world.follow_for(STANDBY_POLL).await;
+                    cluster.follow_for(STANDBY_POLL).await;
                     lock = freed_lock(state_dir.as_ref());
                 }
             }

@@ -47,7 +47,7 @@ pub struct Options {
 
 struct Served {
     port: Arc<Port>,
-    row: Arc<ServicePort>,
+    service_port: Arc<ServicePort>,
     /// Sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many.
     listeners: Vec<Arc<Listener>>,
 }
@@ -120,36 +120,36 @@ impl Dataplane {
         Some(Probe::new(&self.shared.terrain(), self.port(key)?.clone(), endpoint))
     }
 
-    pub fn row(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
-        self.ports.get(key).map(|served| &served.row)
+    pub fn service_port(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
+        self.ports.get(key).map(|served| &served.service_port)
     }
 
-    pub fn rows(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
-        self.ports.values().map(|served| &served.row)
+    pub fn service_ports(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
+        self.ports.values().map(|served| &served.service_port)
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &Arc<Port>> {
         self.ports.values().map(|served| &served.port)
     }
 
-    pub fn set_port(&mut self, row: Arc<ServicePort>) {
-        let old = self.ports.remove(&row.key);
-        self.shared.terrain_mut().replace_frontends(old.as_ref().map(|old| &*old.row), Some(&row));
+    pub fn set_port(&mut self, service_port: Arc<ServicePort>) {
+        let old = self.ports.remove(&service_port.key);
+        self.shared.terrain_mut().replace_frontends(old.as_ref().map(|old| &*old.service_port), Some(&service_port));
         let (port, listeners) =
-            old.map_or_else(|| (self.new_port(&row.key), Vec::new()), |old| (old.port, old.listeners));
-        port.number.store(row.port, Relaxed);
-        port.balancer.update(&row.endpoints, row.policies, sys::now_millis());
-        port.stats.ready_endpoints.store(row.endpoints.iter().filter(|e| e.ready).count() as u64, Relaxed);
-        self.registry.insert(row.key.clone(), row.label(), port.stats.clone());
-        self.ports.insert(row.key.clone(), Served { port, row, listeners });
+            old.map_or_else(|| (self.new_port(&service_port.key), Vec::new()), |old| (old.port, old.listeners));
+        port.number.store(service_port.port, Relaxed);
+        port.balancer.update(&service_port.endpoints, service_port.policies, sys::now_millis());
+        port.stats.ready_endpoints.store(service_port.endpoints.iter().filter(|e| e.ready).count() as u64, Relaxed);
+        self.registry.insert(service_port.key.clone(), service_port.label(), port.stats.clone());
+        self.ports.insert(service_port.key.clone(), Served { port, service_port, listeners });
     }
 
     /// Its open TCP connections go on.
     pub fn remove_port(&mut self, key: &PortKey) {
-        let Some(Served { port, row, listeners }) = self.ports.remove(key) else { return };
+        let Some(Served { port, service_port, listeners }) = self.ports.remove(key) else { return };
         listeners.into_iter().for_each(|listener| self.close(listener, Command::Unlisten));
-        port.balancer.update(&[], row.policies, sys::now_millis());
-        self.shared.terrain_mut().replace_frontends(Some(&row), None);
+        port.balancer.update(&[], service_port.policies, sys::now_millis());
+        self.shared.terrain_mut().replace_frontends(Some(&service_port), None);
         self.registry.remove(key);
     }
 
@@ -185,7 +185,7 @@ impl Dataplane {
     }
 
     /// Whether the port's Service may have another listener, when this many proxy ports are free.
-    pub fn is_within_share(&self, key: &PortKey, free_ports: usize) -> bool {
+    pub fn is_within_quota(&self, key: &PortKey, free_ports: usize) -> bool {
         self.port(key).is_some_and(|port| port.share.may_add_listener(free_ports))
     }
 
@@ -206,7 +206,7 @@ impl Dataplane {
     }
 
     pub fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
-        if let Some(socket) = self.listener(id).ok_or(io::ErrorKind::NotFound)?.replacement(&admission.gate)? {
+        if let Some(socket) = self.listener(id).ok_or(io::ErrorKind::NotFound)?.replacement(&admission.accept_policy)? {
             self.take_listener(id).into_iter().for_each(|old| self.close(old, Command::Retire));
             self.add_listener(id, socket, admission.clone())?;
         }

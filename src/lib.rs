@@ -9,7 +9,7 @@ mod dataplane;
 mod handover;
 mod intercept;
 mod model;
-mod routing;
+mod services;
 mod source;
 mod stats;
 mod sys;

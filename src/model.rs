@@ -14,7 +14,7 @@ mod marks;
 mod node;
 
 pub use duration::parse_duration;
-pub use listener::{Admission, Capture, Gate, ListenerId, Role, Selection};
+pub use listener::{AcceptPolicy, Admission, EndpointScope, ListenerId, RedirectMatch, Role};
 pub use marks::Marks;
 pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
 
@@ -296,13 +296,13 @@ pub struct HealthCheck {
 /// A way to make the kernel hand a Service's traffic to us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Way {
+pub enum InterceptMode {
     Nftables,
     Iptables,
     Direct,
 }
 
-impl Way {
+impl InterceptMode {
     /// Best first.
     pub const ALL: [Self; 3] = [Self::Nftables, Self::Iptables, Self::Direct];
 
@@ -315,7 +315,7 @@ impl Way {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for InterceptMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }

@@ -20,7 +20,7 @@ use tokio::task::AbortHandle;
 use crate::model::{Family, Protocol};
 use crate::sys;
 
-const MOST_CONNECTIONS: usize = 24;
+const MAX_CONNECTIONS: usize = 24;
 const HEADER_WITHIN: Duration = Duration::from_secs(10);
 const LONGEST_REQUEST: Duration = Duration::from_secs(60);
 const LARGEST_HEADER: usize = 16 << 10;
@@ -53,7 +53,7 @@ impl Crowd {
             .serve_connection(TokioIo::new(stream), service);
         let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|task| !task.is_finished());
-        if open.len() >= MOST_CONNECTIONS {
+        if open.len() >= MAX_CONNECTIONS {
             open.pop_front().iter().for_each(AbortHandle::abort);
         }
         open.push_back(tokio::spawn(tokio::time::timeout(LONGEST_REQUEST, connection)).abort_handle());

@@ -67,7 +67,7 @@ impl Backend {
         self.active.load(Relaxed)
     }
 
-    pub fn is_set_aside(&self, now: Millis) -> bool {
+    pub fn is_ejected(&self, now: Millis) -> bool {
         now < self.aside_until.load(Relaxed)
     }
 
@@ -78,7 +78,7 @@ impl Backend {
     pub fn failed(&self, now: Millis) {
         self.errors.fetch_add(1, Relaxed);
         // Dials that were under way when the first one failed say nothing new.
-        if self.on_trial.swap(false, Relaxed) || !self.is_set_aside(now) {
+        if self.on_trial.swap(false, Relaxed) || !self.is_ejected(now) {
             let strikes = self.strikes.load(Relaxed).min(8);
             self.strikes.store(strikes + 1, Relaxed);
             self.aside_until.store(now + (FIRST_REST << strikes).min(LONGEST_REST), Relaxed);

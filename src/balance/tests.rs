@@ -75,12 +75,12 @@ fn rests_double_and_one_client_tries_first() {
         backend.failed(now);
         backend.failed(now);
         now += rest;
-        assert!(backend.is_set_aside(now - 1) && !backend.is_set_aside(now), "{rest}");
+        assert!(backend.is_ejected(now - 1) && !backend.is_ejected(now), "{rest}");
         pick(&balancer, request(1, now));
-        assert!(backend.is_set_aside(now), "others wait for the trial");
+        assert!(backend.is_ejected(now), "others wait for the trial");
     }
     pick(&balancer, request(1, now + 1_000));
-    assert!(!backend.is_set_aside(now + 1_000), "a trial without a failure is passed");
+    assert!(!backend.is_ejected(now + 1_000), "a trial without a failure is passed");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint,
 use serde_json::Value;
 
 use crate::config::{self, DEFAULT_STATE_DIR, FIELDS, Field, Intercept, Kind, Loaded, Source, parse_bool};
-use crate::model::{Marks, Way, parse_duration};
+use crate::model::{InterceptMode, Marks, parse_duration};
 
 const KUBE_PROXY: &str = "kube-proxy's flags";
 const IN_FILE: &str = "kube-proxy's flags that --config replaces";
@@ -116,8 +116,9 @@ fn parse_version(text: &str) -> Result<Version, &'static str> {
 }
 
 fn intercept_parser() -> impl TypedValueParser<Value = Intercept> {
-    PossibleValuesParser::new(["auto"].into_iter().chain(Way::ALL.map(Way::name)))
-        .map(|name| Way::ALL.into_iter().find(|way| way.name() == name).map_or(Intercept::Auto, Intercept::Only))
+    PossibleValuesParser::new(["auto"].into_iter().chain(InterceptMode::ALL.map(InterceptMode::name))).map(|name| {
+        InterceptMode::ALL.into_iter().find(|mode| mode.name() == name).map_or(Intercept::Auto, Intercept::Only)
+    })
 }
 
 /// pflag's bool: `--name` or `--name=VALUE`, and never `--name VALUE`.

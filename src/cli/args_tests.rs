@@ -4,7 +4,7 @@ use clap::CommandFactory;
 
 use super::{Cli, parse};
 use crate::config::{FIELDS, Intercept, Loaded, Settings, Source};
-use crate::model::{NodePortAddresses, Way};
+use crate::model::{InterceptMode, NodePortAddresses};
 
 /// `''` stands for an empty word.
 fn load(line: &str) -> Result<Loaded, String> {
@@ -100,7 +100,7 @@ fn takes_our_own_flags() {
     let wanted = Settings {
         source: Source::Manifests("m".into()),
         workers: 64,
-        intercept: Intercept::Only(Way::Direct),
+        intercept: Intercept::Only(InterceptMode::Direct),
         preserve_client_ip: true,
         splice: false,
         state_dir: "s".into(),

@@ -7,7 +7,7 @@ use crate::admin::control::report::{
     Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
 };
 use crate::admin::control::{self, Query};
-use crate::model::{Algorithm, TrafficPolicy, Way};
+use crate::model::{Algorithm, InterceptMode, TrafficPolicy};
 
 pub fn run(target: Target, common: &Common) -> ExitCode {
     match control::ask::<Explanation>(&common.state_dir, &Query::Explain(target)) {
@@ -16,9 +16,9 @@ pub fn run(target: Target, common: &Common) -> ExitCode {
     }
 }
 
-fn render(Explanation { works, node, way, ports, findings }: &Explanation, page: &mut Page) {
+fn render(Explanation { works, node, mode, ports, findings }: &Explanation, page: &mut Page) {
     for port in ports {
-        render_port(port, *way, page);
+        render_port(port, *mode, page);
         page.line(&[]);
     }
     findings.iter().for_each(|finding| page.finding("", "", finding));
@@ -33,7 +33,7 @@ fn render(Explanation { works, node, way, ports, findings }: &Explanation, page:
     page.line(&[(label(level).0, &verdict)]);
 }
 
-fn render_port(port: &PortReport, way: Way, page: &mut Page) {
+fn render_port(port: &PortReport, mode: InterceptMode, page: &mut Page) {
     let PortReport { service, name, port: number, protocol, family, .. } = port;
     let name = if name.is_empty() { String::new() } else { format!(" ({name})") };
     page.line(&[(BOLD, &format!("Service {service}, port {number}/{protocol}{name}, {family}"))]);
@@ -42,7 +42,7 @@ fn render_port(port: &PortReport, way: Way, page: &mut Page) {
     };
     for frontend in &port.frontends {
         step("address", &[(NORMAL, &audience(frontend))]);
-        let (level, text) = interception(frontend, way);
+        let (level, text) = interception(frontend, mode);
         step("kernel", &[(label(level).0, &text)]);
     }
     step("balance", &[(NORMAL, &balance(port))]);
@@ -73,11 +73,11 @@ fn audience(frontend: &FrontendReport) -> String {
     text
 }
 
-fn interception(frontend: &FrontendReport, way: Way) -> (Level, String) {
+fn interception(frontend: &FrontendReport, mode: InterceptMode) -> (Level, String) {
     let Some(listener) = frontend.listener else { return (Level::Fault, "the proxy does not listen for it".into()) };
-    let (means, end) = match way {
-        Way::Direct => ("route".into(), "the proxy's listener on this address".into()),
-        _ => (format!("{way} rule"), format!("the proxy's port {}", listener.port())),
+    let (means, end) = match mode {
+        InterceptMode::Direct => ("route".into(), "the proxy's listener on this address".into()),
+        _ => (format!("{mode} rule"), format!("the proxy's port {}", listener.port())),
     };
     match frontend.rule {
         Rule::Present => (Level::Ok, format!("the {means} to {end} is in place")),

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::values::{Origin, Values};
 use super::{Conntrack, Error, Intercept, Logging, Settings, Source};
-use super::{DEFAULT_SHUTDOWN_TIMEOUT, DEFAULT_STATE_DIR, MOST_DEFAULT_WORKERS};
+use super::{DEFAULT_SHUTDOWN_TIMEOUT, DEFAULT_STATE_DIR, MAX_DEFAULT_WORKERS};
 use crate::model::{Family, Marks, NodePortAddresses, PodDetection, unpad_numbers};
 
 /// Returns the settings, and the kernel mode that they name.
@@ -37,7 +37,7 @@ pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), 
         conntrack: conntrack(v)?,
         logging: logging(v)?,
         intercept: Intercept::Auto,
-        workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST_DEFAULT_WORKERS)),
+        workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_DEFAULT_WORKERS)),
         splice: true,
         preserve_client_ip: false,
         marks: Marks::default(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::model::{Marks, NodePortAddresses, PodDetection, Way};
+use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -61,7 +61,7 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Intercept {
     Auto,
-    Only(Way),
+    Only(InterceptMode),
     /// Serve only addresses that the node has already, and change nothing in the kernel. The demo runs so.
     LocalAddresses,
 }

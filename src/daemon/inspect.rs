@@ -11,8 +11,8 @@ mod verdict;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::JoinSet;
 
+use super::cluster_state::ClusterState;
 use super::proxy::Proxy;
-use super::world::World;
 use super::{supervise, without_state};
 use crate::admin::control::{self, Query, Reply};
 use crate::config::Settings;
@@ -25,20 +25,23 @@ pub fn listen(settings: &Settings, state_dir: Option<&StateDir>) -> Receiver<(Qu
     control::serve(listener.and_then(Result::ok))
 }
 
-pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply): (Query, Reply)) {
+pub fn answer(settings: &Settings, proxy: &Proxy, cluster: &ClusterState, (query, reply): (Query, Reply)) {
     match query {
         Query::Explain(target) => {
-            let explanation = explain::begin(&target, settings, proxy, world);
+            let explanation = explain::begin(&target, settings, proxy, cluster);
             tokio::spawn(async move { reply.send(&explanation.await) });
         }
         Query::Doctor => {
-            let serving = Some(Serving::of(settings, proxy, world));
-            let patient = Patient { settings: settings.clone(), ways: proxy.services.ways.clone(), serving };
+            let serving = Some(Serving::of(settings, proxy, cluster));
+            let patient = Patient { settings: settings.clone(), modes: proxy.listeners.modes.clone(), serving };
             tokio::spawn(async move { reply.send(&doctor::with_proxy(patient).await) });
         }
         Query::Traffic(detail) => {
-            let (node, dataplane) = (settings.node_name.clone(), &proxy.services.dataplane);
-            let ports = world.table.ports().filter_map(|row| Some((row.clone(), dataplane.port(&row.key)?.clone())));
+            let (node, dataplane) = (settings.node_name.clone(), &proxy.listeners.dataplane);
+            let ports = cluster
+                .table
+                .ports()
+                .filter_map(|service_port| Some((service_port.clone(), dataplane.port(&service_port.key)?.clone())));
             let ports = ports.collect();
             tokio::task::spawn_blocking(move || reply.send(&traffic::report(node, ports, &detail)));
         }
@@ -48,7 +51,7 @@ pub fn answer(settings: &Settings, proxy: &Proxy, world: &World, (query, reply):
 /// Answers for a process that has yet to get its first lists, which is when `doctor` is needed most. It stops when
 /// the result is dropped.
 pub fn while_waiting(settings: &Settings, state_dir: Option<&StateDir>, engine: &Engine) -> JoinSet<()> {
-    let patient = Patient { settings: settings.clone(), ways: engine.ways().clone(), serving: None };
+    let patient = Patient { settings: settings.clone(), modes: engine.modes().clone(), serving: None };
     let mut queries = listen(settings, state_dir);
     JoinSet::from_iter([async move {
         while let Some((query, reply)) = queries.recv().await {

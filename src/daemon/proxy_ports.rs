@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 
 use crate::intercept::ProxyPort;
-use crate::model::{Capture, Family, FrontendKind, Protocol, Role};
-use crate::routing::ListenerPlan;
+use crate::model::{Family, FrontendKind, Protocol, RedirectMatch, Role};
+use crate::services::ListenerPlan;
 use crate::sys::ReservedPorts;
 
 /// Above the ephemeral ports, where nothing else is likely to be.
@@ -41,20 +41,20 @@ pub struct ProxyPorts {
     /// Going round makes a freed port the last to be used again.
     cursors: HashMap<Space, u16>,
     /// The rules that an earlier process left, and how many captures lead to each of their ports.
-    earlier: BTreeMap<Capture, u16>,
+    earlier: BTreeMap<RedirectMatch, u16>,
     earlier_counts: HashMap<ProxyPort, usize>,
 }
 
 impl ProxyPorts {
     pub fn new(
         range: Option<RangeInclusive<u16>>,
-        earlier: BTreeMap<Capture, u16>,
+        earlier: BTreeMap<RedirectMatch, u16>,
         translated: BTreeSet<ProxyPort>,
     ) -> Self {
         let mut earlier_counts = HashMap::new();
         earlier
             .iter()
-            .for_each(|(capture, port)| *earlier_counts.entry(ProxyPort::of(capture, *port)).or_default() += 1);
+            .for_each(|(redirect, port)| *earlier_counts.entry(ProxyPort::of(redirect, *port)).or_default() += 1);
         let mut ports = Self {
             may_overflow: range.is_none(),
             reserved: ReservedPorts::default(),
@@ -97,7 +97,7 @@ impl ProxyPorts {
         plan: &ListenerPlan,
         mut bind: impl FnMut(u16) -> io::Result<T>,
     ) -> Result<(u16, T), Error> {
-        let Some((_, first)) = plan.captures.first() else { return Err(Error::Exhausted) };
+        let Some((_, first)) = plan.redirects.first() else { return Err(Error::Exhausted) };
         let space = (first.family(), first.protocol);
         let rested = self.search_order(space).filter(|port| !self.resting.contains_key(&ProxyPort::of(first, *port)));
         let is_unused = |port: &u16| !self.used.get(&space).is_some_and(|used| used.contains(port));
@@ -139,10 +139,10 @@ impl ProxyPorts {
     /// The port that this listener had before a restart. A cluster IP identifies its Service; other frontends can move
     /// between Services, so they claim a port only if they were all that led to it.
     fn earlier_port(&self, plan: &ListenerPlan) -> Option<u16> {
-        let (_, first) = plan.captures.first()?;
+        let (_, first) = plan.redirects.first()?;
         let port = *self.earlier.get(first)?;
-        let own = plan.captures.iter().filter(|(_, capture)| self.earlier.get(capture) == Some(&port)).count();
-        let is_cluster_ip = plan.role == Role::Main && plan.captures[0].0 == FrontendKind::ClusterIp;
+        let own = plan.redirects.iter().filter(|(_, redirect)| self.earlier.get(redirect) == Some(&port)).count();
+        let is_cluster_ip = plan.role == Role::Main && plan.redirects[0].0 == FrontendKind::ClusterIp;
         let allowed = self.preferred.contains(&port) || (self.may_overflow && OVERFLOW.contains(&port));
         (allowed && (is_cluster_ip || self.earlier_counts.get(&ProxyPort::of(first, port)) == Some(&own)))
             .then_some(port)
@@ -173,27 +173,27 @@ impl ProxyPorts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Admission, Gate, Selection};
+    use crate::model::{AcceptPolicy, Admission, EndpointScope};
 
-    fn capture(host: u8) -> Capture {
-        Capture { protocol: Protocol::Udp, address: ([10, 96, 0, host], 53).into(), outside: false }
+    fn redirect(host: u8) -> RedirectMatch {
+        RedirectMatch { protocol: Protocol::Udp, address: ([10, 96, 0, host], 53).into(), outside: false }
     }
 
     fn port(number: u16) -> ProxyPort {
-        ProxyPort::of(&capture(0), number)
+        ProxyPort::of(&redirect(0), number)
     }
 
     fn take(ports: &mut ProxyPorts, host: u8) -> Option<u16> {
-        let admission = Admission { gate: Gate::Open, selection: Selection::Outside };
+        let admission = Admission { accept_policy: AcceptPolicy::Open, scope: EndpointScope::Outside };
         let plan =
-            ListenerPlan { role: Role::Main, admission, captures: vec![(FrontendKind::ClusterIp, capture(host))] };
+            ListenerPlan { role: Role::Main, admission, redirects: vec![(FrontendKind::ClusterIp, redirect(host))] };
         let bind = |port| if port == 103 { Err(io::ErrorKind::AddrInUse.into()) } else { Ok(()) };
         ports.take(&plan, bind).ok().map(|(port, ())| port)
     }
 
     #[test]
     fn a_restart_keeps_ports_and_avoids_those_of_other_flows() {
-        let earlier = [(capture(1), 100), (capture(2), 101)].into();
+        let earlier = [(redirect(1), 100), (redirect(2), 101)].into();
         let mut ports = ProxyPorts::new(Some(100..=104), earlier, [port(102)].into());
         assert_eq!([3, 2, 4].map(|host| take(&mut ports, host)), [Some(104), Some(101), None]);
         ports.swept(1, &[port(102)].into());
@@ -213,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_reserved_port_is_neither_inherited_nor_given_out() {
-        let mut ports = ProxyPorts::new(Some(100..=105), [(capture(1), 100)].into(), BTreeSet::new());
+        let mut ports = ProxyPorts::new(Some(100..=105), [(redirect(1), 100)].into(), BTreeSet::new());
         assert!(ports.set_reserved(ReservedPorts::parse("90-101,104")).is_empty());
         assert_eq!(ports.free(Family::V4, Protocol::Udp), 3);
         assert_eq!([1, 2, 3].map(|host| take(&mut ports, host)), [Some(102), Some(105), None]);

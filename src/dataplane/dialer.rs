@@ -241,17 +241,18 @@ impl Dialer {
     /// Of several addresses in one subnet the kernel takes the first or the newest, which may be a floating one that
     /// would take the connection with it. The Node's IP does as well, and stays.
     fn lasting_source(&mut self, host: &Host, endpoint: IpAddr) -> Source {
-        let Some(anchor) = host.anchor_address(Family::of(endpoint)).filter(|a| host.node_ips.contains(&a.ip)) else {
+        let Some(stable_ip) = host.stable_address(Family::of(endpoint)).filter(|a| host.node_ips.contains(&a.ip))
+        else {
             return Source::Any;
         };
-        let is_sibling = |ip: IpAddr| ip != anchor.ip && anchor.subnet.contains(&ip);
+        let is_sibling = |ip: IpAddr| ip != stable_ip.ip && stable_ip.subnet.contains(&ip);
         let has_sibling =
-            host.addresses.iter().any(|other| other.interface == anchor.interface && is_sibling(other.ip));
+            host.addresses.iter().any(|other| other.interface == stable_ip.interface && is_sibling(other.ip));
         if !has_sibling {
             return Source::Any;
         }
         match self.next_hop(endpoint) {
-            Ok(hop) if !hop.is_local() && hop.source.is_some_and(is_sibling) => Source::Node(anchor.ip),
+            Ok(hop) if !hop.is_local() && hop.source.is_some_and(is_sibling) => Source::Node(stable_ip.ip),
             _ => Source::Any,
         }
     }

@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use socket2::Socket;
 
 use super::port::Port;
-use crate::model::{Admission, Family, Gate, ListenerId, Protocol, Role, Selection, TrafficPolicy};
+use crate::model::{AcceptPolicy, Admission, EndpointScope, Family, ListenerId, Protocol, Role, TrafficPolicy};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -102,9 +102,13 @@ impl Listener {
 
     /// An IPv6 UDP socket remembers its peer after a disconnect, so one that has refused can never serve again.
     /// Returns a new socket on its port, if `gate` needs one.
-    pub fn replacement(&self, gate: &Gate) -> io::Result<Option<Socket>> {
+    pub fn replacement(&self, accept_policy: &AcceptPolicy) -> io::Result<Option<Socket>> {
         let (protocol, address) = (self.port.key.protocol, self.address);
-        if protocol != Protocol::Udp || address.is_ipv4() || *gate == Gate::Refuse || self.socket.peer_addr().is_err() {
+        if protocol != Protocol::Udp
+            || address.is_ipv4()
+            || *accept_policy == AcceptPolicy::Refuse
+            || self.socket.peer_addr().is_err()
+        {
             return Ok(None);
         }
         let socket = prepare(Binding { protocol, address, transparent: matches!(self.role, Role::Bound(_)) })?;
@@ -116,18 +120,18 @@ impl Listener {
     }
 
     pub fn admit(&self, admission: Admission) -> io::Result<()> {
-        let gate = admission.gate.clone();
-        let is_same = self.admission.load().gate == gate && self.in_force.load(Relaxed);
+        let accept_policy = admission.accept_policy.clone();
+        let is_same = self.admission.load().accept_policy == accept_policy && self.in_force.load(Relaxed);
         if !is_same {
             self.take_drops();
         }
-        let needs_local = admission.selection != Selection::Set(TrafficPolicy::Cluster);
+        let needs_local = admission.scope != EndpointScope::Set(TrafficPolicy::Cluster);
         self.lacks_endpoints.store(needs_local && !self.port.balancer.has_endpoints(TrafficPolicy::Local), Relaxed);
         self.admission.store(Arc::new(admission));
         if is_same {
             return Ok(());
         }
-        let result = self.present(&gate);
+        let result = self.present(&accept_policy);
         self.in_force.store(result.is_ok(), Relaxed);
         result
     }
@@ -135,7 +139,7 @@ impl Listener {
     /// Counts the clients that no worker has seen. Most listeners can't have had any, and cost no system call.
     pub fn count_drops(&self) {
         let has_flows = self.port.key.protocol == Protocol::Udp && self.port.stats.active.load(Relaxed) > 0;
-        if has_flows || matches!(self.admission.load().gate, Gate::Only(_)) {
+        if has_flows || matches!(self.admission.load().accept_policy, AcceptPolicy::Only(_)) {
             self.take_drops();
         }
     }
@@ -143,9 +147,9 @@ impl Listener {
     fn take_drops(&self) {
         let Ok(total) = sys::dropped_packets(self.socket.as_fd()) else { return };
         let fresh = total.wrapping_sub(self.drops.swap(total, Relaxed));
-        let reason = match (&self.admission.load().gate, self.port.key.protocol) {
-            (Gate::Only(_), _) if self.lacks_endpoints.load(Relaxed) => Counter::NoEndpoints,
-            (Gate::Only(_), _) => Counter::NotAllowed,
+        let reason = match (&self.admission.load().accept_policy, self.port.key.protocol) {
+            (AcceptPolicy::Only(_), _) if self.lacks_endpoints.load(Relaxed) => Counter::NoEndpoints,
+            (AcceptPolicy::Only(_), _) => Counter::NotAllowed,
             (_, Protocol::Udp) => Counter::QueueFull,
             // A SYN that finds the queue full is sent again, and nobody has been turned away.
             (_, Protocol::Tcp) => return,
@@ -153,14 +157,15 @@ impl Listener {
         self.port.stats.add(reason, fresh.into());
     }
 
-    fn present(&self, gate: &Gate) -> io::Result<()> {
+    fn present(&self, accept_policy: &AcceptPolicy) -> io::Result<()> {
         // Workers check each client again, so a filter that the kernel won't take only turns a drop into a reset.
-        if !matches!(gate, Gate::Only(sources) if self.socket.attach_filter(&sys::source_filter(sources)).is_ok()) {
+        if !matches!(accept_policy, AcceptPolicy::Only(sources) if self.socket.attach_filter(&sys::source_filter(sources)).is_ok())
+        {
             let _ = self.socket.detach_filter();
         }
         // A socket that does not listen, or is connected elsewhere, keeps its port while the kernel refuses clients.
-        match (self.port.key.protocol, gate) {
-            (Protocol::Tcp, Gate::Refuse) => {
+        match (self.port.key.protocol, accept_policy) {
+            (Protocol::Tcp, AcceptPolicy::Refuse) => {
                 // On a socket that does not listen, this would fail and yet mark it, and all that it later accepts, as
                 // having nothing to read.
                 if self.socket.is_listener()? {
@@ -172,7 +177,7 @@ impl Listener {
                 self.socket.set_reuse_address(true)?;
                 self.socket.listen(i32::MAX) // the kernel cuts this to somaxconn
             }
-            (Protocol::Udp, Gate::Refuse) => {
+            (Protocol::Udp, AcceptPolicy::Refuse) => {
                 // With loopback down this fails, and workers drop the datagrams instead.
                 let _ = self.socket.connect(&SocketAddr::new(self.port.key.family.loopback(), 1).into());
                 Ok(())

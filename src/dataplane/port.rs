@@ -40,7 +40,7 @@ impl Port {
     }
 
     /// The files that its Service holds for this protocol, if it may take no more.
-    pub fn full_share(&self) -> Option<usize> {
+    pub fn full_quota(&self) -> Option<usize> {
         (!self.has_room()).then(|| self.share.used())
     }
 

@@ -213,7 +213,7 @@ impl Dataplane {
     }
 
     /// The port of this name; if its Service is gone, one that only carries the connections that outlive it.
-    pub fn port_or_remnant(&mut self, key: &PortKey, drain_timeout: Option<std::time::Duration>) -> Arc<Port> {
+    pub fn port_or_orphan(&mut self, key: &PortKey, drain_timeout: Option<std::time::Duration>) -> Arc<Port> {
         self.port(key).cloned().unwrap_or_else(|| {
             let port = self.new_port(key);
             port.balancer.update(&[], crate::model::Policies { drain_timeout, ..Default::default() }, 1);

@@ -22,13 +22,13 @@ use super::listener::Listener;
 use super::poll::Slot;
 use super::worker::Context;
 use crate::balance::{Lease, Millis};
-use crate::model::Selection;
+use crate::model::EndpointScope;
 use crate::stats::Counter;
 use crate::sys;
 
 const BATCHES_PER_TURN: usize = 4;
 /// How many flows an eviction passes over because they are busy or await an answer.
-const MOST_SPARED: usize = 16;
+const MAX_SPARED: usize = 16;
 /// DNS makes a flow for each query, and a new socket costs a third of that. With this many flows, the oldest has been
 /// silent for about as long as a closed port would stay unused, so its socket is as safe as a new one. That
 /// holds only for DNS: in other protocols an endpoint may send again long after its first answer.
@@ -88,11 +88,11 @@ impl Flows {
         for _ in 0..BATCHES_PER_TURN {
             let received = sys::receive_datagrams(listener.socket.as_fd(), &mut inbox, |datagram, data| {
                 // No rule sends us a broadcast, so it would be a way round them.
-                if datagram.to_many || !admission.gate.admits(datagram.client.ip()) {
+                if datagram.to_many || !admission.accept_policy.admits(datagram.client.ip()) {
                     return stats.count(Counter::NotAllowed);
                 }
                 let key = FlowKey::new(listener, datagram.client, datagram.local);
-                if let Err(reason) = self.forward(listener, &admission.selection, key, data, context) {
+                if let Err(reason) = self.forward(listener, &admission.scope, key, data, context) {
                     stats.count(reason);
                 }
             });
@@ -106,14 +106,14 @@ impl Flows {
     fn forward(
         &mut self,
         listener: &Arc<Listener>,
-        selection: &Selection,
+        scope: &EndpointScope,
         key: FlowKey,
         data: &[u8],
         context: &mut Context,
     ) -> Result<(), Counter> {
         let known = self.by_key.get(&key).copied();
         let slot = match known.and_then(|slot| live(&mut self.slab, slot)) {
-            Some(flow) if flow.may_keep_endpoint(selection) => flow.slot,
+            Some(flow) if flow.may_keep_endpoint(scope) => flow.slot,
             Some(flow) => {
                 flow.retire(context.now);
                 self.by_key.remove(&key);
@@ -127,11 +127,11 @@ impl Flows {
 
     fn open(&mut self, listener: &Arc<Listener>, key: FlowKey, context: &mut Context) -> Result<Slot, Counter> {
         let (port, admission) = (&listener.port, listener.admission.load());
-        let policy = admission.selection.policy(key.client.ip());
+        let policy = admission.scope.policy(key.client.ip());
         let lease = port.pick(policy, key.client.ip(), &[], context.now).ok_or(Counter::NoEndpoints)?;
         if !port.has_room() {
             let may_keep_source =
-                admission.selection == Selection::Outside || context.shared.options.preserve_client_ip;
+                admission.scope == EndpointScope::Outside || context.shared.options.preserve_client_ip;
             if port.is_dns()
                 && !may_keep_source
                 && context.shared.files.has_plenty()
@@ -156,7 +156,7 @@ impl Flows {
     /// One of the Service's oldest flows, if its socket can serve a new client of this endpoint as it is.
     fn take_reusable(&mut self, listener: &Arc<Listener>, endpoint: SocketAddr) -> Option<Slot> {
         let ages = self.ages.get_mut(&service_of(listener)).filter(|ages| ages.len() >= REUSE_FROM)?;
-        let index = ages.iter().take(MOST_SPARED).position(|(slot, seen)| {
+        let index = ages.iter().take(MAX_SPARED).position(|(slot, seen)| {
             live(&mut self.slab, *slot).is_some_and(|flow| {
                 flow.lease.address == endpoint
                     && Arc::ptr_eq(&flow.listener, listener)
@@ -200,7 +200,7 @@ impl Flows {
         let mut spared = 0;
         while let Some((slot, seen)) = ages.pop_front() {
             let Some(flow) = live(&mut self.slab, slot) else { continue };
-            if spared < MOST_SPARED && (flow.was_used_after(seen) || flow.awaits_answer(context.now)) {
+            if spared < MAX_SPARED && (flow.was_used_after(seen) || flow.awaits_answer(context.now)) {
                 spared += 1;
                 ages.push_back((slot, flow.last_active));
                 continue;

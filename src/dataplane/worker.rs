@@ -26,7 +26,7 @@ use super::port::Ticket;
 use super::tcp::{Arrival, Connections, PipeQuota, Pipes};
 use super::udp::{Flows, Outbox, Resting};
 use crate::balance::Millis;
-use crate::model::{Protocol, Selection};
+use crate::model::{EndpointScope, Protocol};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -339,15 +339,14 @@ impl Worker {
 
     fn admit(&mut self, listener: &Listener, socket: Socket, peer: SocketAddr) {
         let (port, admission) = (&listener.port, listener.admission.load());
-        let allowed = admission.gate.admits(peer.ip());
+        let allowed = admission.accept_policy.admits(peer.ip());
         if !allowed || !port.has_room() {
             // Dropping the socket resets it.
             return port.stats.count(if allowed { Counter::Overload } else { Counter::NotAllowed });
         }
         port.stats.count(Counter::Connections);
-        let caller = Caller { ip: peer.ip(), outside: admission.selection == Selection::Outside };
-        let arrival =
-            Arrival { socket, caller, policy: admission.selection.policy(peer.ip()), ticket: Ticket::new(port) };
+        let caller = Caller { ip: peer.ip(), outside: admission.scope == EndpointScope::Outside };
+        let arrival = Arrival { socket, caller, policy: admission.scope.policy(peer.ip()), ticket: Ticket::new(port) };
         // Waking another thread costs more than the accept, so it is done only to even out a real difference.
         let shared = &self.context.shared;
         let other = &shared.workers[shared.least_busy()];

@@ -109,7 +109,7 @@ pub fn restore(
     let time = |age: u64| now.saturating_sub(age);
     let mut file = || files.next().map_or_else(|| unexpected("another file"), Ok);
     for old in traffic.ports {
-        let port = dataplane.port_or_remnant(&old.key, old.drain_timeout.map(Duration::from_millis));
+        let port = dataplane.port_or_orphan(&old.key, old.drain_timeout.map(Duration::from_millis));
         if !old.counters.is_empty() {
             port.balancer.set_turns(old.turns.map(|turn| turn as usize));
         }

@@ -25,11 +25,11 @@ pub use subject::{Endpoint, Frontend, MAX_AUDITED, Subject};
 pub use trace::Effect;
 use trace::Stop;
 
+use super::modes::{Capabilities, InterceptModes};
 use super::names::TABLE;
 use super::ruleset::{Ruleset, Scope};
-use super::ways::{Capabilities, Ways};
 use super::{mesh, tables};
-use crate::model::{Family, Way};
+use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::Netlink;
 
 /// Every frontend is tried from one pod, and every pod with so many frontends. Trying all pairs would not scale.
@@ -55,7 +55,7 @@ pub struct Audit {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpenMesh {
     pub chain: String,
-    pub way: Way,
+    pub mode: InterceptMode,
 }
 
 /// How many connections of one kind were followed, and how many of them are certain to be stopped.
@@ -108,7 +108,7 @@ pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Resu
     let mut follower = Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), steps_left: 0 };
     let mut results = Results::default();
     let has_foreign_rules = ruleset.tables.iter().any(|table| table.id.name != TABLE);
-    for capabilities in subject.ways.all().filter(|_| has_foreign_rules) {
+    for capabilities in subject.modes.all().filter(|_| has_foreign_rules) {
         follow_clients(&mut follower, capabilities.family, &mut results);
         follow_dials(&mut follower, capabilities, &mut results);
     }
@@ -117,8 +117,8 @@ pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Resu
     obstructions.truncate(MAX_OBSTRUCTIONS);
     Ok(Audit {
         obstructions,
-        outranked: subject.ways.all().filter_map(|capabilities| routing_rules::find(subject, capabilities)).collect(),
-        open_meshes: open_meshes(&ruleset, &subject.ways),
+        outranked: subject.modes.all().filter_map(|capabilities| routing_rules::find(subject, capabilities)).collect(),
+        open_meshes: open_meshes(&ruleset, &subject.modes),
         mark_users: mark_users::find(&ruleset, subject.marks),
         blocks_all_clients: if results.outsiders.followed > 0 { results.outsiders } else { results.pods }
             .is_all_stopped(),
@@ -128,7 +128,7 @@ pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Resu
 
 fn follow_clients(follower: &mut Follower, family: Family, results: &mut Results) {
     let subject = follower.subject;
-    let frontends: Vec<_> = subject.frontends.iter().filter(|frontend| frontend.capture.family() == family).collect();
+    let frontends: Vec<_> = subject.frontends.iter().filter(|frontend| frontend.redirect.family() == family).collect();
     if frontends.is_empty() {
         return;
     }
@@ -169,12 +169,12 @@ fn follow_dials(follower: &mut Follower, capabilities: &Capabilities, results: &
     }
 }
 
-fn open_meshes(ruleset: &Ruleset, ways: &Ways) -> Vec<OpenMesh> {
+fn open_meshes(ruleset: &Ruleset, modes: &InterceptModes) -> Vec<OpenMesh> {
     let mut open = Vec::new();
-    for capabilities in ways.all() {
+    for capabilities in modes.all() {
         let exemptions = mesh::find(ruleset, capabilities.family).into_iter();
         let uncovered = exemptions.filter(|exemption| !capabilities.can_precede(exemption.writer));
-        open.extend(uncovered.map(|exemption| OpenMesh { chain: exemption.chain, way: capabilities.way }));
+        open.extend(uncovered.map(|exemption| OpenMesh { chain: exemption.chain, mode: capabilities.mode }));
     }
     open.dedup();
     open

@@ -2,12 +2,12 @@
 
 use super::direct::Direct;
 use super::error::Error;
-use super::interceptor::Interceptor;
 use super::iptables::Iptables;
+use super::modes::{AddressSupport, InterceptModes, RejectedMode};
+use super::nat_rules::NatRules;
 use super::nftables::Nftables;
-use super::ways::{PassedOver, Reach, Ways};
 use crate::config::Intercept;
-use crate::model::{Family, Way};
+use crate::model::{Family, InterceptMode};
 use crate::sys;
 
 /// From then on, the NAT chains of nftables and of iptables share one hook. Before, the first to run decided alone.
@@ -15,8 +15,8 @@ const FIRST_LINUX_FOR_NFTABLES: (u32, u32) = (4, 18);
 
 pub struct Choice {
     /// Never empty, and IPv4 first.
-    pub interceptors: Vec<Box<dyn Interceptor>>,
-    pub passed_over: Vec<PassedOver>,
+    pub interceptors: Vec<Box<dyn NatRules>>,
+    pub rejected: Vec<RejectedMode>,
 }
 
 pub fn families() -> Vec<Family> {
@@ -28,29 +28,29 @@ fn is_before(release: &str, version: (u32, u32)) -> bool {
     numbers.next().zip(numbers.next()).is_some_and(|found| found < version)
 }
 
-fn probe(way: Way, family: Family) -> Result<Box<dyn Interceptor>, Error> {
-    Ok(match way {
-        Way::Nftables => Box::new(Nftables::probe(family)?),
-        Way::Iptables => Box::new(Iptables::probe(family)?),
-        Way::Direct => Box::new(Direct::probe(family)?),
+fn probe(mode: InterceptMode, family: Family) -> Result<Box<dyn NatRules>, Error> {
+    Ok(match mode {
+        InterceptMode::Nftables => Box::new(Nftables::probe(family)?),
+        InterceptMode::Iptables => Box::new(Iptables::probe(family)?),
+        InterceptMode::Direct => Box::new(Direct::probe(family)?),
     })
 }
 
 /// The same as a part of `auto`, which also leaves a way alone that would harm other programs here.
-pub fn probe_for_auto(way: Way, family: Family) -> Result<Box<dyn Interceptor>, Error> {
+pub fn probe_for_auto(mode: InterceptMode, family: Family) -> Result<Box<dyn NatRules>, Error> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    if way == Way::Nftables && is_before(&release, FIRST_LINUX_FOR_NFTABLES) {
+    if mode == InterceptMode::Nftables && is_before(&release, FIRST_LINUX_FOR_NFTABLES) {
         return Err(Error::KernelTooOld(release));
     }
-    probe(way, family)
+    probe(mode, family)
 }
 
-/// The first of `ways` that works. Those before it are added to `passed_over`.
-pub fn best_of(ways: &[Way], family: Family, passed_over: &mut Vec<PassedOver>) -> Option<Box<dyn Interceptor>> {
-    for &way in ways {
-        match probe_for_auto(way, family) {
+/// The first of `ways` that works. Those before it are added to `rejected`.
+pub fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<RejectedMode>) -> Option<Box<dyn NatRules>> {
+    for &mode in modes {
+        match probe_for_auto(mode, family) {
             Ok(interceptor) => return Some(interceptor),
-            Err(error) => passed_over.push(PassedOver { family, way, cause: error.to_string() }),
+            Err(error) => rejected.push(RejectedMode { family, mode, cause: error.to_string() }),
         }
     }
     None
@@ -58,17 +58,19 @@ pub fn best_of(ways: &[Way], family: Family, passed_over: &mut Vec<PassedOver>) 
 
 impl Choice {
     pub fn make(intercept: Intercept) -> Result<Self, Error> {
-        let mut choice = Self { interceptors: Vec::new(), passed_over: Vec::new() };
+        let mut choice = Self { interceptors: Vec::new(), rejected: Vec::new() };
         let mut first_error = None;
         for family in families() {
             match intercept {
                 Intercept::LocalAddresses => choice.interceptors.push(Box::new(Direct::local_only(family))),
-                Intercept::Auto => choice.interceptors.extend(best_of(&Way::ALL, family, &mut choice.passed_over)),
-                Intercept::Only(way) => match probe(way, family) {
+                Intercept::Auto => {
+                    choice.interceptors.extend(best_of(&InterceptMode::ALL, family, &mut choice.rejected))
+                }
+                Intercept::Only(mode) => match probe(mode, family) {
                     Ok(interceptor) => choice.interceptors.push(interceptor),
                     Err(error) => {
-                        choice.passed_over.push(PassedOver { family, way, cause: error.to_string() });
-                        first_error.get_or_insert(Error::Unavailable { way, source: error.into() });
+                        choice.rejected.push(RejectedMode { family, mode, cause: error.to_string() });
+                        first_error.get_or_insert(Error::Unavailable { mode, source: error.into() });
                     }
                 },
             }
@@ -88,20 +90,20 @@ fn has_ipv4_address() -> bool {
     addresses.is_ok_and(|addresses| addresses.iter().any(|address| address.routable && address.ip.is_ipv4()))
 }
 
-pub fn announce(ways: &Ways) {
-    for sentence in ways.why_passed_over() {
+pub fn announce(modes: &InterceptModes) {
+    for sentence in modes.why_rejected() {
         tracing::info!("{sentence}");
     }
-    for (families, capabilities) in ways.grouped() {
-        tracing::info!("intercepting with {} ({}) for {families}", capabilities.way, capabilities.detail);
+    for (families, capabilities) in modes.grouped() {
+        tracing::info!("intercepting with {} ({}) for {families}", capabilities.mode, capabilities.detail);
     }
-    if ways.all().any(|one| one.reach == Reach::WholeClusterIps) {
+    if modes.all().any(|one| one.address_support == AddressSupport::WholeClusterIps) {
         tracing::warn!(
             "this kernel has no routing rules by port, so each cluster IP becomes a local address as a whole, and \
              host daemons that listen on all addresses answer on it too"
         );
     }
-    if ways.all().any(|one| one.way == Way::Direct && one.reach == Reach::Ports) {
+    if modes.all().any(|one| one.mode == InterceptMode::Direct && one.address_support == AddressSupport::Ports) {
         tracing::warn!(
             "a UDP fragment has no port to route by, so fragmented datagrams to a cluster IP that has a UDP port can \
              also reach host daemons that listen on all addresses"

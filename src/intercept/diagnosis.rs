@@ -1,4 +1,4 @@
-//! What `doctor` wants to know of the kernel. Only `try_ways` writes to it, and takes back what it wrote.
+//! What `doctor` wants to know of the kernel. Only `try_modes` writes to it, and takes back what it wrote.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -8,12 +8,12 @@ use super::error::Error;
 use super::firewall::host_filter::{self, Place};
 pub use super::kube_proxy::ipvs_warning;
 use super::kube_proxy::{Detector, Evidence, Traces};
+use super::modes::{InterceptModes, RejectedMode};
 use super::names::{CHAIN_PREFIX, TABLE};
 use super::policy_routing::Routing;
 pub use super::stacks::UNREAD_REMEDY;
-use super::ways::{PassedOver, Ways};
 use super::{stacks, tables};
-use crate::model::{Family, Way};
+use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::{Netlink, route};
 
 /// Plugins that enforce NetworkPolicy, with how the names of their chains or tables begin, and their interfaces.
@@ -29,22 +29,23 @@ const POLICY_PLUGINS: [(&str, &[&str], &[&str]); 8] = [
 ];
 
 /// What `auto` would choose, if anything, and then for each other way the families in which it works too.
-pub fn try_ways() -> Vec<Ways> {
-    let mut passed_over = Vec::new();
+pub fn try_modes() -> Vec<InterceptModes> {
+    let mut rejected = Vec::new();
     let mut working = Vec::new();
     for family in families() {
-        let attempt = |way| match choice::probe_for_auto(way, family) {
+        let attempt = |mode| match choice::probe_for_auto(mode, family) {
             Ok(interceptor) => Some(interceptor.capabilities().clone()),
             Err(error) => {
-                passed_over.push(PassedOver { family, way, cause: error.to_string() });
+                rejected.push(RejectedMode { family, mode, cause: error.to_string() });
                 None
             }
         };
-        working.push(Way::ALL.into_iter().filter_map(attempt).collect::<Vec<_>>());
+        working.push(InterceptMode::ALL.into_iter().filter_map(attempt).collect::<Vec<_>>());
     }
-    let ranked = (0..Way::ALL.len()).map(|rank| working.iter().filter_map(|ways| ways.get(rank).cloned()).collect());
+    let ranked =
+        (0..InterceptMode::ALL.len()).map(|rank| working.iter().filter_map(|modes| modes.get(rank).cloned()).collect());
     let ranked = ranked.take_while(|chosen: &Vec<_>| !chosen.is_empty());
-    ranked.map(|chosen| Ways { chosen, passed_over: std::mem::take(&mut passed_over) }).collect()
+    ranked.map(|chosen| InterceptModes { chosen, rejected: std::mem::take(&mut rejected) }).collect()
 }
 
 /// An input chain of the host that has no jump of ours.
@@ -56,11 +57,11 @@ pub struct ClosedChain {
     pub can_be_opened: bool,
 }
 
-pub fn closed_chains(ways: &Ways) -> Vec<ClosedChain> {
+pub fn closed_chains(modes: &InterceptModes) -> Vec<ClosedChain> {
     let mut closed = Vec::new();
     for filter in host_filter::find(Netlink::netfilter().ok().as_mut(), &tables::chains()).unwrap_or_default() {
-        let redirects = !filter.redirected_families(ways).is_empty();
-        if redirects || filter.serves(ways.first().family) {
+        let redirects = !filter.redirected_families(modes).is_empty();
+        if redirects || filter.serves(modes.first().family) {
             closed.extend(filter.chains.iter().filter(|chain| !chain.has_jump).map(|chain| ClosedChain {
                 name: filter.name_of(chain),
                 remedy: filter.remedy(chain, redirects),

@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use super::error::Error;
-use super::interceptor::{Condition, Interceptor};
+use super::modes::{AddressSupport, Capabilities};
+use super::nat_rules::{Condition, NatRules};
 use super::policy_routing::{DIRECT_PRIORITY, FIRST_TABLE, Routing, takes_route, takes_rule};
 use super::wanted::{Delta, Wanted};
-use super::ways::{Capabilities, Reach};
-use crate::model::{Capture, Family, Protocol, Way};
+use crate::model::{Family, InterceptMode, Protocol, RedirectMatch};
 use crate::sys;
 use crate::sys::netlink::route::{Action, LOCAL_TABLE, RouteKey, RouteKind, Rule};
 
@@ -34,22 +34,22 @@ impl Direct {
         if family == Family::V6 && !has_routes && takes_route(Family::V4) {
             Err(Error::NoRouting)
         } else if is_transparent && takes_rule(family, Some(1)) {
-            Ok(Self::new(family, Reach::Ports, "routing rules by port"))
+            Ok(Self::new(family, AddressSupport::Ports, "routing rules by port"))
         } else if has_routes {
-            Ok(Self::new(family, Reach::WholeClusterIps, "local routes"))
+            Ok(Self::new(family, AddressSupport::WholeClusterIps, "local routes"))
         } else {
-            Ok(Self::new(family, Reach::None, "only the node's own addresses, as routes can't be added"))
+            Ok(Self::new(family, AddressSupport::None, "only the node's own addresses, as routes can't be added"))
         }
     }
 
     pub fn local_only(family: Family) -> Self {
-        Self::new(family, Reach::None, "only the node's own addresses")
+        Self::new(family, AddressSupport::None, "only the node's own addresses")
     }
 
-    fn new(family: Family, reach: Reach, detail: &str) -> Self {
-        let (way, detail) = (Way::Direct, detail.into());
+    fn new(family: Family, address_support: AddressSupport, detail: &str) -> Self {
+        let (mode, detail) = (InterceptMode::Direct, detail.into());
         let capabilities =
-            Capabilities { family, way, detail, reach, bypass: false, keep_source: false, flavour: None };
+            Capabilities { family, mode, detail, address_support, bypass: false, keep_source: false, flavour: None };
         Self { capabilities, is_holding: false }
     }
 }
@@ -58,17 +58,17 @@ fn table_of(protocol: Protocol, port: u16) -> u32 {
     FIRST_TABLE | u32::from(protocol.number()) << 16 | u32::from(port)
 }
 
-fn routing(family: Family, reach: Reach, wanted: &Wanted) -> Routing {
+fn routing(family: Family, address_support: AddressSupport, wanted: &Wanted) -> Routing {
     let mut routing = Routing::default();
-    let local = RouteKind::Local { source: wanted.host.anchor(family) };
-    let captures = wanted.captures.iter().filter(|(capture, _)| capture.family() == family);
-    for (capture, target) in captures.filter(|(capture, _)| !wanted.host.owns(capture.address.ip())) {
-        let (protocol, port) = (capture.protocol, capture.address.port());
-        let key = |table| RouteKey { table, to: capture.address.ip().into() };
-        if reach == Reach::WholeClusterIps && target.is_cluster_ip {
+    let local = RouteKind::Local { source: wanted.host.stable_ip(family) };
+    let redirects = wanted.redirects.iter().filter(|(redirect, _)| redirect.family() == family);
+    for (redirect, target) in redirects.filter(|(redirect, _)| !wanted.host.owns(redirect.address.ip())) {
+        let (protocol, port) = (redirect.protocol, redirect.address.port());
+        let key = |table| RouteKey { table, to: redirect.address.ip().into() };
+        if address_support == AddressSupport::WholeClusterIps && target.is_cluster_ip {
             routing.routes.insert(key(LOCAL_TABLE), local);
         }
-        if reach != Reach::Ports {
+        if address_support != AddressSupport::Ports {
             continue;
         }
         let rule =
@@ -106,7 +106,7 @@ fn hold(
         let ip = key.to.addr();
         let mut ports = busy.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX)).map(SocketAddr::port);
         if ports.any(|port| [LOCAL_TABLE, table_of(Protocol::Tcp, port)].contains(&key.table)) {
-            routing.routes.insert(key, RouteKind::Local { source: wanted.host.anchor(Family::of(ip)) });
+            routing.routes.insert(key, RouteKind::Local { source: wanted.host.stable_ip(Family::of(ip)) });
             routing.rules.extend(
                 present
                     .rules
@@ -120,24 +120,24 @@ fn hold(
 }
 
 /// The frontends that have a route to which a rule leads.
-pub fn captures_in(found: &Routing) -> BTreeMap<Capture, u16> {
+pub fn redirects_in(found: &Routing) -> BTreeMap<RedirectMatch, u16> {
     let actions: BTreeSet<_> = found.rules.iter().map(|rule| rule.action).collect();
     let reached = found.routes.keys().filter(|key| actions.contains(&Action::Lookup(key.table)));
-    let captures = reached.filter_map(|RouteKey { table, to }| {
+    let redirects = reached.filter_map(|RouteKey { table, to }| {
         let (protocol, port) = (Protocol::from_number((table >> 16) as u8)?, *table as u16);
-        Some((Capture { protocol, address: SocketAddr::new(to.addr(), port), outside: false }, port))
+        Some((RedirectMatch { protocol, address: SocketAddr::new(to.addr(), port), outside: false }, port))
     });
-    captures.collect()
+    redirects.collect()
 }
 
 /// All its state is routing, which the engine keeps for every way.
-impl Interceptor for Direct {
+impl NatRules for Direct {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
     fn routing(&mut self, wanted: &Wanted, present: &Routing) -> Routing {
-        let mut routing = routing(self.capabilities.family, self.capabilities.reach, wanted);
+        let mut routing = routing(self.capabilities.family, self.capabilities.address_support, wanted);
         self.is_holding = hold(&mut routing, present, wanted, sys::tcp_table::busy_addresses);
         routing
     }
@@ -146,8 +146,8 @@ impl Interceptor for Direct {
         self.is_holding
     }
 
-    fn read_back(&mut self) -> BTreeMap<Capture, u16> {
-        captures_in(&Routing::read(self.capabilities.family).unwrap_or_default())
+    fn read_back(&mut self) -> BTreeMap<RedirectMatch, u16> {
+        redirects_in(&Routing::read(self.capabilities.family).unwrap_or_default())
     }
 
     fn install(&mut self, _: &Wanted) -> Result<(), Error> {
@@ -169,7 +169,7 @@ mod tests {
 
     #[test]
     fn a_route_outlives_its_service_only_for_open_connections() {
-        let (present, mut next) = (routing(Family::V4, Reach::Ports, &Wanted::example()), Routing::default());
+        let (present, mut next) = (routing(Family::V4, AddressSupport::Ports, &Wanted::example()), Routing::default());
         assert!(!hold(&mut next, &present, &Wanted::default(), BTreeSet::new));
         assert!(hold(&mut next, &present, &Wanted::default(), || ["10.96.0.10:80".parse().unwrap()].into()));
         let kept: Vec<_> = next.routes.keys().map(|key| (key.table, key.to.to_string())).collect();
@@ -179,14 +179,20 @@ mod tests {
     #[test]
     fn routes_and_rules() {
         let mut wanted = Wanted::example();
-        wanted.captures.retain(|capture, _| !capture.outside && !capture.is_node_port());
-        let text = |reach| {
-            let [Routing { mut routes, mut rules }, ipv6] = Family::ALL.map(|family| routing(family, reach, &wanted));
+        wanted.redirects.retain(|redirect, _| !redirect.outside && !redirect.is_node_port());
+        let text = |address_support| {
+            let [Routing { mut routes, mut rules }, ipv6] =
+                Family::ALL.map(|family| routing(family, address_support, &wanted));
             routes.extend(ipv6.routes);
             rules.extend(ipv6.rules);
             let routes = routes.iter().map(|(key, kind)| format!("table {:#x} {} {kind:?}\n", key.table, key.to));
-            format!("# {reach:?}\n{}", routes.chain(rules.iter().map(|rule| format!("{rule:?}\n"))).collect::<String>())
+            format!(
+                "# {address_support:?}\n{}",
+                routes.chain(rules.iter().map(|rule| format!("{rule:?}\n"))).collect::<String>()
+            )
         };
-        insta::assert_snapshot!([Reach::Ports, Reach::WholeClusterIps, Reach::None].map(text).concat());
+        insta::assert_snapshot!(
+            [AddressSupport::Ports, AddressSupport::WholeClusterIps, AddressSupport::None].map(text).concat()
+        );
     }
 }

@@ -17,15 +17,15 @@ use super::choice::{self, Choice};
 use super::error::Error;
 use super::fingerprint::Fingerprint;
 use super::firewall::Firewall;
-use super::interceptor::Condition;
 use super::kube_proxy::{self, Detector, Traces};
+use super::modes::{AddressSupport, Capabilities, InterceptModes, RejectedMode};
+use super::nat_rules::Condition;
 use super::policy_routing::Routing;
 use super::ruleset::{Ruleset, Scope};
 use super::wanted::{Batch, Delta, ProxyPort, Rank, Wanted};
-use super::ways::{Capabilities, PassedOver, Reach, Ways};
-use super::{host_ports, keep_source, leftovers, mesh, stacks, tables};
+use super::{cleanup, host_ports, keep_source, mesh, stacks, tables};
 use crate::config::{Intercept, Settings};
-use crate::model::{Capture, Family, Marks, Way};
+use crate::model::{Family, InterceptMode, Marks, RedirectMatch};
 use crate::stats;
 use crate::sys::netlink::{Netlink, nftables};
 
@@ -34,13 +34,13 @@ const HELD_ROUTES_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Engine {
     intercept: Intercept,
-    ways: Ways,
+    modes: InterceptModes,
     stacks: Vec<Stack>,
     wanted: Wanted,
     /// That of the last batch, or 0 before the first.
     sequence: u64,
     /// The ways have changed, and the captures are still those of the old ones.
-    awaits_new_captures: bool,
+    awaits_new_redirects: bool,
     has_predecessor: bool,
     has_taken_over: bool,
     firewall: Firewall,
@@ -56,19 +56,20 @@ pub struct Engine {
 impl Engine {
     /// Tries the ways with real rules, and leaves none of them behind.
     pub fn choose(settings: &Settings) -> Result<Self, Error> {
-        let Choice { interceptors, passed_over } = Choice::make(settings.intercept)?;
-        let ways = Ways { chosen: interceptors.iter().map(|one| one.capabilities().clone()).collect(), passed_over };
+        let Choice { interceptors, rejected } = Choice::make(settings.intercept)?;
+        let modes =
+            InterceptModes { chosen: interceptors.iter().map(|one| one.capabilities().clone()).collect(), rejected };
         let touches_kernel = settings.intercept != Intercept::LocalAddresses;
         if touches_kernel {
-            choice::announce(&ways);
+            choice::announce(&modes);
         }
         Ok(Self {
             intercept: settings.intercept,
-            ways,
+            modes,
             stacks: interceptors.into_iter().map(Stack::new).collect(),
             wanted: Wanted { marks: settings.marks, ..Wanted::default() },
             sequence: 0,
-            awaits_new_captures: false,
+            awaits_new_redirects: false,
             has_predecessor: false,
             has_taken_over: false,
             firewall: Firewall::default(),
@@ -80,8 +81,8 @@ impl Engine {
         })
     }
 
-    pub fn ways(&self) -> &Ways {
-        &self.ways
+    pub fn modes(&self) -> &InterceptModes {
+        &self.modes
     }
 
     /// False for the demo, which must leave the machine alone.
@@ -90,15 +91,15 @@ impl Engine {
     }
 
     /// Reads what an earlier process has left, and returns its captures with their proxy ports.
-    pub fn inherit(&mut self) -> BTreeMap<Capture, u16> {
-        let mut captures = BTreeMap::new();
-        for stack in self.stacks.iter_mut().filter(|stack| stack.interceptor.capabilities().redirects()) {
-            captures.append(&mut stack.interceptor.read_back());
+    pub fn inherit(&mut self) -> BTreeMap<RedirectMatch, u16> {
+        let mut redirects = BTreeMap::new();
+        for stack in self.stacks.iter_mut().filter(|stack| stack.interceptor.capabilities().uses_nat()) {
+            redirects.append(&mut stack.interceptor.read_back());
             // Connections that we are handed may depend on these.
             self.wanted.keep_source |= Routing::read(stack.family()).is_ok_and(|found| keep_source::is_in(&found));
         }
-        self.sweeper.retire(captures.iter().map(|(capture, port)| ProxyPort::of(capture, *port)));
-        captures
+        self.sweeper.retire(redirects.iter().map(|(redirect, port)| ProxyPort::of(redirect, *port)));
+        redirects
     }
 
     /// Whether dials must be marked from the first on. Later changes come as [`Report::Mesh`].
@@ -131,16 +132,20 @@ impl Engine {
         self.wanted.has_stopped = true;
         self.wanted.rank = Rank::Usual;
         for stack in &mut self.stacks {
-            if stack.state == State::InStep && stack.interceptor.capabilities().redirects() {
+            if stack.state == State::InStep && stack.interceptor.capabilities().uses_nat() {
                 stack.write(&self.wanted, &Delta::default());
             }
         }
-        if self.ways.all().any(|way| way.way == Way::Direct && way.reach != Reach::None) {
+        if self
+            .modes
+            .all()
+            .any(|mode| mode.mode == InterceptMode::Direct && mode.address_support != AddressSupport::None)
+        {
             tracing::info!("the routes of the direct way stay; if kube-proxy is to serve, run `kube-splice --cleanup`");
         }
     }
 
-    fn captures_in_force(&mut self) -> BTreeMap<Capture, u16> {
+    fn redirects_in_force(&mut self) -> BTreeMap<RedirectMatch, u16> {
         self.stacks.iter_mut().flat_map(|stack| stack.interceptor.in_force(&self.wanted)).collect()
     }
 
@@ -150,7 +155,7 @@ impl Engine {
         let mut delta = Delta::default();
         for batch in batches {
             self.sequence = batch.sequence;
-            self.awaits_new_captures &= !batch.follows_new_ways;
+            self.awaits_new_redirects &= !batch.follows_new_modes;
             self.wanted.apply(batch, &mut delta);
         }
         if !self.touches_kernel() {
@@ -163,7 +168,7 @@ impl Engine {
         if is_first {
             self.look_around(true, report);
         } else {
-            self.sweeper.note(&self.wanted, &self.ways, &delta, &old_host);
+            self.sweeper.note(&self.wanted, &self.modes, &delta, &old_host);
         }
         self.write(&delta, |state| !matches!(state, State::Failing(_)), report);
     }
@@ -174,10 +179,10 @@ impl Engine {
 
     /// Writes the families whose state `is_due` picks. The firewall opens first, so that no new client meets it shut.
     fn write(&mut self, delta: &Delta, is_due: fn(&State) -> bool, report: &dyn Fn(Report)) {
-        if self.awaits_new_captures {
+        if self.awaits_new_redirects {
             return;
         }
-        let mut transactions = Some(self.firewall.update(&self.wanted, &self.ways, self.netfilter.as_mut()));
+        let mut transactions = Some(self.firewall.update(&self.wanted, &self.modes, self.netfilter.as_mut()));
         for stack in self.stacks.iter_mut().filter(|stack| is_due(&stack.state)) {
             let made = stack.write(&self.wanted, delta);
             if made.is_none() && stack.state == State::InStep {
@@ -191,7 +196,7 @@ impl Engine {
             // The same damage again would otherwise look like no change.
             _ => self.fingerprint = None,
         }
-        if self.go_on_to_next_ways(report) {
+        if self.fall_back(report) {
             return;
         }
         let serves = self.serves();
@@ -216,38 +221,39 @@ impl Engine {
     /// Whether the rules are as far in force as they will get: all of them, or those of a family that has Services.
     fn serves(&self) -> bool {
         let is_in_step = |stack: &Stack| stack.state == State::InStep;
-        let has_services = |stack: &Stack| is_in_step(stack) && self.wanted.has_captures(stack.family());
+        let has_services = |stack: &Stack| is_in_step(stack) && self.wanted.has_redirects(stack.family());
         !self.stacks.iter().any(Stack::is_on_trial)
             && (self.stacks.iter().all(is_in_step) || self.stacks.iter().any(has_services))
     }
 
     /// Under `auto`, replaces each way whose first install has failed for good. Returns whether there was one.
-    fn go_on_to_next_ways(&mut self, report: &dyn Fn(Report)) -> bool {
-        for (stack, chosen) in self.stacks.iter_mut().zip(&mut self.ways.chosen) {
+    fn fall_back(&mut self, report: &dyn Fn(Report)) -> bool {
+        for (stack, chosen) in self.stacks.iter_mut().zip(&mut self.modes.chosen) {
             let Some(cause) = stack.failed_trial().filter(|_| self.intercept == Intercept::Auto) else { continue };
-            let mut later: Vec<_> = Way::ALL.into_iter().skip_while(|way| *way != chosen.way).skip(1).collect();
+            let mut later: Vec<_> =
+                InterceptMode::ALL.into_iter().skip_while(|mode| *mode != chosen.mode).skip(1).collect();
             // The connections that we were handed need NAT, and the predecessor's rules still serve them.
-            later.retain(|way| *way != Way::Direct || !self.has_predecessor);
-            let mut passed_over = vec![PassedOver { family: chosen.family, way: chosen.way, cause: cause.into() }];
-            if let Some(next) = choice::best_of(&later, chosen.family, &mut passed_over) {
+            later.retain(|mode| *mode != InterceptMode::Direct || !self.has_predecessor);
+            let mut rejected = vec![RejectedMode { family: chosen.family, mode: chosen.mode, cause: cause.into() }];
+            if let Some(next) = choice::best_of(&later, chosen.family, &mut rejected) {
                 *chosen = next.capabilities().clone();
                 *stack = Stack::new(next);
-                self.ways.passed_over.append(&mut passed_over);
-                self.awaits_new_captures = true;
+                self.modes.rejected.append(&mut rejected);
+                self.awaits_new_redirects = true;
             }
         }
-        if self.awaits_new_captures {
-            choice::announce(&self.ways);
-            report(Report::NewWays(self.ways.clone()));
+        if self.awaits_new_redirects {
+            choice::announce(&self.modes);
+            report(Report::NewModes(self.modes.clone()));
             self.look_around(true, report);
         }
-        self.awaits_new_captures
+        self.awaits_new_redirects
     }
 
     /// Removes the rules of those who served before us. Without the right to add a route, we serve too little for that.
     fn take_over(&mut self, report: &dyn Fn(Report)) {
-        let replaces_others = self.ways.first().reach != Reach::None;
-        let is_complete = self.failures().keys().all(|family| !self.wanted.has_captures(*family));
+        let replaces_others = self.modes.first().address_support != AddressSupport::None;
+        let is_complete = self.failures().keys().all(|family| !self.wanted.has_redirects(*family));
         if replaces_others && is_complete && self.kube_proxy.remove_stale_rules() {
             report(Report::KubeProxy(self.kube_proxy.presence()));
             self.wanted.rank = self.kube_proxy.presence().rank();
@@ -258,7 +264,7 @@ impl Engine {
         }
         if !std::mem::replace(&mut self.has_taken_over, true) {
             if replaces_others {
-                leftovers::remove_other_ways(&self.ways);
+                cleanup::remove_other_modes(&self.modes);
             }
             if let Some(warning) = kube_proxy::ipvs_warning() {
                 tracing::warn!("{warning}");
@@ -298,7 +304,7 @@ impl Engine {
             }
         }
         if suspect {
-            self.firewall.update(&self.wanted, &self.ways, self.netfilter.as_mut());
+            self.firewall.update(&self.wanted, &self.modes, self.netfilter.as_mut());
         }
         has_news || self.stacks.iter().any(|stack| stack.state != State::InStep)
     }
@@ -339,10 +345,10 @@ impl Engine {
 
     fn look_for_meshes(&mut self, nft_chains: &[nftables::Chain]) -> io::Result<()> {
         let ruleset = Ruleset::read(self.netfilter.as_mut(), nft_chains, Scope::SourceNat)?;
-        let can_precede_one = |way: &Capabilities| {
-            mesh::find(&ruleset, way.family).iter().any(|exemption| way.can_precede(exemption.writer))
+        let can_precede_one = |mode: &Capabilities| {
+            mesh::find(&ruleset, mode.family).iter().any(|exemption| mode.can_precede(exemption.writer))
         };
-        self.wanted.meshes = self.ways.families_with(can_precede_one).into_iter().collect();
+        self.wanted.meshes = self.modes.families_with(can_precede_one).into_iter().collect();
         Ok(())
     }
 
@@ -355,6 +361,6 @@ impl Engine {
     fn sweep(&mut self, report: &dyn Fn(Report)) {
         let behind: Vec<_> =
             self.stacks.iter().filter(|stack| stack.state != State::InStep).map(Stack::family).collect();
-        report(Report::Swept(self.sequence, self.sweeper.sweep(&self.wanted, &self.ways, &behind)));
+        report(Report::Swept(self.sequence, self.sweeper.sweep(&self.wanted, &self.modes, &behind)));
     }
 }

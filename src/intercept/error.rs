@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::model::Way;
+use crate::model::InterceptMode;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,8 +26,8 @@ pub enum Error {
     NoRouting,
     #[error("the chain's name can't be written safely")]
     OddName,
-    #[error("cannot intercept with {way}: {source}; leave --intercept out to take the best way that works here")]
-    Unavailable { way: Way, source: Box<Error> },
+    #[error("cannot intercept with {mode}: {source}; leave --intercept out to take the best way that works here")]
+    Unavailable { mode: InterceptMode, source: Box<Error> },
 }
 
 pub fn failed_to(action: impl Into<String>) -> impl FnOnce(io::Error) -> Error {

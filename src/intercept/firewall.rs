@@ -12,11 +12,11 @@ use std::io;
 use host_filter::{Content, HostFilter, JUMP, Place};
 
 use super::error::Error;
+use super::modes::InterceptModes;
 use super::names::NFTABLES_FIREWALL_CHAIN;
 use super::program::{self, is_plain_name};
 use super::ruleset::parse_rule;
 use super::wanted::Wanted;
-use super::ways::Ways;
 use super::xtables::{Script, Xtables};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{Chain, Table};
@@ -62,16 +62,16 @@ impl Firewall {
 
     /// Brings our chains in line with `wanted`. What fails is logged, and spoils nothing else. Returns how many
     /// nf_tables transactions that has taken.
-    pub fn update(&mut self, wanted: &Wanted, ways: &Ways, mut netfilter: Option<&mut Netlink>) -> u32 {
+    pub fn update(&mut self, wanted: &Wanted, modes: &InterceptModes, mut netfilter: Option<&mut Netlink>) -> u32 {
         let mut transactions = 0;
         for opening in &mut self.openings {
-            if opening.filter.redirected_families(ways).is_empty() {
-                if opening.filter.serves(ways.first().family) {
+            if opening.filter.redirected_families(modes).is_empty() {
+                if opening.filter.serves(modes.first().family) {
                     warn(&mut self.warned, &opening.filter, false, "this way writes no netfilter rule");
                 }
                 continue;
             }
-            let rules = opening.wanted_rules(wanted, ways);
+            let rules = opening.wanted_rules(wanted, modes);
             if opening.rules.as_ref() == Some(&rules) {
                 continue;
             }
@@ -100,13 +100,13 @@ fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, redirects: bool, cau
 }
 
 impl Opening {
-    fn wanted_rules(&self, wanted: &Wanted, ways: &Ways) -> Vec<String> {
+    fn wanted_rules(&self, wanted: &Wanted, modes: &InterceptModes) -> Vec<String> {
         match &self.filter.place {
             Place::Iptables(tool) | Place::Unread(tool) => {
                 openings::for_iptables(wanted, tool.family, self.has_conntrack)
             }
             Place::Native(table) => {
-                let families = self.filter.redirected_families(ways).into_iter();
+                let families = self.filter.redirected_families(modes).into_iter();
                 families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none())).collect()
             }
         }

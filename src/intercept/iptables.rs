@@ -6,15 +6,15 @@ mod probe;
 
 use std::collections::BTreeMap;
 
-pub use layout::captures_in;
+pub use layout::redirects_in;
 use layout::{Features, Layout};
 
 use super::error::Error;
-use super::interceptor::{Condition, Interceptor};
+use super::modes::{AddressSupport, Capabilities};
+use super::nat_rules::{Condition, NatRules};
 use super::wanted::{Delta, Wanted};
-use super::ways::{Capabilities, Reach};
 use super::xtables::{Chains, Xtables, reached};
-use crate::model::{Capture, Family, Way};
+use crate::model::{Family, InterceptMode, RedirectMatch};
 
 pub struct Iptables {
     capabilities: Capabilities,
@@ -29,9 +29,9 @@ impl Iptables {
         let (tool, features) = probe::best_flavour(family)?;
         let capabilities = Capabilities {
             family,
-            way: Way::Iptables,
+            mode: InterceptMode::Iptables,
             detail: Xtables { family: Family::V4, ..tool }.program(),
-            reach: Reach::Ports,
+            address_support: AddressSupport::Ports,
             bypass: features.marks,
             keep_source: features.keep_source,
             flavour: Some(tool.real_flavour()),
@@ -57,26 +57,26 @@ impl Iptables {
     }
 }
 
-impl Interceptor for Iptables {
+impl NatRules for Iptables {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
-    fn read_back(&mut self) -> BTreeMap<Capture, u16> {
-        captures_in(self.tool.family, &self.tool.save(Some("nat")).unwrap_or_default().chains)
+    fn read_back(&mut self) -> BTreeMap<RedirectMatch, u16> {
+        redirects_in(self.tool.family, &self.tool.save(Some("nat")).unwrap_or_default().chains)
     }
 
-    fn in_force(&mut self, wanted: &Wanted) -> BTreeMap<Capture, u16> {
+    fn in_force(&mut self, wanted: &Wanted) -> BTreeMap<RedirectMatch, u16> {
         let (family, found) = (self.tool.family, self.tool.save(Some("nat")).unwrap_or_default().chains);
-        let [incoming, own] = ["PREROUTING", "OUTPUT"].map(|hook| captures_in(family, &reached(&found, "nat", hook)));
+        let [incoming, own] = ["PREROUTING", "OUTPUT"].map(|hook| redirects_in(family, &reached(&found, "nat", hook)));
         // Nothing is meant to lead to the node ports of a family that nodePortAddresses leaves out.
         let has_node_ports = wanted.host.node_port_nets.iter().any(|net| family.holds(net));
-        let mut captures = captures_in(family, &found);
-        captures.retain(|capture, _| {
-            (incoming.contains_key(capture) && (capture.outside || own.contains_key(capture)))
-                || (capture.is_node_port() && !has_node_ports)
+        let mut redirects = redirects_in(family, &found);
+        redirects.retain(|redirect, _| {
+            (incoming.contains_key(redirect) && (redirect.outside || own.contains_key(redirect)))
+                || (redirect.is_node_port() && !has_node_ports)
         });
-        captures
+        redirects
     }
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {

@@ -14,7 +14,7 @@ pub const NFTABLES_FIREWALL_CHAIN: &str = "KUBE-SPLICE-ACCEPT";
 pub const MARK_RULE_COMMENT: &str = "kube-splice";
 
 /// Whether a chain of iptables belongs to the `iptables` way. Those in `filter` open the firewall for any way.
-pub fn is_iptables_way(table: &str, chain: &str) -> bool {
+pub fn is_iptables_mode(table: &str, chain: &str) -> bool {
     chain.starts_with(CHAIN_PREFIX) && table != "filter"
 }
 

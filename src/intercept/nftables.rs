@@ -10,12 +10,12 @@ pub use elements::read;
 use frame::{Features, Frame};
 
 use super::error::{Error, failed_to};
-use super::interceptor::{Condition, Interceptor};
+use super::modes::{AddressSupport, Capabilities};
 use super::names::TABLE;
+use super::nat_rules::{Condition, NatRules};
 use super::wanted::{Delta, Wanted};
-use super::ways::{Capabilities, Reach};
 use super::{keep_source, program};
-use crate::model::{Capture, Family, Way};
+use crate::model::{Family, InterceptMode, RedirectMatch};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Chain, Table};
 
@@ -64,9 +64,9 @@ impl Nftables {
         features.keep_source &= keep_source::is_possible(family);
         let capabilities = Capabilities {
             family,
-            way: Way::Nftables,
+            mode: InterceptMode::Nftables,
             detail: "nft".into(),
-            reach: Reach::Ports,
+            address_support: AddressSupport::Ports,
             bypass: true,
             keep_source: features.keep_source,
             flavour: None,
@@ -92,16 +92,16 @@ impl Nftables {
     }
 }
 
-impl Interceptor for Nftables {
+impl NatRules for Nftables {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }
 
-    fn read_back(&mut self) -> BTreeMap<Capture, u16> {
-        read(self.capabilities.family).unwrap_or_default().captures
+    fn read_back(&mut self) -> BTreeMap<RedirectMatch, u16> {
+        read(self.capabilities.family).unwrap_or_default().redirects
     }
 
-    fn in_force(&mut self, _: &Wanted) -> BTreeMap<Capture, u16> {
+    fn in_force(&mut self, _: &Wanted) -> BTreeMap<RedirectMatch, u16> {
         if self.has_our_rules().unwrap_or(false) { self.read_back() } else { BTreeMap::new() }
     }
 

@@ -98,14 +98,14 @@ impl Routing {
     }
 }
 
-pub struct Keeper {
+pub struct RouteReconciler {
     family: Family,
     written: Routing,
     /// Open while there is something to keep.
     changes: Option<Notifications>,
 }
 
-impl Keeper {
+impl RouteReconciler {
     pub fn new(family: Family) -> Self {
         Self { family, written: Routing::default(), changes: None }
     }

@@ -34,7 +34,7 @@ pub fn nft(script: &str) -> Result<(), Error> {
 
 /// Returns the program's output. No shell is involved.
 pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String, Error> {
-    let (succeeded, output, errors) = capture(program, arguments, input).map_err(|error| match error.kind() {
+    let (succeeded, output, errors) = redirect(program, arguments, input).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => Error::Missing(program.into()),
         _ => failed_to(format!("run {program}"))(error),
     })?;
@@ -51,7 +51,7 @@ pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String, Err
 }
 
 /// Files in memory stand in for pipes, so nothing can block on a full one.
-fn capture(program: &str, arguments: &[&str], input: &str) -> io::Result<(bool, String, String)> {
+fn redirect(program: &str, arguments: &[&str], input: &str) -> io::Result<(bool, String, String)> {
     let file = || memfd_create("rules", MemfdFlags::CLOEXEC).map(File::from);
     let (mut stdin, stdout, stderr) = (file()?, file()?, file()?);
     stdin.write_all(input.as_bytes())?;

@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
+use super::modes::InterceptModes;
 use super::wanted::{ProxyPort, Rank, Wanted};
-use super::ways::Ways;
-use crate::model::{Capture, Family, Host, Protocol, any_contains};
+use crate::model::{Family, Host, Protocol, RedirectMatch, any_contains};
 use crate::sys::netlink::conntrack::{self, Flow};
 
 /// What has changed in the rules since the last sweep.
 #[derive(Default)]
 pub struct Debts {
     /// Captures that came, went or moved. An entry does not always show which of two listeners is its client's.
-    pub captures: BTreeSet<(Protocol, SocketAddr)>,
+    pub redirects: BTreeSet<(Protocol, SocketAddr)>,
     pub retired_ports: BTreeSet<ProxyPort>,
 }
 
@@ -35,10 +35,10 @@ fn is_outsider(client: IpAddr, host: &Host) -> Option<bool> {
 
 fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> bool {
     let host = &wanted.host;
-    let capture = |address, outside| wanted.port_of(&Capture { protocol: flow.protocol, address, outside });
+    let redirect = |address, outside| wanted.port_of(&RedirectMatch { protocol: flow.protocol, address, outside });
     let node_port = SocketAddr::new(Family::of(flow.asked.ip()).unspecified(), flow.asked.port());
     let node_port = any_contains(&host.node_port_nets, flow.asked.ip()).then_some(node_port);
-    let frontend = [flow.asked].into_iter().chain(node_port).find(|address| capture(*address, false).is_some());
+    let frontend = [flow.asked].into_iter().chain(node_port).find(|address| redirect(*address, false).is_some());
     let (translated, port) = (flow.asked != flow.reached, reached_port(flow));
     // Our own dial to an address that is a frontend too. Its entry is what leads the replies back to us.
     let is_dial = wanted.dial_marks().any(|mark| mark == flow.mark);
@@ -52,10 +52,10 @@ fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> boo
         && match frontend {
             Some(_) if !redirects => translated,
             Some(address) => {
-                let [inside, outside] = [false, true].map(|outside| capture(address, outside));
+                let [inside, outside] = [false, true].map(|outside| redirect(address, outside));
                 let may_be_right = host.owns(flow.reached.ip()) && [inside, outside].contains(&Some(port.port));
                 let is_right = outside.is_none() || is_outsider(flow.client, host) == Some(outside == Some(port.port));
-                let has_changed = flow.protocol == Protocol::Udp && debts.captures.contains(&(flow.protocol, address));
+                let has_changed = flow.protocol == Protocol::Udp && debts.redirects.contains(&(flow.protocol, address));
                 !may_be_right || (has_changed && !is_right)
             }
             None => {
@@ -68,11 +68,11 @@ fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> boo
 
 /// Returns the local ports to which entries that we could not or may not delete still lead.
 /// It leaves alone the families whose rules are `behind`, as their entries may be right for the rules that are in force.
-pub fn sweep(wanted: &Wanted, debts: &Debts, ways: &Ways, behind: &[Family]) -> BTreeSet<ProxyPort> {
+pub fn sweep(wanted: &Wanted, debts: &Debts, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
     let mut pinned = BTreeSet::new();
     let deleted = conntrack::delete_where(|flow| {
         let family = Family::of(flow.asked.ip());
-        let stale = !behind.contains(&family) && is_stale(flow, wanted, debts, ways.redirects(family));
+        let stale = !behind.contains(&family) && is_stale(flow, wanted, debts, modes.uses_nat(family));
         if !stale && can_stray(flow) && flow.asked != flow.reached && wanted.host.owns(flow.reached.ip()) {
             pinned.insert(reached_port(flow));
         }

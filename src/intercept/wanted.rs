@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::model::{Capture, Family, Host, Marks, Protocol};
+use crate::model::{Family, Host, Marks, Protocol, RedirectMatch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -23,8 +23,8 @@ pub struct ProxyPort {
 }
 
 impl ProxyPort {
-    pub fn of(capture: &Capture, port: u16) -> Self {
-        Self { family: capture.family(), protocol: capture.protocol, port }
+    pub fn of(redirect: &RedirectMatch, port: u16) -> Self {
+        Self { family: redirect.family(), protocol: redirect.protocol, port }
     }
 }
 
@@ -32,8 +32,8 @@ impl ProxyPort {
 #[derive(Debug, Default)]
 pub struct Batch {
     pub sequence: u64,
-    pub remove: Vec<Capture>,
-    pub set: Vec<(Capture, Target)>,
+    pub remove: Vec<RedirectMatch>,
+    pub set: Vec<(RedirectMatch, Target)>,
     pub host: Option<Arc<Host>>,
     pub health_ports: Option<BTreeSet<u16>>,
     /// Replies to pods' addresses must come back to us from the start.
@@ -41,14 +41,14 @@ pub struct Batch {
     /// Those of a predecessor's marks that are still in use.
     pub earlier_dial_marks: Option<BTreeSet<u32>>,
     /// It holds the listeners' captures for the ways that were last reported.
-    pub follows_new_ways: bool,
+    pub follows_new_modes: bool,
 }
 
 impl Batch {
     pub fn is_empty(&self) -> bool {
-        let has_captures = !self.remove.is_empty() || !self.set.is_empty();
+        let has_redirects = !self.remove.is_empty() || !self.set.is_empty();
         let has_settings = self.host.is_some() || self.health_ports.is_some() || self.earlier_dial_marks.is_some();
-        !has_captures && !has_settings && !self.follows_new_ways
+        !has_redirects && !has_settings && !self.follows_new_modes
     }
 }
 
@@ -66,7 +66,7 @@ pub enum Rank {
 #[derive(Debug, Default)]
 pub struct Wanted {
     pub host: Arc<Host>,
-    pub captures: BTreeMap<Capture, Target>,
+    pub redirects: BTreeMap<RedirectMatch, Target>,
     /// With the number of captures that lead to each.
     pub proxy_ports: BTreeMap<ProxyPort, u32>,
     pub health_ports: BTreeSet<u16>,
@@ -91,22 +91,23 @@ pub struct Wanted {
 /// The earlier value of everything that was touched.
 #[derive(Debug, Default)]
 pub struct Delta {
-    pub captures: BTreeMap<Capture, Option<u16>>,
+    pub redirects: BTreeMap<RedirectMatch, Option<u16>>,
     pub proxy_ports: BTreeMap<ProxyPort, bool>,
 }
 
 impl Wanted {
     pub fn apply(&mut self, batch: Batch, delta: &mut Delta) {
-        let removals = batch.remove.into_iter().map(|capture| (capture, None));
-        for (capture, target) in removals.chain(batch.set.into_iter().map(|(capture, target)| (capture, Some(target))))
+        let removals = batch.remove.into_iter().map(|redirect| (redirect, None));
+        for (redirect, target) in
+            removals.chain(batch.set.into_iter().map(|(redirect, target)| (redirect, Some(target))))
         {
             let old = match target {
-                Some(target) => self.captures.insert(capture, target),
-                None => self.captures.remove(&capture),
+                Some(target) => self.redirects.insert(redirect, target),
+                None => self.redirects.remove(&redirect),
             };
-            delta.captures.entry(capture).or_insert(old.map(|old| old.port));
+            delta.redirects.entry(redirect).or_insert(old.map(|old| old.port));
             for (target, change) in [(target, 1), (old, -1)] {
-                let Some(port) = target.map(|target| ProxyPort::of(&capture, target.port)) else { continue };
+                let Some(port) = target.map(|target| ProxyPort::of(&redirect, target.port)) else { continue };
                 let count = self.proxy_ports.entry(port).or_default();
                 delta.proxy_ports.entry(port).or_insert(*count > 0);
                 *count = count.saturating_add_signed(change);
@@ -114,7 +115,7 @@ impl Wanted {
                     self.proxy_ports.remove(&port);
                 }
             }
-            self.keep_source |= capture.outside;
+            self.keep_source |= redirect.outside;
             self.may_shadow_endpoints |= target.is_some_and(|target| !target.is_cluster_ip);
         }
         self.keep_source |= batch.keep_source;
@@ -134,12 +135,12 @@ impl Wanted {
         [self.marks.dial()].into_iter().chain(self.earlier_dial_marks.iter().copied())
     }
 
-    pub fn has_captures(&self, family: Family) -> bool {
+    pub fn has_redirects(&self, family: Family) -> bool {
         self.proxy_ports.keys().any(|port| port.family == family)
     }
 
-    pub fn port_of(&self, capture: &Capture) -> Option<u16> {
-        self.captures.get(capture).map(|target| target.port)
+    pub fn port_of(&self, redirect: &RedirectMatch) -> Option<u16> {
+        self.redirects.get(redirect).map(|target| target.port)
     }
 
     /// The proxy ports of a family, with neighbours joined.
@@ -190,7 +191,7 @@ impl Wanted {
         ]
         .map(|(protocol, address, outside, port)| {
             let target = Target { port, is_cluster_ip: address.contains("96"), refuses: false };
-            (Capture { protocol, address: address.parse().unwrap(), outside }, target)
+            (RedirectMatch { protocol, address: address.parse().unwrap(), outside }, target)
         });
         let batch =
             Batch { set: set.into(), host: Some(host.into()), health_ports: Some([32000].into()), ..Batch::default() };

@@ -33,14 +33,14 @@ pub struct ListenerId {
 
 /// What a client meets at connect. The socket enforces it, so it holds in every way to intercept.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gate {
+pub enum AcceptPolicy {
     Open,
     /// Other sources are dropped without an answer.
     Only(Arc<[IpNet]>),
     Refuse,
 }
 
-impl Gate {
+impl AcceptPolicy {
     pub fn admits(&self, client: IpAddr) -> bool {
         match self {
             Self::Only(sources) => any_contains(sources, client),
@@ -51,7 +51,7 @@ impl Gate {
 
 /// Which endpoints serve a listener's clients.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Selection {
+pub enum EndpointScope {
     Set(TrafficPolicy),
     /// The Local set, which is promised the client's own address.
     Outside,
@@ -59,7 +59,7 @@ pub enum Selection {
     BySource(Arc<[IpNet]>),
 }
 
-impl Selection {
+impl EndpointScope {
     pub fn policy(&self, client: IpAddr) -> TrafficPolicy {
         match self {
             Self::Set(policy) => *policy,
@@ -71,13 +71,13 @@ impl Selection {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Admission {
-    pub gate: Gate,
-    pub selection: Selection,
+    pub accept_policy: AcceptPolicy,
+    pub scope: EndpointScope,
 }
 
 /// Traffic that the kernel hands to one listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Capture {
+pub struct RedirectMatch {
     pub protocol: Protocol,
     /// A node port has its family's unspecified address.
     pub address: SocketAddr,
@@ -85,7 +85,7 @@ pub struct Capture {
     pub outside: bool,
 }
 
-impl Capture {
+impl RedirectMatch {
     pub fn family(&self) -> Family {
         Family::of(self.address.ip())
     }

@@ -85,11 +85,11 @@ impl Host {
     }
 
     /// The address that is most likely to stay: the Node's IP, or else the first that other hosts can reach.
-    pub fn anchor(&self, family: Family) -> Option<IpAddr> {
-        self.anchor_address(family).map(|address| address.ip)
+    pub fn stable_ip(&self, family: Family) -> Option<IpAddr> {
+        self.stable_address(family).map(|address| address.ip)
     }
 
-    pub fn anchor_address(&self, family: Family) -> Option<&Address> {
+    pub fn stable_address(&self, family: Family) -> Option<&Address> {
         let routable = || self.addresses.iter().filter(|a| a.routable && Family::of(a.ip) == family);
         routable().find(|a| self.node_ips.contains(&a.ip)).or_else(|| routable().next())
     }

@@ -35,8 +35,8 @@ use kinds::Kind;
 use object::Compact;
 use watcher::Watcher;
 
-use crate::routing::Event;
-use crate::routing::objects::{NodeObject, ServiceObject, SliceObject};
+use crate::services::Event;
+use crate::services::objects::{NodeObject, ServiceObject, SliceObject};
 
 /// The Node's zone decides between endpoints, so it should be known first; but Services wait no longer than this.
 const NODE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -11,15 +11,15 @@ use tracing::{info, warn};
 
 use crate::config::yaml;
 use crate::model::Node;
-use crate::routing::{Entry, Event};
+use crate::services::{Entry, Event};
 
 mod activity;
 mod documents;
 mod listing;
 mod objects;
-mod slips;
 #[cfg(test)]
 mod tests;
+mod validate;
 
 use activity::Activity;
 use listing::{Listing, MAX_BYTES, MAX_FILES, Stamp};

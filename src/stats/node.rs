@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::model::{Family, Way};
+use crate::model::{Family, InterceptMode};
 use crate::sys::process;
 
 const SYNC_DURATION: &str = "kubeproxy_sync_proxy_rules_duration_seconds";
@@ -116,13 +116,13 @@ fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-pub fn intercepting(way: Way, family: Family) {
-    gauge!(INTERCEPT_INFO, "way" => way.name()).set(1);
+pub fn intercepting(mode: InterceptMode, family: Family) {
+    gauge!(INTERCEPT_INFO, "way" => mode.name()).set(1);
     let _ = histogram!(PROGRAMMING_DURATION, "ip_family" => family.name());
 }
 
-pub fn no_longer_intercepting(way: Way) {
-    gauge!(INTERCEPT_INFO, "way" => way.name()).set(0);
+pub fn no_longer_intercepting(mode: InterceptMode) {
+    gauge!(INTERCEPT_INFO, "way" => mode.name()).set(0);
 }
 
 pub fn blocking_rules(count: usize) {

@@ -6,20 +6,20 @@ use std::io;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Container runtimes may allow a billion; the kernel's table of files is sized by what we use.
-const MOST_FILES: u64 = 1 << 20;
+const MAX_FILES: u64 = 1 << 20;
 
 /// Takes as many files as we may have.
 pub fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current.is_some_and(|current| current < MOST_FILES) {
-        let current = Some(maximum.map_or(MOST_FILES, |maximum| maximum.min(MOST_FILES)));
+    if current.is_some_and(|current| current < MAX_FILES) {
+        let current = Some(maximum.map_or(MAX_FILES, |maximum| maximum.min(MAX_FILES)));
         // `file_limit` reports what we got.
         let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
     }
 }
 
 pub fn file_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(MOST_FILES, |limit| limit.min(MOST_FILES)) as usize
+    getrlimit(Resource::Nofile).current.map_or(MAX_FILES, |limit| limit.min(MAX_FILES)) as usize
 }
 
 /// Makes the kernel's table hold `count` files now. With several threads each doubling waits for an RCU grace

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Algorithm, Family, FrontendKind, ObjectName, Protocol, TrafficPolicy, Way};
+use crate::model::{Algorithm, Family, FrontendKind, InterceptMode, ObjectName, Protocol, TrafficPolicy};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,7 +65,8 @@ impl Finding {
 pub struct Explanation {
     pub works: bool,
     pub node: String,
-    pub way: Way,
+    #[serde(rename = "way")]
+    pub mode: InterceptMode,
     pub ports: Vec<PortReport>,
     /// Those that are not about one port.
     pub findings: Vec<Finding>,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::backends::Backends;
 
 const MANIFESTS: &str = include_str!("../../../config/services.yaml");
-const MOST_SHIFT: u16 = 200;
+const MAX_SHIFT: u16 = 200;
 
 pub struct Layout {
     /// Added to every port.
@@ -26,7 +26,7 @@ impl Layout {
         TcpStream::connect_timeout(&trial.local_addr()?, Duration::from_secs(3))?;
         let in_use =
             |claim: &io::Result<_>| claim.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse);
-        let claim = (0..=MOST_SHIFT).map(Self::claim_at).find(|claim| !in_use(claim));
+        let claim = (0..=MAX_SHIFT).map(Self::claim_at).find(|claim| !in_use(claim));
         claim.unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()))
     }
 

@@ -12,13 +12,13 @@ use super::surroundings;
 use crate::admin::control::report::{Check, Checkup, Finding, Level};
 use crate::config::{Intercept, Settings};
 use crate::daemon::audit_subject;
+use crate::daemon::cluster_state::ClusterState;
 use crate::daemon::neighbourhood::Neighbourhood;
 use crate::daemon::proxy::Proxy;
-use crate::daemon::world::World;
 use crate::intercept::audit::{self, Audit, Subject};
 use crate::intercept::diagnosis::{self, ClosedChain, Neighbours};
 use crate::intercept::tuning;
-use crate::intercept::{Capabilities, Reach, Ways};
+use crate::intercept::{AddressSupport, Capabilities, InterceptModes};
 use crate::model::{Marks, ObjectName};
 use crate::sys;
 use crate::sys::netlink::Netlink;
@@ -29,7 +29,7 @@ const FEW_FILES: usize = 4096;
 #[derive(Clone)]
 pub struct Patient {
     pub settings: Settings,
-    pub ways: Ways,
+    pub modes: InterceptModes,
     /// `None` until the first lists have come.
     pub serving: Option<Serving>,
 }
@@ -45,13 +45,18 @@ pub struct Serving {
 }
 
 impl Serving {
-    pub(super) fn of(settings: &Settings, proxy: &Proxy, world: &World) -> Self {
+    pub(super) fn of(settings: &Settings, proxy: &Proxy, cluster: &ClusterState) -> Self {
         Self {
-            ports: world.table.ports().count(),
-            files: proxy.services.dataplane.files(),
+            ports: cluster.table.ports().count(),
+            files: proxy.listeners.dataplane.files(),
             rule_error: proxy.rule_error.clone(),
-            unserved: proxy.services.faults().keys().map(|key| key.service.clone()).collect(),
-            subject: audit_subject::of(settings, &proxy.services, world.table.ports().map(|row| &**row), |_| true),
+            unserved: proxy.listeners.faults().keys().map(|key| key.service.clone()).collect(),
+            subject: audit_subject::of(
+                settings,
+                &proxy.listeners,
+                cluster.table.ports().map(|service_port| &**service_port),
+                |_| true,
+            ),
             neighbourhood: proxy.neighbourhood.clone(),
         }
     }
@@ -70,7 +75,7 @@ impl Checks {
         let (audit, mut firewall) = audit_or_say_why(subject);
         firewall.extend(audit.obstructions.iter().map(surroundings::obstruction));
         firewall.extend(audit.outranked.iter().map(surroundings::outranked));
-        firewall.extend(closed_chains(&subject.ways, neighbourhood.is_some()));
+        firewall.extend(closed_chains(&subject.modes, neighbourhood.is_some()));
         firewall
             .extend(neighbourhood.into_iter().flat_map(Neighbourhood::recent_displacers).map(surroundings::displaced));
         self.add("firewall", or_fine(firewall, "no chain of another program is in the way"));
@@ -83,9 +88,9 @@ impl Checks {
         self.add("source ports", source_ports(neighbourhood.is_some()));
     }
 
-    fn add_ways(&mut self, ways: &Ways, role: &str) {
-        self.add("intercept", ways.why_passed_over().into_iter().map(|sentence| Level::Skipped.because(sentence)));
-        self.add("intercept", ways.grouped().into_iter().map(|(families, way)| offer(way, &families, role)));
+    fn add_modes(&mut self, modes: &InterceptModes, role: &str) {
+        self.add("intercept", modes.why_rejected().into_iter().map(|sentence| Level::Skipped.because(sentence)));
+        self.add("intercept", modes.grouped().into_iter().map(|(families, mode)| offer(mode, &families, role)));
     }
 }
 
@@ -99,16 +104,17 @@ pub(super) async fn with_proxy(patient: Patient) -> Checkup {
     Checkup::new(checks.0)
 }
 
-fn examine(Patient { settings, ways, serving }: &Patient) -> Checks {
+fn examine(Patient { settings, modes, serving }: &Patient) -> Checks {
     let mut checks = Checks::default();
     checks.add("proxy", proxy(&settings.node_name, serving.as_ref()));
     checks.add("kernel", [kernel()]);
-    checks.add_ways(ways, if settings.intercept == Intercept::Auto { "is in use" } else { "is in use, as configured" });
-    checks.add("intercept", shortcoming(ways.first()));
+    checks
+        .add_modes(modes, if settings.intercept == Intercept::Auto { "is in use" } else { "is in use, as configured" });
+    checks.add("intercept", shortcoming(modes.first()));
     let neighbours = diagnosis::neighbours();
     match serving {
         Some(serving) => checks.add_surroundings(&serving.subject, &neighbours, Some(&serving.neighbourhood)),
-        None => checks.add_surroundings(&Subject::without_services(ways.clone(), settings.marks), &neighbours, None),
+        None => checks.add_surroundings(&Subject::without_services(modes.clone(), settings.marks), &neighbours, None),
     }
     checks.add("files", serving.iter().map(|serving| files(serving.files)));
     checks
@@ -134,9 +140,9 @@ pub fn without_proxy(absence: Finding) -> Vec<Check> {
         // It may be running after all, and trial rules would look to it like damage.
         return checks.0;
     }
-    let ranked = diagnosis::try_ways();
-    for (rank, ways) in ranked.iter().enumerate() {
-        checks.add_ways(ways, if rank == 0 { "would be chosen" } else { "works too" });
+    let ranked = diagnosis::try_modes();
+    for (rank, modes) in ranked.iter().enumerate() {
+        checks.add_modes(modes, if rank == 0 { "would be chosen" } else { "works too" });
     }
     if let Some(best) = ranked.into_iter().next() {
         checks.add("intercept", shortcoming(best.first()));
@@ -170,7 +176,7 @@ pub(super) fn in_the_way(subject: &Subject, neighbourhood: &Neighbourhood) -> Ve
     let keeps_addresses = subject.endpoints.iter().any(|endpoint| endpoint.sees_clients);
     let outranked = audit.outranked.iter().filter(|outranked| outranked.loses_services || keeps_addresses);
     findings.extend(outranked.map(surroundings::outranked));
-    findings.extend(closed_chains(&subject.ways, true));
+    findings.extend(closed_chains(&subject.modes, true));
     findings.extend(neighbourhood.recent_displacers().map(surroundings::displaced));
     findings.extend(audit.open_meshes.iter().map(surroundings::open_mesh).map(as_warning));
     findings.extend(
@@ -214,20 +220,20 @@ fn kernel() -> Finding {
     }
 }
 
-fn offer(Capabilities { way, detail, keep_source, .. }: &Capabilities, families: &str, role: &str) -> Finding {
+fn offer(Capabilities { mode, detail, keep_source, .. }: &Capabilities, families: &str, role: &str) -> Finding {
     let can = if *keep_source { "can" } else { "can't" };
-    Level::Ok.because(format!("{way} ({detail}) {role}: {families}; {can} keep clients' addresses"))
+    Level::Ok.because(format!("{mode} ({detail}) {role}: {families}; {can} keep clients' addresses"))
 }
 
 fn shortcoming(capabilities: &Capabilities) -> Option<Finding> {
-    match capabilities.reach {
-        Reach::Ports => None,
-        Reach::WholeClusterIps => Some(
+    match capabilities.address_support {
+        AddressSupport::Ports => None,
+        AddressSupport::WholeClusterIps => Some(
             Level::Warning
                 .because("without routing rules by port, external and load-balancer IPs work only if the node has them")
                 .remedy("use a kernel with nftables or iptables NAT, or Linux 4.17 or later with policy routing"),
         ),
-        Reach::None => Some(
+        AddressSupport::None => Some(
             Level::Fault
                 .because("neither rules nor routes can be added, so no cluster IP is served")
                 .remedy("give the proxy CAP_NET_ADMIN"),
@@ -235,8 +241,8 @@ fn shortcoming(capabilities: &Capabilities) -> Option<Finding> {
     }
 }
 
-fn closed_chains(ways: &Ways, is_serving: bool) -> Vec<Finding> {
-    let findings = diagnosis::closed_chains(ways).into_iter().map(|ClosedChain { name, remedy, can_be_opened }| {
+fn closed_chains(modes: &InterceptModes, is_serving: bool) -> Vec<Finding> {
+    let findings = diagnosis::closed_chains(modes).into_iter().map(|ClosedChain { name, remedy, can_be_opened }| {
         if can_be_opened && !is_serving {
             return Level::Ok.because(format!("the chain {name} filters input; the proxy will open it for Services"));
         }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use crate::admin::control::report::{Finding, Level, Target};
 use crate::model::{Family, Frontend, FrontendKind, Host, ObjectName, ServicePort, any_contains};
-use crate::routing::Table;
+use crate::services::Table;
 
 pub struct Match {
-    pub row: Arc<ServicePort>,
+    pub service_port: Arc<ServicePort>,
     /// The one frontend that was asked about.
     pub only: Option<Frontend>,
 }
@@ -18,8 +18,8 @@ pub fn find(target: &Target, table: &Table, host: &Host) -> Result<Vec<Match>, F
     let mut matches: Vec<_> = match target {
         Target::Address(address) => at_address(*address, table, host)?,
         Target::Service(name) => {
-            let rows = table.ports().filter(|row| row.key.service == *name);
-            rows.map(|row| Match { row: row.clone(), only: None }).collect()
+            let service_ports = table.ports().filter(|service_port| service_port.key.service == *name);
+            service_ports.map(|service_port| Match { service_port: service_port.clone(), only: None }).collect()
         }
     };
     if let (Target::Service(name), true) = (target, matches.is_empty()) {
@@ -28,12 +28,14 @@ pub fn find(target: &Target, table: &Table, host: &Host) -> Result<Vec<Match>, F
              and those labelled service.kubernetes.io/service-proxy-name belong to another proxy",
         ));
     }
-    matches.sort_by_key(|Match { row, .. }| (row.key.family, row.port, row.key.protocol));
+    matches.sort_by_key(|Match { service_port, .. }| {
+        (service_port.key.family, service_port.port, service_port.key.protocol)
+    });
     Ok(matches)
 }
 
 fn frontends(table: &Table) -> impl Iterator<Item = (&Arc<ServicePort>, &Frontend)> {
-    table.ports().flat_map(|row| row.frontends.iter().map(move |frontend| (row, frontend)))
+    table.ports().flat_map(|service_port| service_port.frontends.iter().map(move |frontend| (service_port, frontend)))
 }
 
 fn frontends_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = (&Arc<ServicePort>, &Frontend)> {
@@ -42,7 +44,7 @@ fn frontends_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = (&Arc<Service
 
 /// The Services that have this IP on some port.
 pub fn services_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = &ObjectName> {
-    frontends_at(ip, table).map(|(row, _)| &row.key.service)
+    frontends_at(ip, table).map(|(service_port, _)| &service_port.key.service)
 }
 
 /// Rows hold only the frontends that they have won, so a contested address finds its winner.
@@ -53,29 +55,34 @@ fn at_address(address: SocketAddr, table: &Table, host: &Host) -> Result<Vec<Mat
         .filter(|(_, frontend)| frontend.address == address || frontend.address == wildcard)
         .partition(|(_, frontend)| frontend.address == address);
     if any_contains(&host.node_port_nets, ip) {
-        found.extend(node_ports.iter().filter(|(row, _)| !row.node_port_taken_on.contains(&ip)));
+        found.extend(node_ports.iter().filter(|(service_port, _)| !service_port.node_port_taken_on.contains(&ip)));
     }
     if !found.is_empty() {
-        return Ok(found.iter().map(|(row, frontend)| Match { row: (*row).clone(), only: Some(**frontend) }).collect());
+        return Ok(found
+            .iter()
+            .map(|(service_port, frontend)| Match { service_port: (*service_port).clone(), only: Some(**frontend) })
+            .collect());
     }
     Err(unknown_port(address, table).unwrap_or_else(|| match node_ports.first() {
-        Some((row, _)) => elsewhere(address, row, host),
+        Some((service_port, _)) => elsewhere(address, service_port, host),
         None => unknown_address(address, table, host),
     }))
 }
 
 fn unknown_port(address: SocketAddr, table: &Table) -> Option<Finding> {
     let same_ip: Vec<_> = frontends_at(address.ip(), table).collect();
-    let (row, frontend) = same_ip.iter().min_by_key(|(row, _)| &row.key)?;
-    let ports: BTreeSet<_> = same_ip.iter().map(|(row, _)| (row.port, row.key.protocol)).collect();
+    let (service_port, frontend) = same_ip.iter().min_by_key(|(service_port, _)| &service_port.key)?;
+    let ports: BTreeSet<_> =
+        same_ip.iter().map(|(service_port, _)| (service_port.port, service_port.key.protocol)).collect();
     let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
-    let (ip, kind, service) = (address.ip(), frontend.kind, &row.key.service);
+    let (ip, kind, service) = (address.ip(), frontend.kind, &service_port.key.service);
     let message = format!("{ip} is the {kind} of Service {service}, but has no TCP or UDP port {}", address.port());
     Some(Level::Fault.because(message).remedy(format!("use {}, or add the port to the Service", ports.join(" or "))))
 }
 
-fn elsewhere(address: SocketAddr, row: &ServicePort, host: &Host) -> Finding {
-    let (ip, known) = (address.ip(), format!("{} is the node port of Service {}", address.port(), row.key.service));
+fn elsewhere(address: SocketAddr, service_port: &ServicePort, host: &Host) -> Finding {
+    let (ip, known) =
+        (address.ip(), format!("{} is the node port of Service {}", address.port(), service_port.key.service));
     if host.owns(ip) {
         Level::Fault
             .because(format!("{known}, but node ports are not served on {ip}"))
@@ -88,8 +95,9 @@ fn elsewhere(address: SocketAddr, row: &ServicePort, host: &Host) -> Finding {
 }
 
 fn unknown_address(address: SocketAddr, table: &Table, host: &Host) -> Finding {
-    let has_endpoint = |row: &&Arc<ServicePort>| row.endpoints.binary_search_by_key(&address, |e| e.address).is_ok();
-    if let Some(service) = table.ports().filter(has_endpoint).map(|row| &row.key.service).min() {
+    let has_endpoint =
+        |service_port: &&Arc<ServicePort>| service_port.endpoints.binary_search_by_key(&address, |e| e.address).is_ok();
+    if let Some(service) = table.ports().filter(has_endpoint).map(|service_port| &service_port.key.service).min() {
         return Level::Fault
             .because(format!("{address} is no Service's address; it is an endpoint of Service {service}"))
             .remedy(format!("run `kube-splice explain {service}`"));

@@ -80,10 +80,10 @@ pub fn outranked(Outranked { family, priorities, loses_services }: &Outranked) -
         .remedy(format!("give it a priority of 80 or more; `ip {} rule` lists it", family.pick("-4", "-6")))
 }
 
-pub fn open_mesh(OpenMesh { chain, way }: &OpenMesh) -> Finding {
+pub fn open_mesh(OpenMesh { chain, mode }: &OpenMesh) -> Finding {
     Level::Fault
         .because(format!(
-            "the mesh's chain {chain} takes the proxy's dials for the kubelet's probes, and {way} can't prevent that \
+            "the mesh's chain {chain} takes the proxy's dials for the kubelet's probes, and {mode} can't prevent that \
              here, so every client of a Service gets past mTLS and authorization at this node's pods"
         ))
         .remedy("use --intercept=nftables, or keep kube-proxy on nodes that have pods of the mesh")

@@ -30,7 +30,10 @@ pub fn report(node: String, mut ports: Vec<Served>, detail: &Detail) -> Traffic 
 /// A pod counts once, however many ports and families it has.
 fn ready_pods(ports: &[Served]) -> usize {
     let in_family = |family| {
-        let endpoints = ports.iter().filter(|(row, _)| row.key.family == family).flat_map(|(row, _)| &row.endpoints);
+        let endpoints = ports
+            .iter()
+            .filter(|(service_port, _)| service_port.key.family == family)
+            .flat_map(|(service_port, _)| &service_port.endpoints);
         endpoints.filter(|endpoint| endpoint.ready).map(|endpoint| endpoint.address.ip()).collect::<BTreeSet<_>>().len()
     };
     in_family(Family::V4).max(in_family(Family::V6))
@@ -45,20 +48,20 @@ fn counts_of(Port { stats, .. }: &Port) -> Counts {
     }
 }
 
-fn endpoints_of((row, port): &Served) -> impl Iterator<Item = EndpointTraffic> {
+fn endpoints_of((service_port, port): &Served) -> impl Iterator<Item = EndpointTraffic> {
     let now = sys::now_millis();
     port.balancer.backends().into_iter().map(move |backend| {
-        let index = row.endpoints.binary_search_by_key(&backend.address, |endpoint| endpoint.address);
-        let state = match index.map(|index| row.endpoints[index]) {
+        let index = service_port.endpoints.binary_search_by_key(&backend.address, |endpoint| endpoint.address);
+        let state = match index.map(|index| service_port.endpoints[index]) {
             Err(_) => "removed",
             Ok(endpoint) if endpoint.terminating => "terminating",
             Ok(endpoint) if !endpoint.ready => "not ready",
-            Ok(_) if backend.is_set_aside(now) => "set aside",
+            Ok(_) if backend.is_ejected(now) => "set aside",
             Ok(_) => "ready",
         };
         let [connections, bytes, errors] =
             [&backend.connections, &backend.bytes, &backend.errors].map(|n| n.load(Relaxed));
         let counts = Counts { active: backend.active().into(), connections, bytes, errors };
-        EndpointTraffic { address: backend.address, protocol: row.key.protocol, state: state.into(), counts }
+        EndpointTraffic { address: backend.address, protocol: service_port.key.protocol, state: state.into(), counts }
     })
 }

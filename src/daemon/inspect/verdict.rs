@@ -11,12 +11,12 @@ pub struct Problems {
     pub faults: Vec<String>,
     pub limitations: Vec<String>,
     /// The files that the Service holds, if it may take no more.
-    pub full_share: Option<usize>,
+    pub full_quota: Option<usize>,
 }
 
 pub fn of(
     port: &PortReport,
-    Problems { mut faults, limitations, full_share }: Problems,
+    Problems { mut faults, limitations, full_quota }: Problems,
     by_address: bool,
 ) -> Vec<Finding> {
     if port.frontends.is_empty() {
@@ -34,7 +34,7 @@ pub fn of(
     findings.extend(port.frontends.iter().filter_map(rule));
     findings.extend(port.frontends.iter().filter_map(|frontend| without_endpoints(port, frontend, by_address)));
     findings.dedup();
-    findings.extend(full_share.map(|held| at_its_share(port.protocol, held)));
+    findings.extend(full_quota.map(|held| at_its_share(port.protocol, held)));
     findings.extend(failed_dials(port));
     findings
 }

@@ -19,7 +19,7 @@ use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Kind, Slot, Token};
 use crate::dataplane::port::Ticket;
 use crate::dataplane::worker::{Context, Shared};
-use crate::model::{Selection, TrafficPolicy};
+use crate::model::{EndpointScope, TrafficPolicy};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -28,11 +28,11 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_WAIT: Millis = ANSWER_TIMEOUT.as_millis() as Millis;
 /// Datagrams this close together are one request, such as the A and AAAA queries of one lookup.
 const BURST: Millis = 10;
-const MOST_KEPT: usize = 4 << 10;
+const MAX_KEPT: usize = 4 << 10;
 /// Tries to get a source port that is not resting.
-const MOST_DIALS: usize = 16;
+const MAX_DIALS: usize = 16;
 /// More than a socket's error queue holds by default.
-const MOST_ERRORS: usize = 1024;
+const MAX_ERRORS: usize = 1024;
 
 #[derive(PartialEq, Eq)]
 pub enum Fate {
@@ -91,15 +91,15 @@ fn attach(
     context: &mut Context,
 ) -> Option<(Socket, Lease)> {
     let (port, admission) = (&listener.port, listener.admission.load());
-    let caller = Caller { ip: client.ip(), outside: admission.selection == Selection::Outside };
+    let caller = Caller { ip: client.ip(), outside: admission.scope == EndpointScope::Outside };
     loop {
         let lease =
-            first.take().or_else(|| port.pick(admission.selection.policy(caller.ip), caller.ip, tried, context.now))?;
+            first.take().or_else(|| port.pick(admission.scope.policy(caller.ip), caller.ip, tried, context.now))?;
         if !tried.is_empty() {
             port.stats.count(Counter::DialRetries);
         }
         let terrain = context.shared.terrain();
-        let dials = std::iter::repeat_with(|| context.dialer.dial(&terrain, port, caller, &lease)).take(MOST_DIALS);
+        let dials = std::iter::repeat_with(|| context.dialer.dial(&terrain, port, caller, &lease)).take(MAX_DIALS);
         let resting = &context.shared.resting;
         // Asking for the port takes a system call.
         let is_resting = |socket: &Socket| {
@@ -195,9 +195,9 @@ impl Flow {
     }
 
     /// Whether its endpoint still serves, and the traffic policy still lets this client use it.
-    pub(super) fn may_keep_endpoint(&self, selection: &Selection) -> bool {
+    pub(super) fn may_keep_endpoint(&self, scope: &EndpointScope) -> bool {
         self.lease.left_at().is_none()
-            && (self.lease.is_local() || selection.policy(self.key.client.ip()) == TrafficPolicy::Cluster)
+            && (self.lease.is_local() || scope.policy(self.key.client.ip()) == TrafficPolicy::Cluster)
     }
 
     pub(super) fn retire(&mut self, now: Millis) {
@@ -250,10 +250,10 @@ impl Flow {
     }
 
     fn keep(&mut self, data: &[u8]) {
-        if self.kept.len() + data.len() > MOST_KEPT {
+        if self.kept.len() + data.len() > MAX_KEPT {
             self.kept.clear();
         }
-        if data.len() <= MOST_KEPT {
+        if data.len() <= MAX_KEPT {
             self.kept.extend((data.len() as u16).to_ne_bytes());
             self.kept.extend_from_slice(data);
         }
@@ -287,7 +287,7 @@ impl Flow {
     /// Queued errors keep the socket ready, and each would fail one more call. Says whether any is against the endpoint,
     /// if there were some.
     fn clear_errors(&self) -> Option<bool> {
-        (0..MOST_ERRORS).map_while(|_| sys::take_queued_error(self.socket.as_fd()).ok()).max()
+        (0..MAX_ERRORS).map_while(|_| sys::take_queued_error(self.socket.as_fd()).ok()).max()
     }
 
     /// Moves to another endpoint, if there is one, and gives it the burst that this one refused.

@@ -90,7 +90,7 @@ pub fn find(ruleset: &Ruleset, family: Family, host: &Host, endpoints: &[IpAddr]
     candidates.extend(endpoints);
     candidates.extend(&named);
 
-    let uplink = host.anchor_address(family).map(|address| address.interface);
+    let uplink = host.stable_address(family).map(|address| address.interface);
     let knows_pod_ranges = host.cluster_cidrs.iter().chain(&host.pod_cidrs).any(|net| family.holds(net));
     let mut clients = BTreeSet::new();
     for ip in candidates.into_iter().filter(|ip| Family::of(*ip) == family).take(MAX_CANDIDATES) {

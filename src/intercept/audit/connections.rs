@@ -46,12 +46,13 @@ impl<'a> Follower<'a> {
     /// `None` if this client has no reason to dial this frontend, or no steps are left.
     pub fn first_leg(&mut self, client: Client, frontend: &Frontend) -> Option<(Connection, Vec<Stop<'a>>)> {
         let is_outside = matches!(client, Client::Neighbour(_) | Client::Outsider);
-        if self.steps_left == 0 || (is_outside && frontend.is_cluster_ip) || (!is_outside && frontend.capture.outside) {
+        if self.steps_left == 0 || (is_outside && frontend.is_cluster_ip) || (!is_outside && frontend.redirect.outside)
+        {
             return None;
         }
         let to = self.dialled_address(frontend)?;
-        let connection = Connection { leg: Leg::First(client), protocol: frontend.capture.protocol, to };
-        let family = frontend.capture.family();
+        let connection = Connection { leg: Leg::First(client), protocol: frontend.redirect.protocol, to };
+        let family = frontend.redirect.family();
         let stops = match client {
             Client::Node => self.follow_node(frontend, to),
             Client::Pod(ip) | Client::Neighbour(ip) => {
@@ -59,7 +60,7 @@ impl<'a> Follower<'a> {
                 self.follow_incoming(frontend, to, Some(ip), interface)
             }
             Client::Outsider => {
-                let uplink = self.subject.host.anchor_address(family)?.interface;
+                let uplink = self.subject.host.stable_address(family)?.interface;
                 let interface = self.routes.interface(uplink);
                 let mut stops = self.follow_incoming(frontend, to, Some(somebody_outside(family)), interface.clone());
                 // A firewall that admits some addresses is doing its job. It is a fault only if it admits none.
@@ -75,22 +76,22 @@ impl<'a> Follower<'a> {
 
     /// A node port is dialled on the node's main address, if that serves node ports.
     fn dialled_address(&self, frontend: &Frontend) -> Option<SocketAddr> {
-        let (host, capture) = (&self.subject.host, frontend.capture);
-        if !capture.is_node_port() {
-            return Some(capture.address).filter(|address| !address.ip().is_loopback());
+        let (host, redirect) = (&self.subject.host, frontend.redirect);
+        if !redirect.is_node_port() {
+            return Some(redirect.address).filter(|address| !address.ip().is_loopback());
         }
-        let ips = || host.node_port_ips().filter(|ip| Family::of(*ip) == capture.family() && !ip.is_loopback());
-        let ip = ips().find(|ip| Some(*ip) == host.anchor(capture.family())).or_else(|| ips().next())?;
-        Some(SocketAddr::new(ip, capture.address.port()))
+        let ips = || host.node_port_ips().filter(|ip| Family::of(*ip) == redirect.family() && !ip.is_loopback());
+        let ip = ips().find(|ip| Some(*ip) == host.stable_ip(redirect.family())).or_else(|| ips().next())?;
+        Some(SocketAddr::new(ip, redirect.address.port()))
     }
 
     /// `redirected_to` is the node's address that our rule would choose.
     fn start(&self, frontend: &Frontend, from: End, to: SocketAddr, redirected_to: Option<IpAddr>) -> Trace<'a> {
-        let family = frontend.capture.family();
-        let redirects = self.subject.ways.redirects(family);
+        let family = frontend.redirect.family();
+        let redirects = self.subject.modes.uses_nat(family);
         let destination = End { ip: Some(to.ip()), is_local: self.subject.host.owns(to.ip()) };
-        let packet = Packet::first(family, frontend.capture.protocol, from, destination, to.port());
-        let is_for_own_address = destination.is_local && !frontend.capture.is_node_port();
+        let packet = Packet::first(family, frontend.redirect.protocol, from, destination, to.port());
+        let is_for_own_address = destination.is_local && !frontend.redirect.is_node_port();
         let redirect = Goal::Redirect { ip: redirected_to, port: frontend.listener_port, is_for_own_address };
         let goal = if redirects { redirect } else { Goal::Arrive };
         Trace::new(self.ruleset, family, packet, goal)
@@ -104,7 +105,7 @@ impl<'a> Follower<'a> {
         interface: Option<Interface>,
     ) -> Vec<Stop<'a>> {
         let index = interface.as_ref().map(|interface| interface.index);
-        let redirected_to = self.subject.ways.redirect_address(&self.subject.host, frontend.capture, to.ip(), index);
+        let redirected_to = self.subject.modes.redirect_address(&self.subject.host, frontend.redirect, to.ip(), index);
         let mut trace = self.start(frontend, End { ip: client, is_local: false }, to, redirected_to);
         receive(&mut trace, interface.as_ref());
         trace.turn_around();
@@ -115,10 +116,10 @@ impl<'a> Follower<'a> {
 
     fn follow_node(&mut self, frontend: &Frontend, to: SocketAddr) -> Vec<Stop<'a>> {
         let loopback = self.routes.interface(LOOPBACK_INDEX);
-        let hop = self.routes.to(to.ip()).filter(|_| self.subject.ways.redirects(frontend.capture.family()));
+        let hop = self.routes.to(to.ip()).filter(|_| self.subject.modes.uses_nat(frontend.redirect.family()));
         let source = End { ip: hop.and_then(|hop| hop.source), is_local: true };
         let redirected_to =
-            self.subject.ways.redirect_address(&self.subject.host, frontend.capture, to.ip(), Some(LOOPBACK_INDEX));
+            self.subject.modes.redirect_address(&self.subject.host, frontend.redirect, to.ip(), Some(LOOPBACK_INDEX));
         let mut trace = self.start(frontend, source, to, redirected_to);
         // All of OUTPUT sees the interface of the route before NAT.
         let before_nat = hop.map_or(loopback.clone(), |hop| self.routes.interface(hop.interface));

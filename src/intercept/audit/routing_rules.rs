@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 
 use super::clients::somebody_outside;
 use super::subject::{Endpoint, Subject};
+use crate::intercept::modes::Capabilities;
 use crate::intercept::policy_routing::Routing;
-use crate::intercept::ways::Capabilities;
 use crate::intercept::{direct, keep_source};
 use crate::model::Family;
 use crate::sys::netlink::Netlink;
@@ -33,11 +33,11 @@ pub fn find(subject: &Subject, capabilities: &Capabilities) -> Option<Outranked>
         return None;
     }
     let routing = Routing::read(family).ok()?;
-    let is_lost = match capabilities.redirects() {
+    let is_lost = match capabilities.uses_nat() {
         true => keep_source::is_in(&routing) && loses_replies(&mut netlink, subject, family),
         false => loses_frontends(&mut netlink, subject, family, &routing),
     };
-    is_lost.then_some(Outranked { family, priorities, loses_services: !capabilities.redirects() })
+    is_lost.then_some(Outranked { family, priorities, loses_services: !capabilities.uses_nat() })
 }
 
 /// Other errors mean that the kernel does not take the question.
@@ -72,12 +72,12 @@ fn loses_replies(netlink: &mut Netlink, subject: &Subject, family: Family) -> bo
 /// The node's endpoints stand for its pods as clients.
 fn loses_frontends(netlink: &mut Netlink, subject: &Subject, family: Family, routing: &Routing) -> bool {
     let origins = origins(netlink, subject, family, |endpoint| endpoint.is_on_this_node);
-    let routed = direct::captures_in(routing);
-    let captures = subject.frontends.iter().map(|frontend| frontend.capture);
+    let routed = direct::redirects_in(routing);
+    let redirects = subject.frontends.iter().map(|frontend| frontend.redirect);
     // The route of a port without endpoints refuses on purpose, so an error proves nothing here.
     let leaves_the_node = |hop: io::Result<NextHop>| hop.is_ok_and(|hop| !hop.is_local());
-    captures.filter(|capture| routed.contains_key(capture)).take(MAX_LOOKUPS).any(|capture| {
-        let ask = |origin: &Origin| route::next_hop_to_port(netlink, *origin, capture.protocol, capture.address);
+    redirects.filter(|redirect| routed.contains_key(redirect)).take(MAX_LOOKUPS).any(|redirect| {
+        let ask = |origin: &Origin| route::next_hop_to_port(netlink, *origin, redirect.protocol, redirect.address);
         origins.iter().map(ask).any(leaves_the_node)
     })
 }

@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::intercept::ways::Ways;
-use crate::model::{Capture, Host, Marks, Protocol};
+use crate::intercept::modes::InterceptModes;
+use crate::model::{Host, Marks, Protocol, RedirectMatch};
 
 /// So many frontends and so many endpoints are followed, and any further ones are not.
 pub const MAX_AUDITED: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Subject {
-    pub ways: Ways,
+    pub modes: InterceptModes,
     pub marks: Marks,
     pub host: Arc<Host>,
     pub frontends: Vec<Frontend>,
@@ -20,14 +20,14 @@ pub struct Subject {
 
 impl Subject {
     /// Its audit finds only meshes and other users of the marks.
-    pub fn without_services(ways: Ways, marks: Marks) -> Self {
-        Self { ways, marks, host: Arc::default(), frontends: Vec::new(), endpoints: Vec::new() }
+    pub fn without_services(modes: InterceptModes, marks: Marks) -> Self {
+        Self { modes, marks, host: Arc::default(), frontends: Vec::new(), endpoints: Vec::new() }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Frontend {
-    pub capture: Capture,
+    pub redirect: RedirectMatch,
     pub is_cluster_ip: bool,
     pub listener_port: u16,
 }

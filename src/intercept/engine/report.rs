@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::intercept::kube_proxy::Presence;
+use crate::intercept::modes::InterceptModes;
 use crate::intercept::wanted::ProxyPort;
-use crate::intercept::ways::Ways;
 use crate::model::Family;
 
 #[derive(Debug)]
@@ -16,8 +16,8 @@ pub enum Report {
     /// No conntrack entry leads to a port that was given up by this batch, other than to these.
     Swept(u64, BTreeSet<ProxyPort>),
     /// A first install has failed, and its family has gone on to the next way. Nothing more is written until a batch
-    /// comes that `follows_new_ways`.
-    NewWays(Ways),
+    /// comes that `follows_new_modes`.
+    NewModes(InterceptModes),
     /// Whether every TCP dial must be marked, as a mesh would take it for a probe.
     Mesh(bool),
     KubeProxy(Presence),

@@ -1,8 +1,8 @@
 //! The rules and routes of one address family, and whether the kernel holds them. Families fail apart.
 
 use crate::intercept::error::Error;
-use crate::intercept::interceptor::{Condition, Interceptor};
-use crate::intercept::policy_routing::Keeper;
+use crate::intercept::nat_rules::{Condition, NatRules};
+use crate::intercept::policy_routing::RouteReconciler;
 use crate::intercept::wanted::{Delta, Wanted};
 use crate::model::Family;
 use crate::stats;
@@ -20,16 +20,16 @@ pub enum State {
 }
 
 pub struct Stack {
-    pub interceptor: Box<dyn Interceptor>,
-    routing: Keeper,
+    pub interceptor: Box<dyn NatRules>,
+    routing: RouteReconciler,
     pub state: State,
     /// How often the first install has failed. `None` once it has succeeded.
     first_failures: Option<u32>,
 }
 
 impl Stack {
-    pub fn new(interceptor: Box<dyn Interceptor>) -> Self {
-        let routing = Keeper::new(interceptor.capabilities().family);
+    pub fn new(interceptor: Box<dyn NatRules>) -> Self {
+        let routing = RouteReconciler::new(interceptor.capabilities().family);
         Self { interceptor, routing, state: State::Unknown, first_failures: Some(0) }
     }
 
@@ -85,7 +85,7 @@ impl Stack {
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
         self.routing.read_again();
         let routing = self.interceptor.routing(wanted, self.routing.present());
-        let added = if self.interceptor.capabilities().redirects() { self.routing.add(&routing) } else { Ok(()) };
+        let added = if self.interceptor.capabilities().uses_nat() { self.routing.add(&routing) } else { Ok(()) };
         self.interceptor.install(wanted).and(added)?;
         self.routing.set(routing)
     }

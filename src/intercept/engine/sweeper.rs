@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use crate::intercept::modes::InterceptModes;
 use crate::intercept::stale_flows::{self, Debts};
 use crate::intercept::wanted::{Delta, ProxyPort, Wanted};
-use crate::intercept::ways::Ways;
 use crate::model::{Family, Host, Protocol};
 
 /// How often to look again at entries that pin a port and can't be deleted.
@@ -35,31 +35,31 @@ impl Sweeper {
     }
 
     /// Schedules a sweep if these changes can have made an entry stale.
-    pub fn note(&mut self, wanted: &Wanted, ways: &Ways, delta: &Delta, old_host: &Host) {
+    pub fn note(&mut self, wanted: &Wanted, modes: &InterceptModes, delta: &Delta, old_host: &Host) {
         let mut is_needed = old_host.addresses.iter().any(|old| old.routable && !wanted.host.owns(old.ip))
             || old_host.node_port_nets != wanted.host.node_port_nets;
-        for (capture, old) in delta.captures.iter().filter(|(capture, _)| ways.redirects(capture.family())) {
-            if capture.protocol == Protocol::Udp && wanted.port_of(capture) != *old {
-                self.debts.captures.insert((capture.protocol, capture.address));
+        for (redirect, old) in delta.redirects.iter().filter(|(redirect, _)| modes.uses_nat(redirect.family())) {
+            if redirect.protocol == Protocol::Udp && wanted.port_of(redirect) != *old {
+                self.debts.redirects.insert((redirect.protocol, redirect.address));
                 is_needed = true;
             }
         }
-        for port in delta.proxy_ports.keys().filter(|port| ways.redirects(port.family)) {
+        for port in delta.proxy_ports.keys().filter(|port| modes.uses_nat(port.family)) {
             if !wanted.proxy_ports.contains_key(port) {
                 self.debts.retired_ports.insert(*port);
                 is_needed = true;
             }
         }
-        if is_needed && ways.all().any(|way| way.redirects()) {
+        if is_needed && modes.all().any(|mode| mode.uses_nat()) {
             self.schedule();
         }
     }
 
     /// Returns the ports that entries still lead to. `behind` are the families whose rules are not the wanted ones.
-    pub fn sweep(&mut self, wanted: &Wanted, ways: &Ways, behind: &[Family]) -> BTreeSet<ProxyPort> {
+    pub fn sweep(&mut self, wanted: &Wanted, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
         let started = Instant::now();
-        let pinned = stale_flows::sweep(wanted, &self.debts, ways, behind);
-        self.debts.captures.retain(|(_, address)| behind.contains(&Family::of(address.ip())));
+        let pinned = stale_flows::sweep(wanted, &self.debts, modes, behind);
+        self.debts.redirects.retain(|(_, address)| behind.contains(&Family::of(address.ip())));
         self.debts.retired_ports.retain(|port| pinned.contains(port) && !wanted.proxy_ports.contains_key(port));
         self.due = (!self.debts.retired_ports.is_empty()).then(|| started + PINNED_SWEEP);
         // A sweep walks the whole table, so under a storm of changes it gets a tenth of the time.

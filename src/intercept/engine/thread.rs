@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use super::{Engine, Report};
 use crate::intercept::wanted::Batch;
-use crate::model::Capture;
+use crate::model::RedirectMatch;
 
 /// How often the kernel is asked whether anything has changed, and a failed update is tried again.
 const TICK: Duration = Duration::from_millis(500);
 
 enum Command {
     Apply(Batch),
-    ReadBack(Box<dyn FnOnce(BTreeMap<Capture, u16>) + Send>),
+    ReadBack(Box<dyn FnOnce(BTreeMap<RedirectMatch, u16>) + Send>),
 }
 
 pub struct Running {
@@ -43,7 +43,7 @@ impl Running {
     }
 
     /// Calls `answer`, on the engine's thread, with the captures that are really in force.
-    pub fn read_back(&self, answer: impl FnOnce(BTreeMap<Capture, u16>) + Send + 'static) {
+    pub fn read_back(&self, answer: impl FnOnce(BTreeMap<RedirectMatch, u16>) + Send + 'static) {
         let _ = self.commands.send(Command::ReadBack(Box::new(answer)));
     }
 
@@ -75,7 +75,7 @@ fn run(engine: &mut Engine, inbox: &Receiver<Command>, sync_period: Duration, re
             engine.apply(batches, report);
         }
         for answer in readers {
-            answer(engine.captures_in_force());
+            answer(engine.redirects_in_force());
         }
         if Instant::now() >= next_tick {
             let thorough = last_thorough_check.elapsed() >= sync_period;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 
 use crate::intercept::error::Error;
+use crate::intercept::modes::InterceptModes;
 use crate::intercept::names::{IPTABLES_FIREWALL_CHAIN, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE};
 use crate::intercept::ruleset::{self, parse_rule};
-use crate::intercept::ways::Ways;
 use crate::intercept::xtables::{Flavour, Jump, Xtables};
 use crate::intercept::{program, tables};
 use crate::model::Family;
@@ -57,8 +57,8 @@ impl HostFilter {
     }
 
     /// Those of its families whose traffic is redirected to proxy ports.
-    pub fn redirected_families(&self, ways: &Ways) -> Vec<Family> {
-        ways.families_with(|way| way.redirects() && self.serves(way.family))
+    pub fn redirected_families(&self, modes: &InterceptModes) -> Vec<Family> {
+        modes.families_with(|mode| mode.uses_nat() && self.serves(mode.family))
     }
 
     pub fn name_of(&self, chain: &InputChain) -> String {

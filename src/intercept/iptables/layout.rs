@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use super::position;
-use crate::intercept::names::is_iptables_way;
+use crate::intercept::names::is_iptables_mode;
 use crate::intercept::ruleset::parse_rule;
 use crate::intercept::wanted::{Rank, Wanted};
 use crate::intercept::xtables::{Chains, Jump, Script};
-use crate::model::{Capture, Family, Host, Protocol};
+use crate::model::{Family, Host, Protocol, RedirectMatch};
 
 /// An empty chain whose name is the version of this layout.
 const FORMAT: &str = "KUBE-SPLICE-FORMAT-1";
@@ -46,8 +46,8 @@ fn bucket_chain(bucket: u8) -> String {
     format!("{SERVICES}-{bucket:X}")
 }
 
-fn chain_of(capture: &Capture) -> String {
-    match (capture.is_node_port(), capture.outside, capture.address.ip()) {
+fn chain_of(redirect: &RedirectMatch) -> String {
+    match (redirect.is_node_port(), redirect.outside, redirect.address.ip()) {
         (true, true, _) => OUTSIDE_NODE_PORTS.into(),
         (true, false, _) => NODE_PORTS.into(),
         (false, true, _) => OUTSIDE_SERVICES.into(),
@@ -123,7 +123,7 @@ impl Layout {
     pub fn new(family: Family, features: Features, wanted: &Wanted) -> Self {
         let mut layout = Self::default();
         layout.add_entry_points(family, features, wanted);
-        layout.add_captures(family, wanted);
+        layout.add_redirects(family, wanted);
         let keep_source = wanted.keep_source && features.keep_source;
         if keep_source {
             let rules = incoming_marks(features.socket, wanted);
@@ -191,16 +191,16 @@ impl Layout {
 
     /// A connection lives only as long as the address that it is translated to. A node port keeps the address that its
     /// client dialled. Any other frontend goes to the node's own, which also works on interfaces that have none.
-    fn add_captures(&mut self, family: Family, wanted: &Wanted) {
-        let anchor = wanted.host.anchor(family).unwrap_or(family.loopback());
-        let dnat = |port| format!("-j DNAT --to-destination {}", SocketAddr::new(anchor, port));
-        for (capture, target) in wanted.captures.iter().filter(|(capture, _)| capture.family() == family) {
-            let port = format!("-p {} --dport {}", capture.protocol.keyword(), capture.address.port());
-            let rule = match capture.is_node_port() {
+    fn add_redirects(&mut self, family: Family, wanted: &Wanted) {
+        let stable_ip = wanted.host.stable_ip(family).unwrap_or(family.loopback());
+        let dnat = |port| format!("-j DNAT --to-destination {}", SocketAddr::new(stable_ip, port));
+        for (redirect, target) in wanted.redirects.iter().filter(|(redirect, _)| redirect.family() == family) {
+            let port = format!("-p {} --dport {}", redirect.protocol.keyword(), redirect.address.port());
+            let rule = match redirect.is_node_port() {
                 true => format!("{port} -j DNAT --to-destination :{}", target.port),
-                false => format!("-d {} {port} {}", capture.address.ip(), dnat(target.port)),
+                false => format!("-d {} {port} {}", redirect.address.ip(), dnat(target.port)),
             };
-            self.nat(&chain_of(capture)).push(rule);
+            self.nat(&chain_of(redirect)).push(rule);
         }
         let guard = wanted.proxy_port_ranges(family).into_iter().map(|(protocol, ports)| {
             format!("-p {} --dport {}:{} {}", protocol.keyword(), ports.start(), ports.end(), dnat(CLOSED_PORT))
@@ -230,7 +230,7 @@ impl Layout {
             }
         }
         script.remove(found, |table, chain| {
-            is_iptables_way(table, chain) && !self.chains.contains_key(&(table.into(), chain.into()))
+            is_iptables_mode(table, chain) && !self.chains.contains_key(&(table.into(), chain.into()))
         });
         script
     }
@@ -248,11 +248,11 @@ pub fn mean_the_same(one: &[String], other: &[String]) -> bool {
 }
 
 /// Reads the captures back from our chains.
-pub fn captures_in(family: Family, found: &Chains) -> BTreeMap<Capture, u16> {
+pub fn redirects_in(family: Family, found: &Chains) -> BTreeMap<RedirectMatch, u16> {
     let parse = |chain: &str, rule: &str| {
         let after = |option| rule.split(' ').skip_while(|word| *word != option).nth(1);
         let ip = after("-d").map_or(Some(family.unspecified()), |net| net.split('/').next()?.parse().ok())?;
-        let capture = Capture {
+        let redirect = RedirectMatch {
             protocol: Protocol::ALL
                 .into_iter()
                 .find(|p| after("-p").is_some_and(|name| name == p.keyword() || name == p.number().to_string()))?,
@@ -260,9 +260,9 @@ pub fn captures_in(family: Family, found: &Chains) -> BTreeMap<Capture, u16> {
             outside: [OUTSIDE_SERVICES, OUTSIDE_NODE_PORTS].contains(&chain),
         };
         let (_, port) = after("--to-destination")?.rsplit_once(':')?;
-        (chain_of(&capture) == chain).then_some((capture, port.parse().ok()?))
+        (chain_of(&redirect) == chain).then_some((redirect, port.parse().ok()?))
     };
-    let nat = found.iter().filter(|((table, chain), _)| table == "nat" && is_iptables_way(table, chain));
+    let nat = found.iter().filter(|((table, chain), _)| table == "nat" && is_iptables_mode(table, chain));
     nat.flat_map(|((_, chain), rules)| rules.iter().filter_map(|rule| parse(chain, rule))).collect()
 }
 
@@ -293,8 +293,8 @@ mod tests {
 
     #[test]
     fn what_is_written_reads_back() {
-        let read = Family::ALL.into_iter().flat_map(|family| captures_in(family, &parse(&whole(family, ALL)).chains));
-        let written = Wanted::example().captures.into_iter().map(|(capture, target)| (capture, target.port));
+        let read = Family::ALL.into_iter().flat_map(|family| redirects_in(family, &parse(&whole(family, ALL)).chains));
+        let written = Wanted::example().redirects.into_iter().map(|(redirect, target)| (redirect, target.port));
         assert_eq!(read.collect::<BTreeMap<_, _>>(), written.collect());
     }
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::layout::{self, Features};
 use crate::intercept::error::Error;
 use crate::intercept::keep_source;
-use crate::intercept::names::is_iptables_way;
+use crate::intercept::names::is_iptables_mode;
 use crate::intercept::wanted::Wanted;
 use crate::intercept::xtables::{Chains, Flavour, Jump, Script, Xtables};
 use crate::model::{Family, Protocol};
@@ -35,7 +35,7 @@ pub fn best_flavour(family: Family) -> Result<(Xtables, Features), Error> {
 fn use_by_host(tool: Xtables) -> (bool, bool, usize) {
     let chains =
         if tool.flavour == Flavour::Plain { Chains::new() } else { tool.save(None).unwrap_or_default().chains };
-    let has_ours = chains.keys().any(|(table, chain)| is_iptables_way(table, chain));
+    let has_ours = chains.keys().any(|(table, chain)| is_iptables_mode(table, chain));
     let has_hint = chains.keys().any(|(_, chain)| chain == "KUBE-IPTABLES-HINT");
     (has_ours, has_hint, chains.values().map(Vec::len).sum())
 }

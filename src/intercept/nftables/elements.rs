@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use crate::intercept::names::TABLE;
 use crate::intercept::wanted::{Delta, ProxyPort, Wanted};
-use crate::model::{Capture, Family, Protocol};
+use crate::model::{Family, Protocol, RedirectMatch};
 use crate::sys::netlink::nftables::{self, Table};
 use crate::sys::netlink::{self, Netlink};
 
@@ -31,17 +31,18 @@ pub const MAPS: [Map; 4] = [
 /// The elements of one family's table.
 #[derive(Default)]
 pub struct Contents {
-    pub captures: BTreeMap<Capture, u16>,
+    pub redirects: BTreeMap<RedirectMatch, u16>,
     proxy_ports: BTreeSet<ProxyPort>,
 }
 
 impl Contents {
     /// What it would take to get from here to `wanted`.
     pub fn delta(&self, family: Family, wanted: &Wanted) -> Delta {
-        let captures = wanted.captures.keys().filter(|capture| capture.family() == family).chain(self.captures.keys());
+        let redirects =
+            wanted.redirects.keys().filter(|redirect| redirect.family() == family).chain(self.redirects.keys());
         let ports = wanted.proxy_ports.keys().filter(|port| port.family == family).chain(&self.proxy_ports);
         Delta {
-            captures: captures.map(|capture| (*capture, self.captures.get(capture).copied())).collect(),
+            redirects: redirects.map(|redirect| (*redirect, self.redirects.get(redirect).copied())).collect(),
             proxy_ports: ports.map(|port| (*port, self.proxy_ports.contains(port))).collect(),
         }
     }
@@ -65,9 +66,12 @@ pub fn read(family: Family) -> io::Result<Contents> {
     let mut contents = Contents::default();
     for map in MAPS {
         for element in nftables::elements(&mut netlink, &table, map.name)? {
-            let capture =
-                parse(&element.key).map(|(protocol, address)| Capture { protocol, address, outside: map.outside });
-            contents.captures.extend(capture.zip(netlink::network_u16(&element.value)));
+            let redirect = parse(&element.key).map(|(protocol, address)| RedirectMatch {
+                protocol,
+                address,
+                outside: map.outside,
+            });
+            contents.redirects.extend(redirect.zip(netlink::network_u16(&element.value)));
         }
     }
     for element in nftables::elements(&mut netlink, &table, PROXY_PORTS)? {
@@ -81,13 +85,13 @@ pub fn read(family: Family) -> io::Result<Contents> {
 pub fn edits(family: Family, wanted: &Wanted, delta: &Delta) -> String {
     let mut edits: BTreeMap<(bool, &str), Vec<String>> = BTreeMap::new();
     let mut edit = |add, set, element| edits.entry((add, set)).or_default().push(element);
-    for (capture, old) in &delta.captures {
-        let new = wanted.port_of(capture);
-        let is_its_map = |map: &&Map| map.outside == capture.outside && map.node_ports == capture.is_node_port();
-        let Some(map) = MAPS.iter().find(is_its_map).filter(|_| capture.family() == family && new != *old) else {
+    for (redirect, old) in &delta.redirects {
+        let new = wanted.port_of(redirect);
+        let is_its_map = |map: &&Map| map.outside == redirect.outside && map.node_ports == redirect.is_node_port();
+        let Some(map) = MAPS.iter().find(is_its_map).filter(|_| redirect.family() == family && new != *old) else {
             continue;
         };
-        let key = key(capture.protocol.number(), capture.address);
+        let key = key(redirect.protocol.number(), redirect.address);
         if let Some(port) = new {
             edit(true, map.name, format!("{key} : {port}"));
         }
@@ -130,10 +134,10 @@ mod tests {
     #[test]
     fn a_change_touches_only_its_elements() {
         let (mut wanted, mut delta) = (Wanted::example(), Delta::default());
-        let (capture, target) =
-            wanted.captures.iter().map(|(c, t)| (*c, *t)).find(|(_, target)| target.port == 61005).unwrap();
-        let set = vec![(capture, Target { port: 61006, ..target })];
-        wanted.apply(Batch { remove: vec![capture], set, ..Batch::default() }, &mut delta);
+        let (redirect, target) =
+            wanted.redirects.iter().map(|(c, t)| (*c, *t)).find(|(_, target)| target.port == 61005).unwrap();
+        let set = vec![(redirect, Target { port: 61006, ..target })];
+        wanted.apply(Batch { remove: vec![redirect], set, ..Batch::default() }, &mut delta);
         assert_eq!(edits(Family::V6, &wanted, &delta), "");
         insta::assert_snapshot!(edits(Family::V4, &wanted, &delta));
     }

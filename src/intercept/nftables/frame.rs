@@ -163,9 +163,9 @@ fn lookups(family: Family, host: &Host, maps: impl Fn(&Map) -> bool, action: &st
 fn nat_chains(family: Family, features: Features, wanted: &Wanted) -> [Chain; 4] {
     let (ip, host) = (family.keyword(), &*wanted.host);
     let exact_addresses = |action: &str| lookups(family, host, |map| !map.node_ports, action);
-    let to_node_address = match host.anchor(family) {
-        Some(IpAddr::V4(anchor)) => exact_addresses(&format!("dnat to {anchor}")),
-        Some(IpAddr::V6(anchor)) => exact_addresses(&format!("dnat to [{anchor}]")),
+    let to_node_address = match host.stable_ip(family) {
+        Some(IpAddr::V4(stable_ip)) => exact_addresses(&format!("dnat to {stable_ip}")),
+        Some(IpAddr::V6(stable_ip)) => exact_addresses(&format!("dnat to [{stable_ip}]")),
         None => exact_addresses("redirect to"),
     };
     let stand_down = match features.fib {

@@ -8,8 +8,8 @@ use kube::runtime::watcher::Config;
 use serde::de::DeserializeOwned;
 
 use crate::model::{Node, ObjectName};
-use crate::routing::objects::{HEADLESS_LABEL, Metadata, NodeObject, PROXY_NAME_LABEL, ServiceObject, SliceObject};
-use crate::routing::{Entry, Event, Service, Slice};
+use crate::services::objects::{HEADLESS_LABEL, Metadata, NodeObject, PROXY_NAME_LABEL, ServiceObject, SliceObject};
+use crate::services::{Entry, Event, Service, Slice};
 
 /// The few fields that we parse of one kind of object.
 pub trait Kind: DeserializeOwned + 'static {

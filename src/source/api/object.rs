@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::error::one_line;
 use super::kinds::Kind;
 use crate::model::ObjectName;
-use crate::routing::Entry;
+use crate::services::Entry;
 
 tokio::task_local! {
     /// Our Node's name, which decides what endpoints are local. serde has no way to pass it to [`Compact`], so a

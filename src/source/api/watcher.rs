@@ -17,7 +17,7 @@ use super::error::Error;
 use super::kinds::Kind;
 use super::object::{Compact, NODE_NAME};
 use super::requests::{self, Requests};
-use crate::routing::{Entry, Event};
+use crate::services::{Entry, Event};
 
 /// How long the server is asked to keep a watch open. The range is client-go's, and keeps nodes out of step.
 const WATCH_SECONDS: Range<u32> = 300..600;

@@ -7,11 +7,11 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::slips;
+use super::validate;
 use crate::config::yaml::{self, Error};
 use crate::model::{Node, ObjectName};
-use crate::routing::objects::{NodeObject, ServiceObject, SliceObject};
-use crate::routing::{Entry, Service, Slice};
+use crate::services::objects::{NodeObject, ServiceObject, SliceObject};
+use crate::services::{Entry, Service, Slice};
 
 const KINDS: [&str; 3] = ["Service", "EndpointSlice", "Node"];
 
@@ -169,22 +169,21 @@ impl<'a> Collector<'a> {
         if [&name.namespace, &name.name, owner].iter().any(|text| text.contains(char::REPLACEMENT_CHARACTER)) {
             return Err(self.broken(&format!("a name in this {kind} is not valid text; save the file as UTF-8")));
         }
-        let body =
-            match kind {
-                "Service" => Body::Service(self.entry(object, |service: ServiceObject| {
-                    unless(service.into_entry(), |_| slips::of_service(object))
-                })),
-                "EndpointSlice" => Body::Slice(self.entry(object, |slice: SliceObject| {
-                    if object["metadata"]["labels"]["kubernetes.io/service-name"].is_null() {
-                        return Entry::Invalid("it needs the label kubernetes.io/service-name".into());
-                    }
-                    unless(slice.into_entry(self.node_name), |slice| slips::of_slice(object, slice))
-                })),
-                _ if *name.name == *self.node_name => {
-                    Body::Node(self.entry(object, |node: NodeObject| Entry::Present(node.into_node())))
+        let body = match kind {
+            "Service" => Body::Service(self.entry(object, |service: ServiceObject| {
+                unless(service.into_entry(), |_| validate::of_service(object))
+            })),
+            "EndpointSlice" => Body::Slice(self.entry(object, |slice: SliceObject| {
+                if object["metadata"]["labels"]["kubernetes.io/service-name"].is_null() {
+                    return Entry::Invalid("it needs the label kubernetes.io/service-name".into());
                 }
-                _ => return Ok(()),
-            };
+                unless(slice.into_entry(self.node_name), |slice| validate::of_slice(object, slice))
+            })),
+            _ if *name.name == *self.node_name => {
+                Body::Node(self.entry(object, |node: NodeObject| Entry::Present(node.into_node())))
+            }
+            _ => return Ok(()),
+        };
         self.contents.objects.push(Object { line: self.line, name, body });
         Ok(())
     }

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::activity::WRITER_PATIENCE;
 use super::*;
-use crate::routing::Table;
+use crate::services::Table;
 
 fn service(name: &str, ip: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name},

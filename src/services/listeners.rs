@@ -6,13 +6,15 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::model::TrafficPolicy::{Cluster, Local};
-use crate::model::{Admission, Capture, Frontend, FrontendKind, Gate, Host, Role, Selection, ServicePort};
+use crate::model::{
+    AcceptPolicy, Admission, EndpointScope, Frontend, FrontendKind, Host, RedirectMatch, Role, ServicePort,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListenerPlan {
     pub role: Role,
     pub admission: Admission,
-    pub captures: Vec<(FrontendKind, Capture)>,
+    pub redirects: Vec<(FrontendKind, RedirectMatch)>,
 }
 
 /// For ways that redirect: frontends that are served alike share a listener.
@@ -20,20 +22,19 @@ pub fn plan_redirected(port: &ServicePort) -> Vec<ListenerPlan> {
     let mut plans: Vec<ListenerPlan> = Vec::new();
     for frontend in &port.frontends {
         let ranges = ranges_of(port, frontend);
-        let mut add = |role, selection: Selection| {
-            let outside = selection == Selection::Outside;
-            let capture = (frontend.kind, Capture { protocol: port.key.protocol, address: frontend.address, outside });
+        let mut add = |role, scope: EndpointScope| {
+            let outside = scope == EndpointScope::Outside;
+            let redirect =
+                (frontend.kind, RedirectMatch { protocol: port.key.protocol, address: frontend.address, outside });
             match plans.iter_mut().find(|plan| plan.role == role) {
-                Some(plan) => plan.captures.push(capture),
-                None => plans.push(ListenerPlan {
-                    role,
-                    admission: admit(port, selection, ranges),
-                    captures: vec![capture],
-                }),
+                Some(plan) => plan.redirects.push(redirect),
+                None => {
+                    plans.push(ListenerPlan { role, admission: admit(port, scope, ranges), redirects: vec![redirect] })
+                }
             }
         };
         if frontend.kind == FrontendKind::ClusterIp {
-            add(Role::Main, Selection::Set(port.policies.internal));
+            add(Role::Main, EndpointScope::Set(port.policies.internal));
             continue;
         }
         let (inside, outside) = match (ranges, port.policies.internal) {
@@ -41,9 +42,9 @@ pub fn plan_redirected(port: &ServicePort) -> Vec<ListenerPlan> {
             (None, Cluster) => (Role::Main, Role::Outside),
             (None, Local) => (Role::External, Role::Outside),
         };
-        add(inside, Selection::Set(Cluster));
+        add(inside, EndpointScope::Set(Cluster));
         if port.policies.external == Local {
-            add(outside, Selection::Outside);
+            add(outside, EndpointScope::Outside);
         }
     }
     plans
@@ -56,15 +57,15 @@ pub fn plan_bound(port: &ServicePort, host: &Host) -> Vec<ListenerPlan> {
     let family = port.key.family;
     let mut plans = Vec::new();
     for frontend in &port.frontends {
-        let selection = match (frontend.kind, port.policies.external) {
-            (FrontendKind::ClusterIp, _) => Selection::Set(port.policies.internal),
-            (_, Cluster) => Selection::Set(Cluster),
+        let scope = match (frontend.kind, port.policies.external) {
+            (FrontendKind::ClusterIp, _) => EndpointScope::Set(port.policies.internal),
+            (_, Cluster) => EndpointScope::Set(Cluster),
             (_, Local) => {
                 let pods = host.pod_cidrs.iter().copied().filter(|net| family.holds(net));
-                Selection::BySource(pods.chain(host.local_nets(family)).collect())
+                EndpointScope::BySource(pods.chain(host.local_nets(family)).collect())
             }
         };
-        let admission = admit(port, selection, ranges_of(port, frontend));
+        let admission = admit(port, scope, ranges_of(port, frontend));
         let ips = match frontend.kind {
             FrontendKind::NodePort => host
                 .node_port_ips()
@@ -74,11 +75,11 @@ pub fn plan_bound(port: &ServicePort, host: &Host) -> Vec<ListenerPlan> {
         };
         plans.extend(ips.into_iter().map(|ip| {
             let address = SocketAddr::new(ip, frontend.address.port());
-            let capture = Capture { protocol: port.key.protocol, address, outside: false };
+            let redirect = RedirectMatch { protocol: port.key.protocol, address, outside: false };
             ListenerPlan {
                 role: Role::Bound(address),
                 admission: admission.clone(),
-                captures: vec![(frontend.kind, capture)],
+                redirects: vec![(frontend.kind, redirect)],
             }
         }));
     }
@@ -91,17 +92,19 @@ fn ranges_of<'a>(port: &'a ServicePort, frontend: &Frontend) -> Option<&'a Arc<[
 
 /// With no endpoint anywhere, everyone is refused. With none where the policy needs one, clients are dropped, so that
 /// their retries can reach a node that has one.
-fn admit(port: &ServicePort, selection: Selection, ranges: Option<&Arc<[IpNet]>>) -> Admission {
-    let gate = match (&selection, ranges) {
-        _ if !port.has_endpoints(Cluster) => Gate::Refuse,
-        (Selection::Set(Local) | Selection::Outside, _) if !port.has_endpoints(Local) => Gate::Only([].into()),
-        (Selection::BySource(inside), _) if !port.has_endpoints(Local) => {
-            Gate::Only(ranges.map_or_else(|| inside.clone(), |ranges| intersection(inside, ranges)))
+fn admit(port: &ServicePort, scope: EndpointScope, ranges: Option<&Arc<[IpNet]>>) -> Admission {
+    let accept_policy = match (&scope, ranges) {
+        _ if !port.has_endpoints(Cluster) => AcceptPolicy::Refuse,
+        (EndpointScope::Set(Local) | EndpointScope::Outside, _) if !port.has_endpoints(Local) => {
+            AcceptPolicy::Only([].into())
         }
-        (_, Some(ranges)) => Gate::Only(ranges.clone()),
-        (_, None) => Gate::Open,
+        (EndpointScope::BySource(inside), _) if !port.has_endpoints(Local) => {
+            AcceptPolicy::Only(ranges.map_or_else(|| inside.clone(), |ranges| intersection(inside, ranges)))
+        }
+        (_, Some(ranges)) => AcceptPolicy::Only(ranges.clone()),
+        (_, None) => AcceptPolicy::Open,
     };
-    Admission { gate, selection }
+    Admission { accept_policy, scope }
 }
 
 fn intersection(these: &[IpNet], those: &[IpNet]) -> Arc<[IpNet]> {

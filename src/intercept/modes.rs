@@ -4,12 +4,12 @@ use std::net::IpAddr;
 
 use super::ruleset::Writer;
 use super::xtables::Flavour;
-use crate::model::{Capture, Family, Host, Way};
+use crate::model::{Family, Host, InterceptMode, RedirectMatch};
 use crate::sys::netlink::route::LOOPBACK_INDEX;
 
 /// Which addresses that the node does not have can be served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum AddressSupport {
     /// Any, on the Service's ports only.
     Ports,
     /// Cluster IPs, each with all its ports.
@@ -21,10 +21,10 @@ pub enum Reach {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub family: Family,
-    pub way: Way,
+    pub mode: InterceptMode,
     /// For people: the program in use, or what else sets this variant apart.
     pub detail: String,
-    pub reach: Reach,
+    pub address_support: AddressSupport,
     /// The rules let our own marked dials pass.
     pub bypass: bool,
     /// A backend can be shown the client's address.
@@ -35,38 +35,40 @@ pub struct Capabilities {
 
 impl Capabilities {
     /// Whether NAT rules lead to proxy ports. Otherwise listeners are bound to the frontends themselves.
-    pub fn redirects(&self) -> bool {
-        self.way != Way::Direct
+    pub fn uses_nat(&self) -> bool {
+        self.mode != InterceptMode::Direct
     }
 
     /// Whether our rules can settle a dial's source NAT before a chain of this writer does. iptables has no
     /// priorities, so it can only go first in its own table.
     pub(super) fn can_precede(&self, writer: Writer) -> bool {
-        match (self.way, writer) {
-            (Way::Nftables, _) => true,
-            (Way::Iptables, Writer::Iptables(tool)) => self.bypass && self.flavour == Some(tool.real_flavour()),
-            (Way::Iptables, Writer::Nft) | (Way::Direct, _) => false,
+        match (self.mode, writer) {
+            (InterceptMode::Nftables, _) => true,
+            (InterceptMode::Iptables, Writer::Iptables(tool)) => {
+                self.bypass && self.flavour == Some(tool.real_flavour())
+            }
+            (InterceptMode::Iptables, Writer::Nft) | (InterceptMode::Direct, _) => false,
         }
     }
 }
 
 /// A way that was tried for a family and did not work.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PassedOver {
+pub struct RejectedMode {
     pub family: Family,
-    pub way: Way,
+    pub mode: InterceptMode,
     pub cause: String,
 }
 
 /// Each family has a way of its own, as a kernel may have the modules for only one.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ways {
+pub struct InterceptModes {
     /// Never empty, and IPv4 first.
     pub(super) chosen: Vec<Capabilities>,
-    pub passed_over: Vec<PassedOver>,
+    pub rejected: Vec<RejectedMode>,
 }
 
-impl Ways {
+impl InterceptModes {
     pub fn all(&self) -> impl Iterator<Item = &Capabilities> {
         self.chosen.iter()
     }
@@ -87,8 +89,8 @@ impl Ways {
         self.all().filter(|capabilities| has(capabilities)).map(|capabilities| capabilities.family).collect()
     }
 
-    pub fn redirects(&self, family: Family) -> bool {
-        self.of(family).is_some_and(Capabilities::redirects)
+    pub fn uses_nat(&self, family: Family) -> bool {
+        self.of(family).is_some_and(Capabilities::uses_nat)
     }
 
     /// Families that are served alike, as in "IPv4 and IPv6", each time with the capabilities of the first.
@@ -98,37 +100,37 @@ impl Ways {
     }
 
     /// A sentence for each way that was passed over, or for each family if their causes differ.
-    pub fn why_passed_over(&self) -> Vec<String> {
-        let mut all: Vec<_> = self.passed_over.iter().collect();
-        all.sort_by_key(|one| (one.way as u8, one.family));
-        let sentence = |group: &[&PassedOver]| {
-            let PassedOver { way, cause, family } = group[0];
+    pub fn why_rejected(&self) -> Vec<String> {
+        let mut all: Vec<_> = self.rejected.iter().collect();
+        all.sort_by_key(|one| (one.mode as u8, one.family));
+        let sentence = |group: &[&RejectedMode]| {
+            let RejectedMode { mode, cause, family } = group[0];
             match group.len() < self.chosen.len() || self.of(*family).is_none() {
-                true => format!("{way} does not work here for {family}: {cause}"),
-                false => format!("{way} does not work here: {cause}"),
+                true => format!("{mode} does not work here for {family}: {cause}"),
+                false => format!("{mode} does not work here: {cause}"),
             }
         };
-        all.chunk_by(|a, b| a.way == b.way).map(sentence).collect()
+        all.chunk_by(|a, b| a.mode == b.mode).map(sentence).collect()
     }
 
     /// The node's address to which our rules translate `dialled`, for a packet that arrives on this interface.
     pub(super) fn redirect_address(
         &self,
         host: &Host,
-        capture: Capture,
+        redirect: RedirectMatch,
         dialled: IpAddr,
         interface: Option<u32>,
     ) -> Option<IpAddr> {
-        let family = capture.family();
-        let is_nftables = self.of(family)?.way == Way::Nftables;
+        let family = redirect.family();
+        let is_nftables = self.of(family)?.mode == InterceptMode::Nftables;
         if is_nftables && interface == Some(LOOPBACK_INDEX) {
             return Some(family.loopback());
         }
-        if capture.is_node_port() {
+        if redirect.is_node_port() {
             return Some(dialled);
         }
         let own = host.sole_addresses(family).find(|address| is_nftables && Some(address.interface) == interface);
-        own.map(|address| address.ip).or(host.anchor(family))
+        own.map(|address| address.ip).or(host.stable_ip(family))
     }
 }
 

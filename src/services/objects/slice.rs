@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{Metadata, nullable, parse_ip, parse_port, parse_protocol, parse_time};
 use crate::model::{Family, ObjectName, PortKey, Protocol};
-use crate::routing::Entry;
+use crate::services::Entry;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {

@@ -10,23 +10,23 @@ use socket2::Socket;
 
 use super::proxy_ports::ProxyPorts;
 use crate::dataplane::{self, Binding, Dataplane};
-use crate::intercept::{Batch, Capabilities, ProxyPort, Reach, Target, Ways};
+use crate::intercept::{AddressSupport, Batch, Capabilities, InterceptModes, ProxyPort, Target};
 use crate::model::{
-    Admission, Capture, Family, FrontendKind, Gate, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort,
-    TrafficPolicy, Way,
+    AcceptPolicy, Admission, Family, FrontendKind, Host, InterceptMode, ListenerId, ObjectName, PortKey, Protocol,
+    RedirectMatch, Role, ServicePort, TrafficPolicy,
 };
-use crate::routing::{ListenerPlan, plan_bound, plan_redirected};
+use crate::services::{ListenerPlan, plan_bound, plan_redirected};
 use crate::stats;
 use crate::sys::ReservedPorts;
 
-pub struct Services {
+pub struct Listeners {
     pub dataplane: Dataplane,
-    pub ways: Ways,
+    pub modes: InterceptModes,
     pub proxy_ports: ProxyPorts,
     host: Arc<Host>,
     /// False until our first rules are in place. An earlier process's may lead flows to a port that it has left us.
     open: bool,
-    captures: HashMap<PortKey, Box<[(Capture, Target)]>>,
+    redirects: HashMap<PortKey, Box<[(RedirectMatch, Target)]>>,
     /// Why a port is not served in full. These are tried again.
     faults: BTreeMap<PortKey, Vec<String>>,
     logged: HashMap<ObjectName, BTreeSet<String>>,
@@ -45,18 +45,24 @@ pub struct Services {
     batch: Batch,
 }
 
-impl Services {
-    pub fn new(dataplane: Dataplane, ways: Ways, proxy_ports: ProxyPorts, host: Arc<Host>, keep_source: bool) -> Self {
+impl Listeners {
+    pub fn new(
+        dataplane: Dataplane,
+        modes: InterceptModes,
+        proxy_ports: ProxyPorts,
+        host: Arc<Host>,
+        keep_source: bool,
+    ) -> Self {
         dataplane.set_host(host.clone());
-        stats::node::reset_no_local_endpoints(&ways.families());
+        stats::node::reset_no_local_endpoints(&modes.families());
         Self {
             dataplane,
-            ways,
+            modes,
             proxy_ports,
             batch: Batch { sequence: 1, host: Some(host.clone()), keep_source, ..Batch::default() },
             host,
             open: false,
-            captures: HashMap::new(),
+            redirects: HashMap::new(),
             faults: BTreeMap::new(),
             logged: HashMap::new(),
             lingering: BTreeMap::new(),
@@ -68,11 +74,11 @@ impl Services {
         }
     }
 
-    pub fn plans(&self, row: &ServicePort) -> Vec<ListenerPlan> {
-        match self.ways.of(row.key.family).map(|capabilities| capabilities.way) {
+    pub fn plans(&self, service_port: &ServicePort) -> Vec<ListenerPlan> {
+        match self.modes.of(service_port.key.family).map(|capabilities| capabilities.mode) {
             None => Vec::new(),
-            Some(Way::Direct) => plan_bound(row, &self.host),
-            Some(Way::Nftables | Way::Iptables) => plan_redirected(row),
+            Some(InterceptMode::Direct) => plan_bound(service_port, &self.host),
+            Some(InterceptMode::Nftables | InterceptMode::Iptables) => plan_redirected(service_port),
         }
     }
 
@@ -80,42 +86,46 @@ impl Services {
         &self.host
     }
 
-    pub fn captures_of(&self, key: &PortKey) -> &[(Capture, Target)] {
-        self.captures.get(key).map_or(&[], |captures| captures)
+    pub fn redirects_of(&self, key: &PortKey) -> &[(RedirectMatch, Target)] {
+        self.redirects.get(key).map_or(&[], |redirects| redirects)
     }
 
     pub fn has_ports_in(&self, family: Family) -> bool {
-        self.captures.keys().any(|key| key.family == family)
+        self.redirects.keys().any(|key| key.family == family)
     }
 
-    fn reach(&self, family: Family) -> Reach {
-        self.ways.of(family).map_or(Reach::None, |capabilities| capabilities.reach)
+    fn address_support(&self, family: Family) -> AddressSupport {
+        self.modes.of(family).map_or(AddressSupport::None, |capabilities| capabilities.address_support)
     }
 
     /// Gives every port the listeners that these ways need.
-    pub fn change_ways(&mut self, ways: Ways) {
-        self.ways = ways;
-        self.batch.follows_new_ways = true;
+    pub fn change_modes(&mut self, modes: InterceptModes) {
+        self.modes = modes;
+        self.batch.follows_new_modes = true;
         self.apply_all();
     }
 
     fn apply_all(&mut self) {
-        self.apply(&self.dataplane.rows().cloned().collect::<Vec<_>>(), &[]);
+        self.apply(&self.dataplane.service_ports().cloned().collect::<Vec<_>>(), &[]);
     }
 
     /// Takes on a predecessor's listeners without changing their state. Those not wanted are left in `sockets`.
-    pub fn adopt(&mut self, rows: &[Arc<ServicePort>], sockets: &mut BTreeMap<ListenerId, Socket>) -> io::Result<()> {
+    pub fn adopt(
+        &mut self,
+        service_ports: &[Arc<ServicePort>],
+        sockets: &mut BTreeMap<ListenerId, Socket>,
+    ) -> io::Result<()> {
         self.open = true;
-        for row in rows {
-            self.set_row(row);
-            for plan in self.plans(row) {
-                let id = ListenerId { port: row.key.clone(), role: plan.role };
+        for service_port in service_ports {
+            self.set_service_port(service_port);
+            for plan in self.plans(service_port) {
+                let id = ListenerId { port: service_port.key.clone(), role: plan.role };
                 if let Some(socket) = sockets.remove(&id) {
                     self.dataplane.add_listener(&id, socket, plan.admission)?;
                 }
             }
-            for (_, address) in self.dataplane.listeners(&row.key) {
-                self.proxy_ports.mark_used(proxy_port(&row.key, address.port()));
+            for (_, address) in self.dataplane.listeners(&service_port.key) {
+                self.proxy_ports.mark_used(proxy_port(&service_port.key, address.port()));
             }
         }
         self.read_reserved_ports();
@@ -133,16 +143,16 @@ impl Services {
         true
     }
 
-    pub fn apply(&mut self, rows: &[Arc<ServicePort>], removed: &[PortKey]) {
+    pub fn apply(&mut self, service_ports: &[Arc<ServicePort>], removed: &[PortKey]) {
         self.has_read_reserved_ports = false;
         removed.iter().for_each(|key| self.remove(key));
         // All that goes is given up first, as another of these rows may be about to take its address.
-        for row in rows {
-            self.set_row(row);
-            let wanted: HashSet<Role> = self.plans(row).iter().map(|plan| plan.role).collect();
+        for service_port in service_ports {
+            self.set_service_port(service_port);
+            let wanted: HashSet<Role> = self.plans(service_port).iter().map(|plan| plan.role).collect();
             // From the end, where taking a listener out moves no others.
-            for (role, _) in self.dataplane.listeners(&row.key).into_iter().rev() {
-                let id = ListenerId { port: row.key.clone(), role };
+            for (role, _) in self.dataplane.listeners(&service_port.key).into_iter().rev() {
+                let id = ListenerId { port: service_port.key.clone(), role };
                 match (wanted.contains(&role), role) {
                     (true, _) => drop(self.lingering.remove(&id)),
                     (false, Role::Bound(_)) => self.close(&id),
@@ -150,25 +160,25 @@ impl Services {
                 }
             }
         }
-        rows.iter().for_each(|row| self.serve(row));
+        service_ports.iter().for_each(|service_port| self.serve(service_port));
     }
 
-    fn set_row(&mut self, row: &Arc<ServicePort>) {
-        let old = self.dataplane.row(&row.key).cloned();
-        if old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, row)) {
+    fn set_service_port(&mut self, service_port: &Arc<ServicePort>) {
+        let old = self.dataplane.service_port(&service_port.key).cloned();
+        if old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, service_port)) {
             old.iter().for_each(|old| count_no_local_endpoints(old, -1.0));
-            count_no_local_endpoints(row, 1.0);
-            self.dataplane.set_port(row.clone());
+            count_no_local_endpoints(service_port, 1.0);
+            self.dataplane.set_port(service_port.clone());
         }
     }
 
     fn remove(&mut self, key: &PortKey) {
-        self.dataplane.row(key).iter().for_each(|old| count_no_local_endpoints(old, -1.0));
+        self.dataplane.service_port(key).iter().for_each(|old| count_no_local_endpoints(old, -1.0));
         for (role, _) in self.dataplane.listeners(key).into_iter().rev() {
             self.close(&ListenerId { port: key.clone(), role });
         }
         self.dataplane.remove_port(key);
-        self.batch.remove.extend(self.captures.remove(key).iter().flatten().map(|(capture, _)| *capture));
+        self.batch.remove.extend(self.redirects.remove(key).iter().flatten().map(|(redirect, _)| *redirect));
         self.faults.remove(key);
         self.logged.remove(&key.service);
     }
@@ -186,42 +196,46 @@ impl Services {
         self.dataplane.listener_address(id)
     }
 
-    fn serve(&mut self, row: &ServicePort) {
-        let (mut captures, mut faults) = (Vec::new(), Vec::new());
+    fn serve(&mut self, service_port: &ServicePort) {
+        let (mut redirects, mut faults) = (Vec::new(), Vec::new());
         let mut without_outside = HashSet::new();
-        for mut plan in self.plans(row) {
+        for mut plan in self.plans(service_port) {
             let refuses = self.refuses_by_route(&plan);
             // While connections are open the route must stay, and then a reset is the only way to turn a client away.
-            if refuses && row.key.protocol == Protocol::Tcp {
-                let is_balanced = plan.captures.iter().any(|(kind, _)| *kind == FrontendKind::LoadBalancerIp);
-                plan.admission.gate = row.source_ranges.clone().filter(|_| is_balanced).map_or(Gate::Open, Gate::Only);
+            if refuses && service_port.key.protocol == Protocol::Tcp {
+                let is_balanced = plan.redirects.iter().any(|(kind, _)| *kind == FrontendKind::LoadBalancerIp);
+                plan.admission.accept_policy = service_port
+                    .source_ranges
+                    .clone()
+                    .filter(|_| is_balanced)
+                    .map_or(AcceptPolicy::Open, AcceptPolicy::Only);
             }
-            match self.listen(&ListenerId { port: row.key.clone(), role: plan.role }, &plan) {
-                Ok(port) => captures.extend(plan.captures.iter().map(|(kind, capture)| {
-                    (*capture, Target { port, is_cluster_ip: *kind == FrontendKind::ClusterIp, refuses })
+            match self.listen(&ListenerId { port: service_port.key.clone(), role: plan.role }, &plan) {
+                Ok(port) => redirects.extend(plan.redirects.iter().map(|(kind, redirect)| {
+                    (*redirect, Target { port, is_cluster_ip: *kind == FrontendKind::ClusterIp, refuses })
                 })),
                 Err(cause) => {
-                    if let Some((kind, Capture { address, protocol, .. })) = plan.captures.first() {
+                    if let Some((kind, RedirectMatch { address, protocol, .. })) = plan.redirects.first() {
                         let fault = format!("{kind} {address}/{protocol} is not served: {cause}");
-                        self.warn_once(&row.key.service, cause, &fault);
+                        self.warn_once(&service_port.key.service, cause, &fault);
                         faults.push(fault);
                     }
-                    without_outside.extend(plan.captures.iter().filter(|(_, c)| c.outside).map(|(_, c)| c.address));
+                    without_outside.extend(plan.redirects.iter().filter(|(_, c)| c.outside).map(|(_, c)| c.address));
                 }
             }
         }
         // Outsiders would otherwise fall through to the listener that their policy keeps them from.
-        captures.retain(|(capture, _)| !without_outside.contains(&capture.address));
-        let old = self.captures.insert(row.key.clone(), captures.as_slice().into()).unwrap_or_default();
-        if *old != *captures {
-            self.batch.remove.extend(old.iter().map(|(capture, _)| *capture));
-            self.batch.set.extend(captures);
+        redirects.retain(|(redirect, _)| !without_outside.contains(&redirect.address));
+        let old = self.redirects.insert(service_port.key.clone(), redirects.as_slice().into()).unwrap_or_default();
+        if *old != *redirects {
+            self.batch.remove.extend(old.iter().map(|(redirect, _)| *redirect));
+            self.batch.set.extend(redirects);
         }
-        for limitation in self.limitations(row) {
-            self.warn_once(&row.key.service, limitation.clone(), &limitation);
+        for limitation in self.limitations(service_port) {
+            self.warn_once(&service_port.key.service, limitation.clone(), &limitation);
         }
-        self.faults.remove(&row.key);
-        self.faults.extend((!faults.is_empty()).then(|| (row.key.clone(), faults)));
+        self.faults.remove(&service_port.key);
+        self.faults.extend((!faults.is_empty()).then(|| (service_port.key.clone(), faults)));
     }
 
     /// Once for each cause, however many of the Service's ports it hits.
@@ -235,7 +249,9 @@ impl Services {
     fn refuses_by_route(&self, plan: &ListenerPlan) -> bool {
         let is_foreign =
             matches!(plan.role, Role::Bound(address) if address.is_ipv4() && !self.host.owns(address.ip()));
-        is_foreign && self.reach(Family::V4) == Reach::Ports && plan.admission.gate == Gate::Refuse
+        is_foreign
+            && self.address_support(Family::V4) == AddressSupport::Ports
+            && plan.admission.accept_policy == AcceptPolicy::Refuse
     }
 
     /// Opens the listener if need be, sets its gate, and returns its port.
@@ -243,8 +259,8 @@ impl Services {
         let port = match (self.address_of(id), id.role) {
             (Some(address), _) => address.port(),
             (None, Role::Bound(address)) if !self.can_reach(plan, address) => {
-                return Err(match self.reach(id.port.family) {
-                    Reach::None => {
+                return Err(match self.address_support(id.port.family) {
+                    AddressSupport::None => {
                         "the node does not have the address, and we may not add routes; run with CAP_NET_ADMIN"
                     }
                     _ => "this kernel could only take the address with all its ports, which are not ours",
@@ -252,7 +268,9 @@ impl Services {
                 .into());
             }
             // A closed port refuses by itself, and a host-network pod may need it in order to become ready.
-            (None, Role::Bound(address)) if plan.admission.gate == Gate::Refuse && self.host.owns(address.ip()) => {
+            (None, Role::Bound(address))
+                if plan.admission.accept_policy == AcceptPolicy::Refuse && self.host.owns(address.ip()) =>
+            {
                 return Ok(address.port());
             }
             (None, _) => {
@@ -282,10 +300,12 @@ impl Services {
 
     fn can_reach(&self, plan: &ListenerPlan, address: SocketAddr) -> bool {
         self.host.owns(address.ip())
-            || match self.reach(Family::of(address.ip())) {
-                Reach::Ports => true,
-                Reach::WholeClusterIps => plan.captures.iter().all(|(kind, _)| *kind == FrontendKind::ClusterIp),
-                Reach::None => false,
+            || match self.address_support(Family::of(address.ip())) {
+                AddressSupport::Ports => true,
+                AddressSupport::WholeClusterIps => {
+                    plan.redirects.iter().all(|(kind, _)| *kind == FrontendKind::ClusterIp)
+                }
+                AddressSupport::None => false,
             }
     }
 
@@ -297,7 +317,7 @@ impl Services {
             self.read_reserved_ports();
         }
         let protocol = id.port.protocol;
-        if !self.dataplane.is_within_share(&id.port, self.proxy_ports.free(id.port.family, protocol)) {
+        if !self.dataplane.is_within_quota(&id.port, self.proxy_ports.free(id.port.family, protocol)) {
             return Err(
                 "the Service has so many ports that it has used up its share of listeners; raise the limit on \
                         open files, widen --proxy-port-range, or give it fewer"
@@ -316,7 +336,8 @@ impl Services {
         if take(&mut self.closing) {
             drop(self.dataplane.pause());
         }
-        let binding = Binding { protocol, address, transparent: self.reach(id.port.family) != Reach::None };
+        let binding =
+            Binding { protocol, address, transparent: self.address_support(id.port.family) != AddressSupport::None };
         dataplane::bind(binding).map(|socket| (address.port(), socket)).map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => format!(
                 "another program has the port; find it with `ss -lnp --{} 'sport = :{}'` and bind it to one \
@@ -331,7 +352,7 @@ impl Services {
     /// A listener that is on a reserved port already stays there, as moving it would end its UDP flows.
     fn read_reserved_ports(&mut self) {
         self.has_read_reserved_ports = true;
-        if !self.ways.all().any(Capabilities::redirects) {
+        if !self.modes.all().any(Capabilities::uses_nat) {
             return;
         }
         // Without the sysctl nothing is reserved; after a passing failure the last value holds.
@@ -347,23 +368,23 @@ impl Services {
     }
 
     /// What this Service asks for that the way in use can't give.
-    pub fn limitations(&self, row: &ServicePort) -> Vec<String> {
-        let family = row.key.family;
-        let Some(Capabilities { way, keep_source, .. }) = self.ways.of(family) else {
-            let way = self.ways.first().way;
+    pub fn limitations(&self, service_port: &ServicePort) -> Vec<String> {
+        let family = service_port.key.family;
+        let Some(Capabilities { mode, keep_source, .. }) = self.modes.of(family) else {
+            let mode = self.modes.first().mode;
             return vec![format!(
-                "its {family} addresses are not served: {way} does not work for {family} on this node"
+                "its {family} addresses are not served: {mode} does not work for {family} on this node"
             )];
         };
-        let is_local = row.shows_outsiders();
+        let is_local = service_port.shows_outsiders();
         let mut found = Vec::new();
         if is_local && !keep_source {
             found.push(format!(
                 "despite externalTrafficPolicy: Local, backends see the node's address: keeping the client's takes \
-                 connection marks and policy routing, which {way} does not have here"
+                 connection marks and policy routing, which {mode} does not have here"
             ));
         }
-        if is_local && *way == Way::Direct && self.host.pod_interface.is_some() {
+        if is_local && *mode == InterceptMode::Direct && self.host.pod_interface.is_some() {
             found.push("direct can't tell pods by their interface, and goes by the pod CIDRs instead".into());
         }
         found
@@ -377,8 +398,9 @@ impl Services {
     pub fn retry(&mut self) {
         self.read_reserved_ports();
         self.proxy_ports.search_again();
-        let rows: Vec<_> = self.faults.keys().filter_map(|key| self.dataplane.row(key).cloned()).collect();
-        self.apply(&rows, &[]);
+        let service_ports: Vec<_> =
+            self.faults.keys().filter_map(|key| self.dataplane.service_port(key).cloned()).collect();
+        self.apply(&service_ports, &[]);
     }
 
     pub fn set_earlier_dial_marks(&mut self, marks: BTreeSet<u32>) {
@@ -421,14 +443,16 @@ fn proxy_port(key: &PortKey, port: u16) -> ProxyPort {
 }
 
 fn shut(plan: &ListenerPlan) -> Admission {
-    Admission { gate: Gate::Only([].into()), ..plan.admission.clone() }
+    Admission { accept_policy: AcceptPolicy::Only([].into()), ..plan.admission.clone() }
 }
 
-fn count_no_local_endpoints(row: &ServicePort, change: f64) {
-    if row.has_endpoints(TrafficPolicy::Cluster) && !row.has_endpoints(TrafficPolicy::Local) {
-        for (name, policy) in [("internal", row.policies.internal), ("external", row.policies.external)] {
+fn count_no_local_endpoints(service_port: &ServicePort, change: f64) {
+    if service_port.has_endpoints(TrafficPolicy::Cluster) && !service_port.has_endpoints(TrafficPolicy::Local) {
+        for (name, policy) in
+            [("internal", service_port.policies.internal), ("external", service_port.policies.external)]
+        {
             if policy == TrafficPolicy::Local {
-                stats::node::no_local_endpoints(name, row.key.family, change);
+                stats::node::no_local_endpoints(name, service_port.key.family, change);
             }
         }
     }

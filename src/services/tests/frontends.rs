@@ -1,8 +1,8 @@
 use serde_json::json;
 
 use super::*;
-use crate::model::{Address, Gate, Host, Node, NodePortAddresses, ObjectName};
-use crate::routing::{Entry, HostRules, ListenerPlan, plan_bound, plan_redirected};
+use crate::model::{AcceptPolicy, Address, Host, Node, NodePortAddresses, ObjectName};
+use crate::services::{Entry, HostRules, ListenerPlan, plan_bound, plan_redirected};
 
 fn addresses(port: &ServicePort) -> Vec<String> {
     port.frontends.iter().map(|frontend| frontend.address.to_string()).collect()
@@ -15,11 +15,11 @@ fn balanced(spec: Value) -> Event {
 }
 
 fn gates(plans: &[ListenerPlan]) -> Vec<String> {
-    let gate = |plan: &ListenerPlan| match &plan.admission.gate {
-        Gate::Only(nets) => format!("{nets:?}"),
-        gate => format!("{gate:?}"),
+    let accept_policy = |plan: &ListenerPlan| match &plan.admission.accept_policy {
+        AcceptPolicy::Only(nets) => format!("{nets:?}"),
+        accept_policy => format!("{accept_policy:?}"),
     };
-    plans.iter().map(|plan| format!("{:?} {}", plan.role, gate(plan))).collect()
+    plans.iter().map(|plan| format!("{:?} {}", plan.role, accept_policy(plan))).collect()
 }
 
 #[test]

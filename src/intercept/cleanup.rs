@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::error::{Error, failed_to};
-use super::names::{CHAIN_PREFIX, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE, is_iptables_way};
+use super::modes::InterceptModes;
+use super::names::{CHAIN_PREFIX, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE, is_iptables_mode};
 use super::policy_routing::Routing;
 use super::wanted::ProxyPort;
-use super::ways::Ways;
 use super::xtables::Script;
 use super::{iptables, stacks, stale_flows, tables};
-use crate::model::{Family, Way};
+use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Chain};
 
@@ -44,7 +44,7 @@ fn close_firewalls(doomed: impl Fn(Option<Family>) -> bool) -> Result<(), Error>
 }
 
 /// Called once our own rules are in place. What can't be removed is reported, and spoils nothing else.
-pub fn remove_other_ways(ways: &Ways) {
+pub fn remove_other_modes(modes: &InterceptModes) {
     let report = |what: &str, result: Result<bool, Error>| match result {
         Ok(true) => tracing::info!("removed the rules of {what}"),
         Ok(false) | Err(Error::Unread(_)) => {}
@@ -53,22 +53,22 @@ pub fn remove_other_ways(ways: &Ways) {
         }
     };
     for family in Family::ALL {
-        let way = ways.of(family).map(|capabilities| capabilities.way);
-        if way != Some(Way::Nftables) {
+        let mode = modes.of(family).map(|capabilities| capabilities.mode);
+        if mode != Some(InterceptMode::Nftables) {
             report("kube-splice's nftables way", tables::delete(family, TABLE));
         }
-        if way.is_none() {
+        if mode.is_none() {
             report("an earlier kube-splice", Routing::remove(family).map(|()| false));
         }
     }
     let is_unused =
-        |family: Option<Family>| !ways.all().any(|way| way.redirects() && family.is_none_or(|f| f == way.family));
+        |family: Option<Family>| !modes.all().any(|mode| mode.uses_nat() && family.is_none_or(|f| f == mode.family));
     report("an earlier kube-splice", close_firewalls(is_unused).map(|()| false));
     for stack in stacks::having(&stacks::chain_names(&tables::chains()), is_ours) {
-        let in_use = ways.of(stack.family).is_some_and(|way| way.flavour == Some(stack.flavour));
+        let in_use = modes.of(stack.family).is_some_and(|mode| mode.flavour == Some(stack.flavour));
         let result = stacks::read(stack).and_then(|(tool, found)| {
             let mut script = Script::default();
-            script.remove(&found, |table, chain| match is_iptables_way(table, chain) {
+            script.remove(&found, |table, chain| match is_iptables_mode(table, chain) {
                 true => !in_use,
                 false => is_ours(chain) && is_unused(Some(stack.family)),
             });
@@ -83,16 +83,16 @@ pub fn remove_other_ways(ways: &Ways) {
 
 /// Removes everything that any of our ways installs. It goes on after a failure, and returns the first.
 pub fn cleanup() -> Result<(), Error> {
-    let (mut results, mut captures) = (Vec::new(), Vec::new());
+    let (mut results, mut redirects) = (Vec::new(), Vec::new());
     for family in Family::ALL {
-        captures.extend(super::nftables::read(family).unwrap_or_default().captures);
+        redirects.extend(super::nftables::read(family).unwrap_or_default().redirects);
         results.push(tables::delete(family, TABLE).map(drop));
     }
     results.push(close_firewalls(|_| true));
     for stack in stacks::having(&stacks::chain_names(&tables::chains()), is_ours) {
         results.push(match stacks::read(stack) {
             Ok((tool, found)) => {
-                captures.extend(iptables::captures_in(tool.family, &found));
+                redirects.extend(iptables::redirects_in(tool.family, &found));
                 let mut script = Script::default();
                 script.remove(&found, |_, chain| is_ours(chain));
                 tool.restore(&script)
@@ -102,7 +102,7 @@ pub fn cleanup() -> Result<(), Error> {
         });
     }
     results.extend(Family::ALL.map(Routing::remove));
-    let ports: BTreeSet<_> = captures.iter().map(|(capture, port)| ProxyPort::of(capture, *port)).collect();
+    let ports: BTreeSet<_> = redirects.iter().map(|(redirect, port)| ProxyPort::of(redirect, *port)).collect();
     stale_flows::forget(&ports);
     results.into_iter().collect()
 }

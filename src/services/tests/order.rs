@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::*;
 use crate::model::{HealthCheck, ObjectName, PortKey};
-use crate::routing::Entry;
+use crate::services::Entry;
 
 /// Few names, addresses and ports, so that objects collide often.
 fn any_event() -> impl Strategy<Value = Event> {

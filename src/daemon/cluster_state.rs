@@ -11,7 +11,7 @@ use super::{Error, supervise};
 use crate::admin;
 use crate::config::{Settings, Source};
 use crate::model::{Address, Family, Host, Node};
-use crate::routing::{Changes, Event, HostRules, Table};
+use crate::services::{Changes, Event, HostRules, Table};
 use crate::source::{api, manifests};
 use crate::stats::{self, Registry};
 use crate::sys::netlink::{Netlink, Notifications, route};
@@ -21,7 +21,7 @@ const QUEUED_EVENTS: usize = 1024;
 /// The main loop comes round every second. The rest is slack for a busy node with a short `syncPeriod`.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct World {
+pub struct ClusterState {
     pub table: Table,
     pub host: Arc<Host>,
     pub admin: Arc<admin::State>,
@@ -46,7 +46,7 @@ fn watch_addresses(changed: Arc<Notify>) -> std::io::Result<()> {
     std::thread::Builder::new().name("addresses".into()).spawn(relay).map(drop)
 }
 
-impl World {
+impl ClusterState {
     pub fn start(settings: &Settings) -> Result<Self, Error> {
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
         let registry = Arc::new(Registry::default());
@@ -54,7 +54,7 @@ impl World {
         if let Err(error) = watch_addresses(address_changes.clone()) {
             tracing::warn!("changes of the node's addresses will go unnoticed: {error}");
         }
-        let mut world = Self {
+        let mut cluster = Self {
             table: Table::default(),
             host: Arc::default(),
             admin: admin::State::start(settings, registry.clone())?.into(),
@@ -71,10 +71,10 @@ impl World {
             addresses: Vec::new(),
             address_changes,
         };
-        world.apply(Event::Node(Node::default()));
-        world.read_addresses();
-        world.heartbeat();
-        Ok(world)
+        cluster.apply(Event::Node(Node::default()));
+        cluster.read_addresses();
+        cluster.heartbeat();
+        Ok(cluster)
     }
 
     /// Starts the watches, or reads the manifests, unless that has been done.
@@ -203,9 +203,9 @@ mod tests {
         supervise::tests::assert_fatal("the watch of Services and EndpointSlices has ended", || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
             let settings = crate::config::load(None, Vec::new()).unwrap().settings;
-            let mut world = World::start(&settings).unwrap();
-            world.event_sender = None;
-            runtime.block_on(world.follow_for(Duration::from_secs(10)));
+            let mut cluster = ClusterState::start(&settings).unwrap();
+            cluster.event_sender = None;
+            runtime.block_on(cluster.follow_for(Duration::from_secs(10)));
         });
     }
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::{Metadata, nullable, parse_ip, parse_port, parse_protocol, parse_time, without_leading_zeros};
 use crate::model::{Algorithm, Family, FrontendKind, Policies, Protocol, TrafficPolicy, parse_duration};
-use crate::routing::Entry;
+use crate::services::Entry;
 
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 /// The API's own limit.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-use crate::routing::Slice;
+use crate::services::Slice;
 
 const SLICE_KEYS: [&str; 6] = ["apiVersion", "kind", "metadata", "addressType", "ports", "endpoints"];
 

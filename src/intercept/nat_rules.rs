@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::error::Error;
 use super::keep_source;
+use super::modes::Capabilities;
 use super::policy_routing::Routing;
 use super::wanted::{Delta, Wanted};
-use super::ways::Capabilities;
-use crate::model::Capture;
+use crate::model::RedirectMatch;
 
 /// What a comparison of the kernel's rules with ours has shown.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum Condition {
 }
 
 /// One way to intercept, for one family.
-pub trait Interceptor: Send {
+pub trait NatRules: Send {
     fn capabilities(&self) -> &Capabilities;
 
     /// The routes and routing rules that it relies on.
@@ -39,10 +39,10 @@ pub trait Interceptor: Send {
     }
 
     /// The captures that the kernel holds now, each with its listener's port, whether or not traffic gets to them.
-    fn read_back(&mut self) -> BTreeMap<Capture, u16>;
+    fn read_back(&mut self) -> BTreeMap<RedirectMatch, u16>;
 
     /// Those of them to which the rules still lead.
-    fn in_force(&mut self, _: &Wanted) -> BTreeMap<Capture, u16> {
+    fn in_force(&mut self, _: &Wanted) -> BTreeMap<RedirectMatch, u16> {
         self.read_back()
     }
 

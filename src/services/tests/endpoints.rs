@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::model::TrafficPolicy::{Cluster, Local};
 use crate::model::{Family, HealthCheck, ObjectName};
-use crate::routing::Entry;
+use crate::services::Entry;
 
 #[test]
 fn conditions_and_hints_decide_the_sets() {
