@@ -22,6 +22,7 @@ mod interruption;
 mod logging;
 mod output;
 mod top;
+mod wording;
 
 use args::{ProxyArgs, Version};
 
@@ -117,7 +118,8 @@ fn proxy(args: ProxyArgs) -> ExitCode {
         if let Some(mode) = loaded.kernel_mode {
             info!("these settings mean mode {mode} to kube-proxy; {NAME} serves every mode in userspace");
         }
-        logged(daemon::run(loaded.settings))
+        let wording = wording::for_source(&loaded.settings.source);
+        logged(daemon::run(loaded.settings, wording))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Makes the kernel hand Services' traffic to our listeners, in the best way that this kernel allows.
+//! Makes the kernel hand Services' traffic to our listeners, with the best intercept mode that this kernel allows.
 
 pub mod audit;
 mod choice;
@@ -10,12 +10,14 @@ mod error;
 mod fingerprint;
 mod firewall;
 mod host_ports;
+mod interceptor;
 mod iptables;
 mod keep_source;
 mod kube_proxy;
 mod mesh;
 mod modes;
 mod names;
+mod nat;
 mod nat_rules;
 mod nftables;
 mod policy_routing;
@@ -29,11 +31,9 @@ mod wanted;
 mod xtables;
 
 pub use cleanup::cleanup;
-pub use engine::thread::Running;
-pub use engine::{Engine, Report};
+pub use engine::{Engine, Report, RuleFailures, RulesThread, choose_engine};
 pub use error::Error;
 pub use fingerprint::Fingerprint;
-pub use kube_proxy::Presence;
-pub use modes::{AddressSupport, Capabilities, InterceptModes};
+pub use kube_proxy::{Evidence, Presence};
+pub use modes::{Capabilities, InterceptModes};
 pub use stale_flows::translated_ports;
-pub use wanted::{Batch, ProxyPort, Target};

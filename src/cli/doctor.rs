@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::output::{Common, Page, label, no_answer};
+use super::wording;
 use crate::admin::control::report::{Checkup, Level};
 use crate::admin::control::{self, Query};
 use crate::config::{self, Source};
-use crate::daemon::doctor;
+use crate::diagnose::{check_api_access, doctor};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -23,7 +24,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> ExitCode {
-    checkup(args).map_or_else(no_answer, |checkup| args.common.finish(&checkup, checkup.healthy, render))
+    match checkup(args) {
+        Ok(checkup) => args.common.finish(&checkup, checkup.healthy, render),
+        Err(error) => no_answer(error),
+    }
 }
 
 fn checkup(args: &Args) -> Result<Checkup, Box<dyn Error>> {
@@ -31,26 +35,26 @@ fn checkup(args: &Args) -> Result<Checkup, Box<dyn Error>> {
     if args.kubeconfig.is_some() {
         settings.source = Source::Api { kubeconfig: args.kubeconfig.clone(), master: None };
     }
+    let wording = wording::for_source(&settings.source);
     let mut checks = match control::ask::<Checkup>(&args.common.state_dir, &Query::Doctor) {
         Ok(checkup) if args.kubeconfig.is_none() && args.config.is_none() => return Ok(checkup),
         Ok(checkup) => checkup.checks,
-        Err(control::Error::NotRunning(socket)) => {
-            let message = format!("no kube-splice is running here: nothing listens on {}", socket.display());
-            doctor::without_proxy(Level::Ok.because(message))
+        Err(error @ (control::Error::NotRunning(_) | control::Error::NeedsRoot(_) | control::Error::Silent)) => {
+            doctor::without_proxy(error, wording)
         }
-        Err(error @ control::Error::NeedsRoot(_)) => doctor::without_proxy(Level::Skipped.because(error.to_string())),
-        Err(error @ control::Error::Silent) => doctor::without_proxy(Level::Fault.because(error.to_string())),
         Err(error) => return Err(error.into()),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    checks.extend(runtime.block_on(doctor::api_access(&settings)));
+    checks.extend(runtime.block_on(check_api_access(&settings, wording)));
     // A name server that does not answer would hold up an orderly end.
     runtime.shutdown_background();
     Ok(Checkup::new(checks))
 }
 
 fn render(Checkup { checks, .. }: &Checkup, page: &mut Page) {
-    checks.iter().for_each(|check| page.finding("", &format!("{:16}", check.topic), &check.finding));
+    for check in checks {
+        page.finding("", &format!("{:16}", check.topic), &check.finding);
+    }
     let tally = [(Level::Fault, "Faults"), (Level::Warning, "warnings"), (Level::Skipped, "skipped")]
         .map(|(level, name)| format!("{name}: {}", checks.iter().filter(|check| check.finding.level == level).count()));
     let worst = checks.iter().map(|check| check.finding.level).max().unwrap_or(Level::Ok);

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use super::output::{BOLD, Common, NORMAL, Page, label, no_answer};
+use super::wording;
 use crate::admin::control::report::{
     Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
 };
@@ -21,14 +22,18 @@ fn render(Explanation { works, node, mode, ports, findings }: &Explanation, page
         render_port(port, *mode, page);
         page.line(&[]);
     }
-    findings.iter().for_each(|finding| page.finding("", "", finding));
+    for finding in findings {
+        page.finding("", "", finding);
+    }
     let is_proven = |port: &PortReport| {
         port.endpoints.iter().any(|e| !e.used_for.is_empty() && matches!(e.dial, Dial::Answered { .. }))
     };
-    let (level, verdict) = match works {
-        true if ports.iter().all(is_proven) => (Level::Ok, format!("It works on node {node}.")),
-        true => (Level::Ok, format!("No fault found on node {node}, but not every port had an answer.")),
-        false => (Level::Fault, format!("It does not work on node {node}.")),
+    let (level, verdict) = if !works {
+        (Level::Fault, format!("It does not work on node {node}."))
+    } else if ports.iter().all(is_proven) {
+        (Level::Ok, format!("It works on node {node}."))
+    } else {
+        (Level::Ok, format!("No fault found on node {node}, but not every port had an answer."))
     };
     page.line(&[(label(level).0, &verdict)]);
 }
@@ -53,11 +58,13 @@ fn render_port(port: &PortReport, mode: InterceptMode, page: &mut Page) {
         let (address, result) = (format!("{:width$}  ", endpoint.address), format!("{result:dial_width$}  "));
         step("endpoint", &[(NORMAL, &address), (label(level).0, &result), (NORMAL, &usage(endpoint))]);
     }
-    port.findings.iter().for_each(|finding| page.finding("  ", "", finding));
+    for finding in &port.findings {
+        page.finding("  ", "", finding);
+    }
 }
 
 fn audience(frontend: &FrontendReport) -> String {
-    let mut text = frontend.to_string();
+    let mut text = wording::frontend(frontend.kind, frontend.address);
     text += match frontend.clients {
         Clients::All => "",
         Clients::Inside => ", from pods and this node",
@@ -106,8 +113,12 @@ fn usage(endpoint: &EndpointReport) -> String {
         (false, None) if endpoint.local => "used, on this node".into(),
         (false, None) => "used".into(),
     };
-    text.extend(endpoint.terminating.then_some("; terminating"));
-    text.extend(endpoint.set_aside.then_some("; set aside for now, after a failure"));
+    if endpoint.terminating {
+        text += "; terminating";
+    }
+    if endpoint.ejected {
+        text += "; ejected for now, after a failure";
+    }
     text
 }
 

@@ -7,29 +7,32 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::{Error, supervise};
+use super::error::Error;
+use super::supervise;
 use crate::admin;
 use crate::config::{Settings, Source};
-use crate::model::{Address, Family, Host, Node};
+use crate::model::{Address, Family, Host, Node, ServicePort};
 use crate::services::{Changes, Event, HostRules, Table};
 use crate::source::{api, manifests};
 use crate::stats::{self, Registry};
 use crate::sys::netlink::{Netlink, Notifications, route};
 
-/// A source that gets this far ahead waits.
+/// A source that gets so many events ahead of the main loop waits.
 const QUEUED_EVENTS: usize = 1024;
 /// The main loop comes round every second. The rest is slack for a busy node with a short `syncPeriod`.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+/// How long the main loop may wait for another thread before it counts as stuck. A handover's deadlines add up to less.
+const OFF_THREAD_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct ClusterState {
     pub table: Table,
     pub host: Arc<Host>,
     pub admin: Arc<admin::State>,
     pub registry: Arc<Registry>,
-    rules: HostRules,
+    host_rules: HostRules,
     node_ip: Option<IpAddr>,
     events: Receiver<Event>,
-    /// The other end of `events`, until the source is started with it.
+    /// The other end of `events` is kept here until the source is started with it.
     event_sender: Option<Sender<Event>>,
     addresses: Vec<Address>,
     address_changes: Arc<Notify>,
@@ -43,7 +46,8 @@ fn watch_addresses(changed: Arc<Notify>) -> std::io::Result<()> {
             changed.notify_one();
         }
     };
-    std::thread::Builder::new().name("addresses".into()).spawn(relay).map(drop)
+    std::thread::Builder::new().name("addresses".into()).spawn(relay)?;
+    Ok(())
 }
 
 impl ClusterState {
@@ -57,9 +61,9 @@ impl ClusterState {
         let mut cluster = Self {
             table: Table::default(),
             host: Arc::default(),
-            admin: admin::State::start(settings, registry.clone())?.into(),
+            admin: admin::State::start(settings, registry.clone()).map_err(Error::starting("the HTTP thread"))?.into(),
             registry,
-            rules: HostRules {
+            host_rules: HostRules {
                 node_port_addresses: settings.node_port_addresses.clone(),
                 localhost_node_ports: settings.localhost_node_ports,
                 cluster_cidrs: settings.cluster_cidrs.clone(),
@@ -93,7 +97,15 @@ impl ClusterState {
         self.admin.health().expect_heartbeat_by(Instant::now() + HEARTBEAT_INTERVAL);
     }
 
-    /// Waits for news, and takes all that there is. Nothing is lost if the wait is given up.
+    /// Runs blocking work on another thread, and tells the health checks that this takes a while.
+    pub async fn off_thread<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        self.admin.health().expect_heartbeat_by(Instant::now() + OFF_THREAD_TIMEOUT);
+        let Ok(result) = tokio::task::spawn_blocking(work).await else { supervise::died("a helper thread") };
+        self.heartbeat();
+        result
+    }
+
+    /// Waits for an event, and takes all that there are. Nothing is lost if the wait is given up.
     pub async fn next(&mut self) {
         tokio::select! {
             event = self.events.recv() => match event {
@@ -108,7 +120,7 @@ impl ClusterState {
         }
     }
 
-    /// Keeps up with the news while there is nothing to apply them to.
+    /// Keeps up with the events while there are no listeners to apply them to.
     pub async fn follow_for(&mut self, time: Duration) {
         let following = async {
             loop {
@@ -117,8 +129,7 @@ impl ClusterState {
             }
         };
         let _: Result<(), _> = tokio::time::timeout(time, following).await;
-        self.heartbeat();
-        stats::node::upkeep();
+        self.upkeep();
     }
 
     pub async fn follow_until_complete(&mut self, at_most: Duration) {
@@ -128,6 +139,11 @@ impl ClusterState {
             }
         };
         let _ = tokio::time::timeout(at_most, following).await;
+        self.upkeep();
+    }
+
+    /// Does what a serving proxy does at every tick.
+    fn upkeep(&self) {
         self.heartbeat();
         stats::node::upkeep();
     }
@@ -164,16 +180,25 @@ impl ClusterState {
     }
 
     fn resolve_host(&mut self) {
-        let host = self.rules.resolve(self.table.node(), &self.addresses);
+        let host = self.host_rules.resolve(self.table.node(), &self.addresses);
         if host != *self.host {
             self.host = host.into();
         }
     }
 
+    /// Every Service port, in a stable order.
+    pub fn all_ports(&self) -> Vec<Arc<ServicePort>> {
+        let mut ports: Vec<_> = self.table.ports().cloned().collect();
+        ports.sort_by(|a, b| a.key.cmp(&b.key));
+        ports
+    }
+
     /// Brings the table up to date, and logs what is wrong with objects.
     pub fn take_changes(&mut self) -> Changes {
         let changes = self.table.take_changes().unwrap_or_default();
-        changes.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        for notice in &changes.notices {
+            tracing::warn!("{notice}");
+        }
         changes
     }
 

@@ -1,43 +1,125 @@
-//! Tries the ways with real rules, leaves none of them behind, and takes for each family the best that works.
+//! Tries the intercept modes with real rules, leaves none of those behind, and takes for each family the best mode
+//! that works.
+
+use std::collections::BTreeSet;
 
 use super::direct::Direct;
 use super::error::Error;
+use super::interceptor::{Caveat, Interceptor};
 use super::iptables::Iptables;
-use super::modes::{AddressSupport, InterceptModes, RejectedMode};
-use super::nat_rules::NatRules;
+use super::modes::{InterceptModes, RejectedMode};
+use super::nat::Nat;
 use super::nftables::Nftables;
-use crate::config::Intercept;
 use crate::model::{Family, InterceptMode};
 use crate::sys;
+use crate::sys::netlink::{Netlink, route};
 
-/// From then on, the NAT chains of nftables and of iptables share one hook. Before, the first to run decided alone.
+/// From this version on, the NAT chains of nftables and of iptables share one hook. Before it, the first of them to run
+/// decided alone.
 const FIRST_LINUX_FOR_NFTABLES: (u32, u32) = (4, 18);
 
 pub struct Choice {
-    /// Never empty, and IPv4 first.
-    pub interceptors: Vec<Box<dyn NatRules>>,
-    pub rejected: Vec<RejectedMode>,
+    /// There is one for each family that is served: at least one, and IPv4 first.
+    interceptors: Vec<Box<dyn Interceptor>>,
+    modes: InterceptModes,
 }
 
+impl Choice {
+    pub fn best() -> Result<Self, Error> {
+        let mut rejected = Vec::new();
+        let interceptors =
+            families().into_iter().filter_map(|family| best_of(&InterceptMode::ALL, family, &mut rejected));
+        Self::new(interceptors.collect(), rejected)
+    }
+
+    pub fn only(mode: InterceptMode) -> Result<Self, Error> {
+        let mut interceptors = Vec::new();
+        let mut failures = Vec::new();
+        for family in families() {
+            match probe(mode, family) {
+                Ok(interceptor) => interceptors.push(interceptor),
+                Err(error) => failures.push((family, error)),
+            }
+        }
+        // An IPv6 that works must not hide the failure of the mode that was asked for, unless the node has no IPv4.
+        let fails_in_ipv4 = failures.iter().any(|(family, _)| *family == Family::V4);
+        if !failures.is_empty() && (interceptors.is_empty() || (fails_in_ipv4 && has_ipv4_address())) {
+            let (_, error) = failures.remove(0);
+            return Err(Error::Unavailable { mode, source: error.into() });
+        }
+        let rejected =
+            failures.into_iter().map(|(family, error)| RejectedMode { family, mode, cause: error.to_string() });
+        Self::new(interceptors, rejected.collect())
+    }
+
+    fn new(interceptors: Vec<Box<dyn Interceptor>>, rejected: Vec<RejectedMode>) -> Result<Self, Error> {
+        if interceptors.is_empty() {
+            return Err(Error::NoRouting);
+        }
+        let chosen = interceptors.iter().map(|interceptor| interceptor.capabilities().clone()).collect();
+        Ok(Self { interceptors, modes: InterceptModes { chosen, rejected } })
+    }
+
+    pub fn modes(&self) -> &InterceptModes {
+        &self.modes
+    }
+
+    pub fn interceptors(&mut self) -> impl Iterator<Item = &mut Box<dyn Interceptor>> {
+        self.interceptors.iter_mut()
+    }
+
+    pub fn interceptor(&mut self, family: Family) -> Option<&mut Box<dyn Interceptor>> {
+        self.interceptors().find(|interceptor| interceptor.capabilities().family == family)
+    }
+
+    pub fn caveats(&self) -> BTreeSet<Caveat> {
+        self.interceptors.iter().filter_map(|interceptor| interceptor.caveat()).collect()
+    }
+
+    /// Moves a family on to the best later mode that works, and returns whether there is one.
+    pub fn fall_back(&mut self, family: Family, cause: &Error, needs_nat: bool) -> bool {
+        let Some(index) = self.modes.all().position(|chosen| chosen.family == family) else { return false };
+        let mode = self.modes.chosen[index].mode;
+        let mut later: Vec<_> = InterceptMode::ALL.into_iter().skip_while(|other| *other != mode).skip(1).collect();
+        if needs_nat {
+            later.retain(|mode| *mode != InterceptMode::Direct);
+        }
+        let mut rejected = vec![RejectedMode { family, mode, cause: cause.to_string() }];
+        let Some(next) = best_of(&later, family, &mut rejected) else { return false };
+        self.modes.chosen[index] = next.capabilities().clone();
+        self.modes.rejected.append(&mut rejected);
+        self.interceptors[index] = next;
+        true
+    }
+
+    pub fn log(&self) {
+        for sentence in self.modes.why_rejected() {
+            tracing::info!("{sentence}");
+        }
+        for (families, capabilities) in self.modes.grouped() {
+            tracing::info!("intercepting with {} ({}) for {families}", capabilities.mode, capabilities.detail);
+        }
+        for caveat in self.caveats() {
+            tracing::warn!("{caveat}");
+        }
+    }
+}
+
+/// The address families that the kernel has.
 pub fn families() -> Vec<Family> {
     Family::ALL.into_iter().filter(|family| sys::has_family(*family)).collect()
 }
 
-fn is_before(release: &str, version: (u32, u32)) -> bool {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|digits| digits.parse().ok());
-    numbers.next().zip(numbers.next()).is_some_and(|found| found < version)
-}
-
-fn probe(mode: InterceptMode, family: Family) -> Result<Box<dyn NatRules>, Error> {
+fn probe(mode: InterceptMode, family: Family) -> Result<Box<dyn Interceptor>, Error> {
     Ok(match mode {
-        InterceptMode::Nftables => Box::new(Nftables::probe(family)?),
-        InterceptMode::Iptables => Box::new(Iptables::probe(family)?),
+        InterceptMode::Nftables => Box::new(Nat::new(Nftables::probe(family)?)),
+        InterceptMode::Iptables => Box::new(Nat::new(Iptables::probe(family)?)),
         InterceptMode::Direct => Box::new(Direct::probe(family)?),
     })
 }
 
-/// The same as a part of `auto`, which also leaves a way alone that would harm other programs here.
-pub fn probe_for_auto(mode: InterceptMode, family: Family) -> Result<Box<dyn NatRules>, Error> {
+/// Probes a mode for `--intercept=auto`, which also rejects one that would harm other programs on this kernel.
+pub fn probe_for_auto(mode: InterceptMode, family: Family) -> Result<Box<dyn Interceptor>, Error> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     if mode == InterceptMode::Nftables && is_before(&release, FIRST_LINUX_FOR_NFTABLES) {
         return Err(Error::KernelTooOld(release));
@@ -45,8 +127,8 @@ pub fn probe_for_auto(mode: InterceptMode, family: Family) -> Result<Box<dyn Nat
     probe(mode, family)
 }
 
-/// The first of `ways` that works. Those before it are added to `rejected`.
-pub fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<RejectedMode>) -> Option<Box<dyn NatRules>> {
+/// Returns the first of `modes` that works, and adds those before it to `rejected`.
+fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<RejectedMode>) -> Option<Box<dyn Interceptor>> {
     for &mode in modes {
         match probe_for_auto(mode, family) {
             Ok(interceptor) => return Some(interceptor),
@@ -56,59 +138,14 @@ pub fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<Rejec
     None
 }
 
-impl Choice {
-    pub fn make(intercept: Intercept) -> Result<Self, Error> {
-        let mut choice = Self { interceptors: Vec::new(), rejected: Vec::new() };
-        let mut first_error = None;
-        for family in families() {
-            match intercept {
-                Intercept::LocalAddresses => choice.interceptors.push(Box::new(Direct::local_only(family))),
-                Intercept::Auto => {
-                    choice.interceptors.extend(best_of(&InterceptMode::ALL, family, &mut choice.rejected))
-                }
-                Intercept::Only(mode) => match probe(mode, family) {
-                    Ok(interceptor) => choice.interceptors.push(interceptor),
-                    Err(error) => {
-                        choice.rejected.push(RejectedMode { family, mode, cause: error.to_string() });
-                        first_error.get_or_insert(Error::Unavailable { mode, source: error.into() });
-                    }
-                },
-            }
-        }
-        // An IPv6 that works must not hide the failure of the way that was asked for, unless the node has no IPv4.
-        let serves_first = choice.interceptors.first().is_some_and(|first| first.capabilities().family == Family::V4);
-        match first_error {
-            Some(error) if choice.interceptors.is_empty() || (!serves_first && has_ipv4_address()) => Err(error),
-            _ if choice.interceptors.is_empty() => Err(Error::NoRouting),
-            _ => Ok(choice),
-        }
-    }
+fn is_before(release: &str, version: (u32, u32)) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|digits| digits.parse().ok());
+    numbers.next().zip(numbers.next()).is_some_and(|found| found < version)
 }
 
 fn has_ipv4_address() -> bool {
-    let addresses = sys::netlink::Netlink::route().and_then(|mut netlink| sys::netlink::route::addresses(&mut netlink));
+    let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink));
     addresses.is_ok_and(|addresses| addresses.iter().any(|address| address.routable && address.ip.is_ipv4()))
-}
-
-pub fn announce(modes: &InterceptModes) {
-    for sentence in modes.why_rejected() {
-        tracing::info!("{sentence}");
-    }
-    for (families, capabilities) in modes.grouped() {
-        tracing::info!("intercepting with {} ({}) for {families}", capabilities.mode, capabilities.detail);
-    }
-    if modes.all().any(|one| one.address_support == AddressSupport::WholeClusterIps) {
-        tracing::warn!(
-            "this kernel has no routing rules by port, so each cluster IP becomes a local address as a whole, and \
-             host daemons that listen on all addresses answer on it too"
-        );
-    }
-    if modes.all().any(|one| one.mode == InterceptMode::Direct && one.address_support == AddressSupport::Ports) {
-        tracing::warn!(
-            "a UDP fragment has no port to route by, so fragmented datagrams to a cluster IP that has a UDP port can \
-             also reach host daemons that listen on all addresses"
-        );
-    }
 }
 
 #[cfg(test)]

@@ -1,39 +1,48 @@
-//! Which way serves each address family, and what it can do on this kernel.
+//! Which intercept mode serves each address family, and what it can do on this kernel.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::ruleset::Writer;
 use super::xtables::Flavour;
+pub use crate::listeners::AddressSupport; // SHIM
+use crate::listeners::{FamilySupport, ListenMode};
 use crate::model::{Family, Host, InterceptMode, RedirectMatch};
 use crate::sys::netlink::route::LOOPBACK_INDEX;
 
-/// Which addresses that the node does not have can be served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressSupport {
-    /// Any, on the Service's ports only.
-    Ports,
-    /// Cluster IPs, each with all its ports.
-    WholeClusterIps,
-    None,
-}
-
-/// What a way was found to do for one family.
+/// What an intercept mode was found to do for one family.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub family: Family,
     pub mode: InterceptMode,
-    /// For people: the program in use, or what else sets this variant apart.
+    /// The program in use, or what else sets this variant apart. It is only ever printed.
     pub detail: String,
     pub address_support: AddressSupport,
     /// The rules let our own marked dials pass.
     pub bypass: bool,
     /// A backend can be shown the client's address.
     pub keep_source: bool,
-    /// Where the `iptables` way has its rules. Never `Plain`.
+    /// The flavour in which the `iptables` mode has its rules. It is never `Plain`.
     pub(super) flavour: Option<Flavour>,
 }
 
 impl Capabilities {
+    pub(super) fn without_nat(family: Family, address_support: AddressSupport, detail: &str) -> Self {
+        Self {
+            family,
+            mode: InterceptMode::Direct,
+            detail: detail.into(),
+            address_support,
+            bypass: false,
+            keep_source: false,
+            flavour: None,
+        }
+    }
+
+    pub fn listen_mode(&self) -> ListenMode {
+        if self.uses_nat() { ListenMode::ProxyPort } else { ListenMode::Frontend(self.address_support) }
+    }
+
     /// Whether NAT rules lead to proxy ports. Otherwise listeners are bound to the frontends themselves.
     pub fn uses_nat(&self) -> bool {
         self.mode != InterceptMode::Direct
@@ -52,7 +61,7 @@ impl Capabilities {
     }
 }
 
-/// A way that was tried for a family and did not work.
+/// An intercept mode that was tried for a family and did not work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RejectedMode {
     pub family: Family,
@@ -60,10 +69,10 @@ pub struct RejectedMode {
     pub cause: String,
 }
 
-/// Each family has a way of its own, as a kernel may have the modules for only one.
+/// Each family has a mode of its own, as a kernel may have the modules for only one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InterceptModes {
-    /// Never empty, and IPv4 first.
+    /// There is one for each family that is served: at least one, and IPv4 first.
     pub(super) chosen: Vec<Capabilities>,
     pub rejected: Vec<RejectedMode>,
 }
@@ -93,21 +102,32 @@ impl InterceptModes {
         self.of(family).is_some_and(Capabilities::uses_nat)
     }
 
-    /// Families that are served alike, as in "IPv4 and IPv6", each time with the capabilities of the first.
+    /// What the listeners of each family need to know.
+    pub fn for_listeners(&self) -> BTreeMap<Family, FamilySupport> {
+        let support = |chosen: &Capabilities| FamilySupport {
+            intercept_mode: chosen.mode,
+            listen_mode: chosen.listen_mode(),
+            keep_source: chosen.keep_source,
+        };
+        self.all().map(|chosen| (chosen.family, support(chosen))).collect()
+    }
+
+    /// Groups the families that are served alike. Each group has a name, as in "IPv4 and IPv6", and its capabilities.
     pub fn grouped(&self) -> Vec<(String, &Capabilities)> {
         let alike = |a: &Capabilities, b: &Capabilities| Capabilities { family: b.family, ..a.clone() } == *b;
         self.chosen.chunk_by(alike).map(|group| (names(group.iter().map(|one| one.family)), &group[0])).collect()
     }
 
-    /// A sentence for each way that was passed over, or for each family if their causes differ.
+    /// A sentence for each mode that was rejected, or for each family if their causes differ.
     pub fn why_rejected(&self) -> Vec<String> {
         let mut all: Vec<_> = self.rejected.iter().collect();
         all.sort_by_key(|one| (one.mode as u8, one.family));
         let sentence = |group: &[&RejectedMode]| {
             let RejectedMode { mode, cause, family } = group[0];
-            match group.len() < self.chosen.len() || self.of(*family).is_none() {
-                true => format!("{mode} does not work here for {family}: {cause}"),
-                false => format!("{mode} does not work here: {cause}"),
+            if group.len() < self.chosen.len() || self.of(*family).is_none() {
+                format!("{mode} does not work here for {family}: {cause}")
+            } else {
+                format!("{mode} does not work here: {cause}")
             }
         };
         all.chunk_by(|a, b| a.mode == b.mode).map(sentence).collect()

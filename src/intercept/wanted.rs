@@ -4,53 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+pub use crate::listeners::{Batch, ProxyPort, RedirectTarget}; // SHIM
 use crate::model::{Family, Host, Marks, Protocol, RedirectMatch};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    /// The listener's.
-    pub port: u16,
-    pub is_cluster_ip: bool,
-    /// Set only for the `direct` way, where the route has to do the refusing.
-    pub refuses: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ProxyPort {
-    pub family: Family,
-    pub protocol: Protocol,
-    pub port: u16,
-}
-
-impl ProxyPort {
-    pub fn of(redirect: &RedirectMatch, port: u16) -> Self {
-        Self { family: redirect.family(), protocol: redirect.protocol, port }
-    }
-}
-
-/// Removals come first, so a capture can move between Services in one batch.
-#[derive(Debug, Default)]
-pub struct Batch {
-    pub sequence: u64,
-    pub remove: Vec<RedirectMatch>,
-    pub set: Vec<(RedirectMatch, Target)>,
-    pub host: Option<Arc<Host>>,
-    pub health_ports: Option<BTreeSet<u16>>,
-    /// Replies to pods' addresses must come back to us from the start.
-    pub keep_source: bool,
-    /// Those of a predecessor's marks that are still in use.
-    pub earlier_dial_marks: Option<BTreeSet<u32>>,
-    /// It holds the listeners' captures for the ways that were last reported.
-    pub follows_new_modes: bool,
-}
-
-impl Batch {
-    pub fn is_empty(&self) -> bool {
-        let has_redirects = !self.remove.is_empty() || !self.set.is_empty();
-        let has_settings = self.host.is_some() || self.health_ports.is_some() || self.earlier_dial_marks.is_some();
-        !has_redirects && !has_settings && !self.follows_new_modes
-    }
-}
 
 /// Where our NAT rules stand in relation to kube-proxy's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,19 +14,19 @@ pub enum Rank {
     #[default]
     Usual,
     AfterRunningKubeProxy,
-    /// Its rules are there and nobody is known to keep them current.
+    /// kube-proxy has rules, and nobody is known to keep them current.
     BeforeStaleRules,
 }
 
 #[derive(Debug, Default)]
 pub struct Wanted {
     pub host: Arc<Host>,
-    pub redirects: BTreeMap<RedirectMatch, Target>,
-    /// With the number of captures that lead to each.
+    pub redirects: BTreeMap<RedirectMatch, RedirectTarget>,
+    /// The ports that redirects lead to, each with the number of those.
     pub proxy_ports: BTreeMap<ProxyPort, u32>,
     pub health_ports: BTreeSet<u16>,
-    /// These rules cost something on every packet, so they come with the first Service that needs them. They then
-    /// stay, for connections that outlive it.
+    /// The rules for dials that bear a client's address are wanted. They cost something on every packet, so they come
+    /// with the first Service that needs them. They then stay, for connections that outlive it.
     pub keep_source: bool,
     /// There has been a frontend other than a cluster IP, whose address an endpoint may have too.
     pub may_shadow_endpoints: bool,
@@ -88,49 +43,61 @@ pub struct Wanted {
     pub has_stopped: bool,
 }
 
-/// The earlier value of everything that was touched.
+/// What has been touched since the rules were last written, as it was then.
 #[derive(Debug, Default)]
 pub struct Delta {
+    /// Each redirect has the port that it led to, if it was there.
     pub redirects: BTreeMap<RedirectMatch, Option<u16>>,
+    /// Each proxy port has whether any redirect led to it.
     pub proxy_ports: BTreeMap<ProxyPort, bool>,
 }
 
 impl Wanted {
     pub fn apply(&mut self, batch: Batch, delta: &mut Delta) {
-        let removals = batch.remove.into_iter().map(|redirect| (redirect, None));
-        for (redirect, target) in
-            removals.chain(batch.set.into_iter().map(|(redirect, target)| (redirect, Some(target))))
-        {
-            let old = match target {
-                Some(target) => self.redirects.insert(redirect, target),
-                None => self.redirects.remove(&redirect),
-            };
-            delta.redirects.entry(redirect).or_insert(old.map(|old| old.port));
-            for (target, change) in [(target, 1), (old, -1)] {
-                let Some(port) = target.map(|target| ProxyPort::of(&redirect, target.port)) else { continue };
-                let count = self.proxy_ports.entry(port).or_default();
-                delta.proxy_ports.entry(port).or_insert(*count > 0);
-                *count = count.saturating_add_signed(change);
-                if *count == 0 {
-                    self.proxy_ports.remove(&port);
-                }
-            }
-            self.keep_source |= redirect.outside;
-            self.may_shadow_endpoints |= target.is_some_and(|target| !target.is_cluster_ip);
+        for redirect in batch.remove {
+            self.remove(redirect, delta);
+        }
+        for (redirect, target) in batch.set {
+            self.remove(redirect, delta);
+            self.insert(redirect, target, delta);
         }
         self.keep_source |= batch.keep_source;
         if let Some(marks) = batch.earlier_dial_marks {
             self.earlier_dial_marks = marks;
         }
-        self.host = batch.host.unwrap_or_else(|| self.host.clone());
-        self.health_ports = batch.health_ports.unwrap_or_else(|| std::mem::take(&mut self.health_ports));
+        if let Some(host) = batch.host {
+            self.host = host;
+        }
+        if let Some(ports) = batch.health_ports {
+            self.health_ports = ports;
+        }
+    }
+
+    fn remove(&mut self, redirect: RedirectMatch, delta: &mut Delta) {
+        let old_port = self.redirects.remove(&redirect).map(|target| target.port);
+        delta.redirects.entry(redirect).or_insert(old_port);
+        let Some(old_port) = old_port else { return };
+        let port = ProxyPort::of(&redirect, old_port);
+        delta.proxy_ports.entry(port).or_insert(true);
+        if let Some(count @ 2..) = self.proxy_ports.remove(&port) {
+            self.proxy_ports.insert(port, count - 1);
+        }
+    }
+
+    fn insert(&mut self, redirect: RedirectMatch, target: RedirectTarget, delta: &mut Delta) {
+        self.redirects.insert(redirect, target);
+        let port = ProxyPort::of(&redirect, target.port);
+        delta.proxy_ports.entry(port).or_insert(self.proxy_ports.contains_key(&port));
+        *self.proxy_ports.entry(port).or_default() += 1;
+        self.keep_source |= redirect.outside;
+        self.may_shadow_endpoints |= !target.is_cluster_ip;
     }
 
     pub fn has_marked_dials(&self) -> bool {
         self.keep_source || self.may_shadow_endpoints || !self.meshes.is_empty()
     }
 
-    /// Ours, and then the earlier ones.
+    /// Our own dial mark, and then those of predecessors.
     pub fn dial_marks(&self) -> impl Iterator<Item = u32> {
         [self.marks.dial()].into_iter().chain(self.earlier_dial_marks.iter().copied())
     }
@@ -143,7 +110,7 @@ impl Wanted {
         self.redirects.get(redirect).map(|target| target.port)
     }
 
-    /// The proxy ports of a family, with neighbours joined.
+    /// The proxy ports of a family, with adjacent ones joined into ranges.
     pub fn proxy_port_ranges(&self, family: Family) -> Vec<(Protocol, RangeInclusive<u16>)> {
         let mut ranges: Vec<(Protocol, RangeInclusive<u16>)> = Vec::new();
         for next in self.proxy_ports.keys().filter(|port| port.family == family) {
@@ -160,7 +127,7 @@ impl Wanted {
 
 #[cfg(test)]
 impl Wanted {
-    /// A dual-stack node with one capture of each kind, for the golden files.
+    /// A dual-stack node with one redirect of each kind, for the golden files.
     pub fn example() -> Self {
         use crate::model::Address;
         let address = |ip: &str, interface| {
@@ -190,7 +157,7 @@ impl Wanted {
             (Protocol::Tcp, "[fd96::a]:80", false, 61000),
         ]
         .map(|(protocol, address, outside, port)| {
-            let target = Target { port, is_cluster_ip: address.contains("96"), refuses: false };
+            let target = RedirectTarget { port, is_cluster_ip: address.contains("96"), refuses: false };
             (RedirectMatch { protocol, address: address.parse().unwrap(), outside }, target)
         });
         let batch =

@@ -8,20 +8,26 @@ use serde::{Deserialize, Serialize};
 
 use super::{Family, PortKey, Protocol, TrafficPolicy, any_contains};
 
+/// Tells apart the listeners of one Service port. The names are part of the handover protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub enum Role {
-    /// The cluster IP, and every other frontend that is served by the same rules.
+    /// Serves the cluster IP, and every other frontend that is served in the same manner.
+    #[serde(rename = "main")]
     Main,
-    /// The other frontends, when the internal traffic policy is Local.
+    /// Serves the other frontends, when the internal traffic policy is Local.
+    #[serde(rename = "external")]
     External,
-    /// Clients from outside, when the external traffic policy is Local.
+    /// Serves clients from outside, when the external traffic policy is Local.
+    #[serde(rename = "outside")]
     Outside,
-    /// Load-balancer IPs that have source ranges.
+    /// Serves the load-balancer IPs, when they have source ranges.
+    #[serde(rename = "restricted")]
     Restricted,
-    /// Both of the above.
+    /// Serves clients from outside on load-balancer IPs that have source ranges, when the external policy is Local.
+    #[serde(rename = "restrictedOutside")]
     RestrictedOutside,
-    /// The `direct` way: bound to this frontend itself.
+    /// Serves this one frontend, and is bound to it.
+    #[serde(rename = "bound")]
     Bound(SocketAddr),
 }
 
@@ -31,16 +37,27 @@ pub struct ListenerId {
     pub role: Role,
 }
 
-/// What a client meets at connect. The socket enforces it, so it holds in every way to intercept.
+/// Whom a listener lets in. The socket enforces it, so it holds in every intercept mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AcceptPolicy {
     Open,
-    /// Other sources are dropped without an answer.
+    /// Packets from other sources are dropped without an answer.
     Only(Arc<[IpNet]>),
+    /// Every client gets a RST, or an ICMP "port unreachable".
     Refuse,
 }
 
 impl AcceptPolicy {
+    /// Lets in these sources, or everyone if there is no list.
+    pub fn for_sources(sources: Option<&Arc<[IpNet]>>) -> Self {
+        sources.cloned().map_or(Self::Open, Self::Only)
+    }
+
+    pub fn drop_all() -> Self {
+        Self::Only([].into())
+    }
+
+    /// Whether the client's packets get as far as the listener.
     pub fn admits(&self, client: IpAddr) -> bool {
         match self {
             Self::Only(sources) => any_contains(sources, client),
@@ -52,10 +69,12 @@ impl AcceptPolicy {
 /// Which endpoints serve a listener's clients.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum EndpointScope {
+    /// The endpoints that this traffic policy allows.
     Set(TrafficPolicy),
-    /// The Local set, which is promised the client's own address.
+    /// The clients are from outside the cluster. Endpoints on this node serve them, and should see their addresses.
     Outside,
-    /// The Cluster set for these sources and the Local set for others, where no rule can tell them apart.
+    /// Any endpoint serves these sources, and those on this node serve the rest. It is for listeners that get both
+    /// kinds of client.
     BySource(Arc<[IpNet]>),
 }
 
@@ -69,19 +88,20 @@ impl EndpointScope {
     }
 }
 
+/// The settings of a listener that change while it is open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Admission {
     pub accept_policy: AcceptPolicy,
     pub scope: EndpointScope,
 }
 
-/// Traffic that the kernel hands to one listener.
+/// Picks out traffic that the kernel is to hand to one listener, by a NAT rule or by a route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RedirectMatch {
     pub protocol: Protocol,
-    /// A node port has its family's unspecified address.
+    /// The destination that clients dial. A node port has its family's unspecified address.
     pub address: SocketAddr,
-    /// Applies only to clients that are neither pods nor this node, ahead of the same capture without the flag.
+    /// The match takes only clients that are neither pods nor this node. It comes ahead of the same one without this.
     pub outside: bool,
 }
 

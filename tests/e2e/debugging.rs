@@ -198,14 +198,14 @@ fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
     let (proxy, launch) = (c.proxy().max_files(600).start(), c.proxy());
     let open = |_| c.pod.try_connect(full.tcp(), PATIENCE).and_then(|new| new.greeting().map(|_| new)).ok();
     let held: Vec<_> = (0..600).map_while(open).collect();
-    says(&launch, &explain(&full), 1, &["its share", "new connections are reset", "LimitNOFILE"]);
+    says(&launch, &explain(&full), 1, &["its quota", "new connections are reset", "LimitNOFILE"]);
     says(&launch, &explain(&other), 0, &["It works"]);
     drop(held);
     proxy.await_metric("kube_splice_active_connections", 0);
     says(&launch, &explain(&full), 0, &["It works"]);
 
     let _flows: Vec<_> = (0..300).map(|_| c.pod.flow(full.udp())).inspect(|flow| drop(flow.ask())).collect();
-    says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its share", "oldest"]);
+    says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its quota", "oldest"]);
 }
 
 #[test]

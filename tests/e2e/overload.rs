@@ -79,7 +79,7 @@ fn assert_a_wide_service_leaves_room(c: &Cluster, launch: Launch) {
     c.pod.await_backend(late.tcp(), &c.green);
     let _connections: Vec<_> = (0..20).map(|_| c.pod.open(early.tcp())).collect();
     assert_eq!(proxy.logged(&["a-wide-one"]).len(), 1);
-    proxy.await_log(&["a-wide-one", "share of listeners"]);
+    proxy.await_log(&["a-wide-one", "quota of listeners"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
-//! What goes over the control socket. The reports are also what `--output json` prints, so their fields are public.
+//! What goes over the control socket. The reports are also what `--output json` prints, so their fields and values
+//! are released names.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::ops::AddAssign;
 use std::str::FromStr;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Algorithm, Family, FrontendKind, InterceptMode, ObjectName, Protocol, TrafficPolicy};
 
+/// What `explain` is asked about.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Target {
@@ -17,8 +18,12 @@ pub enum Target {
     Service(ObjectName),
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("write an address as 10.96.0.10:53 or [fd00::a]:53, or a Service as kube-system/kube-dns")]
+pub struct InvalidTarget;
+
 impl FromStr for Target {
-    type Err = &'static str;
+    type Err = InvalidTarget;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         if let Ok(address) = text.parse::<SocketAddr>() {
@@ -28,7 +33,7 @@ impl FromStr for Target {
             [namespace, name] if !namespace.is_empty() && !name.is_empty() && !text.contains(':') => {
                 Ok(Self::Service(ObjectName::new(namespace, name)))
             }
-            _ => Err("write an address as 10.96.0.10:53 or [fd00::a]:53, or a Service as kube-system/kube-dns"),
+            _ => Err(InvalidTarget),
         }
     }
 }
@@ -49,18 +54,6 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-impl Level {
-    pub fn because(self, message: impl Into<String>) -> Finding {
-        Finding { level: self, message: message.into(), remedy: None }
-    }
-}
-
-impl Finding {
-    pub fn remedy(self, remedy: impl Into<String>) -> Self {
-        Self { remedy: Some(remedy.into()), ..self }
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
     pub works: bool,
@@ -68,7 +61,7 @@ pub struct Explanation {
     #[serde(rename = "way")]
     pub mode: InterceptMode,
     pub ports: Vec<PortReport>,
-    /// Those that are not about one port.
+    /// The findings that are not about one port.
     pub findings: Vec<Finding>,
 }
 
@@ -100,20 +93,11 @@ pub struct FrontendReport {
     pub rule: Rule,
 }
 
-impl fmt::Display for FrontendReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.address.ip().is_unspecified() {
-            true => write!(f, "{} {}", self.kind, self.address.port()),
-            false => write!(f, "{} {}", self.kind, self.address),
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Clients {
     All,
-    /// Pods, and the node itself.
+    /// The clients are pods, and the node itself.
     Inside,
     Outside,
 }
@@ -135,12 +119,13 @@ pub struct EndpointReport {
     pub local: bool,
     /// The traffic policies of the port's frontends under which it takes new connections.
     pub used_for: Vec<TrafficPolicy>,
-    /// Why it does not under the others.
+    /// Why it takes no new connections under the other policies.
     pub unused_because: Option<String>,
-    /// Ready, or terminating and still able to take connections.
+    /// The endpoint is ready, or terminating and still able to take connections.
     pub serving: bool,
     pub terminating: bool,
-    pub set_aside: bool,
+    #[serde(rename = "setAside")]
+    pub ejected: bool,
     pub dial: Dial,
 }
 
@@ -150,7 +135,7 @@ pub enum Dial {
     Answered {
         micros: u64,
     },
-    /// UDP only, where a server that is well may say nothing.
+    /// A UDP endpoint said nothing, which a server that is well may do too.
     Silent,
     Refused,
     NoRoute,

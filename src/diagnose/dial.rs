@@ -1,4 +1,4 @@
-//! `explain`'s live dials. They count in no metric and set no endpoint aside.
+//! `explain`'s live dials. They count in no metric and eject no endpoint.
 
 use std::io::{self, ErrorKind};
 use std::time::Duration;
@@ -14,23 +14,28 @@ use crate::admin::control::report::Dial;
 use crate::dataplane::Probe;
 use crate::model::Protocol;
 
-/// Longer than the three seconds after which the kernel gives up on a neighbour and says "no route to host".
-const PATIENCE: Duration = Duration::from_secs(4);
+/// This is longer than the three seconds after which the kernel gives up on a neighbour and says "no route to host".
+const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// No dial begins later than this.
 const LAST_START: Duration = Duration::from_secs(7);
 
-/// For all callers together, as the sockets come out of the files that traffic leaves in reserve.
+/// The limit is for all callers together, as the sockets come out of the file descriptors that traffic leaves in
+/// reserve.
 static SLOTS: Semaphore = Semaphore::const_new(64);
 
 /// Dials in the order given, and returns each result with its key.
 pub async fn all<K: Send + 'static>(probes: Vec<(K, Probe)>) -> Vec<(K, Dial)> {
-    let (deadline, mut dials) = (Instant::now() + LAST_START, JoinSet::new());
+    let deadline = Instant::now() + LAST_START;
+    let mut dials = JoinSet::new();
     for (key, probe) in probes {
         let slot = tokio::time::timeout_at(deadline, SLOTS.acquire()).await;
         if Instant::now() >= deadline {
             break;
         }
-        dials.spawn(async move { ((key, one(probe).await), slot).0 });
+        dials.spawn(async move {
+            let _slot = slot;
+            (key, one(probe).await)
+        });
     }
     dials.join_all().await
 }
@@ -40,8 +45,8 @@ async fn one(probe: Probe) -> Dial {
     let started = Instant::now();
     let result = match (socket, probe.protocol()) {
         (Err(error), _) => Ok(Err(error)),
-        (Ok(socket), Protocol::Tcp) => timeout(PATIENCE, established(socket)).await.or(Err(Dial::Timeout)),
-        (Ok(socket), Protocol::Udp) => timeout(PATIENCE, answered(socket)).await.or(Err(Dial::Silent)),
+        (Ok(socket), Protocol::Tcp) => timeout(DIAL_TIMEOUT, established(socket)).await.or(Err(Dial::Timeout)),
+        (Ok(socket), Protocol::Udp) => timeout(DIAL_TIMEOUT, answered(socket)).await.or(Err(Dial::Silent)),
     };
     match result {
         Err(silence) => silence,
@@ -58,7 +63,7 @@ async fn one(probe: Probe) -> Dial {
 }
 
 async fn established(socket: Socket) -> io::Result<()> {
-    // An orderly close, so that the backend logs no reset.
+    // The socket closes with a FIN, so that the backend logs no reset.
     socket.set_linger(None)?;
     let stream = TcpStream::from_std(socket.into())?;
     stream.writable().await?;

@@ -1,0 +1,31 @@
+//! The message and the remedy for each thing that a diagnosis can find.
+
+mod neighbours;
+mod node;
+mod service;
+mod words;
+
+pub use service::frontend;
+
+use crate::config::Source;
+use crate::diagnose::cause::Cause;
+use crate::diagnose::{Finding, ServiceSource, Wording, Words};
+
+pub fn for_source(source: &Source) -> Wording {
+    let source = match source {
+        Source::Api { .. } => ServiceSource::Api,
+        Source::Manifests(_) => ServiceSource::Manifests,
+    };
+    Wording { words, source }
+}
+
+fn words(finding: &Finding, source: ServiceSource) -> Words {
+    match &finding.cause {
+        Cause::Target(cause) => service::target(cause, source),
+        Cause::Port(cause) => service::port(cause, source),
+        Cause::Proxy(cause) => node::proxy(cause),
+        Cause::Node(cause) => node::node(cause, finding.level),
+        Cause::Api(cause) => node::api(cause),
+        Cause::Neighbour(cause) => neighbours::neighbour(cause),
+    }
+}

@@ -1,0 +1,198 @@
+//! Words for what `explain` finds about a target and its Service ports.
+
+use std::net::SocketAddr;
+
+use super::words::{fact, problem};
+use crate::diagnose::cause::{DialFailure, PortCause, TargetCause};
+use crate::diagnose::{ServiceSource, Words};
+use crate::model::{FrontendKind, ObjectName, Protocol};
+
+const MAX_NAMED_ENDPOINTS: usize = 3;
+const RULES_REMEDY: &str = "the proxy puts its rules back within seconds; if this lasts, run `kube-splice doctor`";
+
+pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
+    let look_it_up = in_objects(
+        source,
+        "look it up with `kubectl get service -A`; if it is there, `kube-splice explain NAMESPACE/NAME` says what was \
+         skipped, and `kube-splice doctor` whether the proxy is up to date",
+    );
+    match cause {
+        TargetCause::UnknownService(name) => problem(
+            format!("the proxy serves no port of a Service {name}"),
+            in_objects(
+                source,
+                "check the name with `kubectl get service -A`. Headless and ExternalName Services work through DNS \
+                 alone, and those labelled service.kubernetes.io/service-proxy-name belong to another proxy",
+            ),
+        ),
+        TargetCause::UnknownAddress(ip) => {
+            problem(format!("no Service has the address {ip} with a TCP or UDP port"), look_it_up)
+        }
+        TargetCause::UnknownNodePort(port) => {
+            problem(format!("no Service has the node port {port} in TCP or UDP"), look_it_up)
+        }
+        TargetCause::UnknownPort { address, kind, service, ports } => {
+            let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
+            problem(
+                format!(
+                    "{} is the {kind} of Service {service}, but has no TCP or UDP port {}",
+                    address.ip(),
+                    address.port()
+                ),
+                format!("use {}, or add the port to the Service", ports.join(" or ")),
+            )
+        }
+        TargetCause::NodePortNotOnAddress { address, service } => problem(
+            format!(
+                "{} is the node port of Service {service}, but node ports are not served on {}",
+                address.port(),
+                address.ip()
+            ),
+            "use another of the node's addresses, or change nodePortAddresses or localhostNodePorts",
+        ),
+        TargetCause::NodePortOfOtherNode { address, service } => problem(
+            format!(
+                "{} is the node port of Service {service}, but no interface of this node has {}",
+                address.port(),
+                address.ip()
+            ),
+            "run this on the node that has the address, or give one of this node's",
+        ),
+        TargetCause::IsEndpoint { address, service } => problem(
+            format!("{address} is no Service's address; it is an endpoint of Service {service}"),
+            format!("run `kube-splice explain {service}`"),
+        ),
+        TargetCause::Notice(notice) => fact(notice),
+    }
+}
+
+pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
+    match cause {
+        PortCause::AddressesTaken => fact("other Services have all of the port's addresses"),
+        PortCause::Limited(limitation) => fact(limitation),
+        PortCause::Unserved(unserved) => fact(unserved),
+        PortCause::RuleMissing { kind, address } => {
+            problem(format!("the kernel does not lead {} to the proxy", frontend(*kind, *address)), RULES_REMEDY)
+        }
+        PortCause::RulesUnread => problem("the kernel's rules could not be read in time", RULES_REMEDY),
+        PortCause::QuotaUsedUp { protocol, held } => quota_used_up(*protocol, *held),
+        PortCause::NoEndpoints(service) => problem(
+            "the port has no endpoints, so clients are refused",
+            in_objects(
+                source,
+                &format!(
+                    "check that the Service's selector matches running pods, and that a named targetPort is one of \
+                     theirs: {}",
+                    describe_slices(service)
+                ),
+            ),
+        ),
+        PortCause::NoReadyEndpoint(service) => problem(
+            "no endpoint is ready, so clients are refused",
+            in_objects(
+                source,
+                &format!("find out why the pods fail their readiness probes; {} names them", describe_slices(service)),
+            ),
+        ),
+        PortCause::NoLocalEndpointForOutsiders => problem(
+            "externalTrafficPolicy is Local and no ready endpoint is on this node, so clients from outside are dropped",
+            "send them to a node that runs one of the pods, or set externalTrafficPolicy: Cluster",
+        ),
+        PortCause::NoLocalEndpoint => problem(
+            "internalTrafficPolicy is Local and no ready endpoint is on this node, so clients are dropped",
+            "run one of the pods on this node, or set internalTrafficPolicy: Cluster",
+        ),
+        PortCause::DialsFail { failure, endpoints, others_answer } => dials_fail(failure, endpoints, *others_answer),
+    }
+}
+
+/// A node port is named without an address, unless its listener is bound to one.
+pub fn frontend(kind: FrontendKind, address: SocketAddr) -> String {
+    if address.ip().is_unspecified() { format!("{kind} {}", address.port()) } else { format!("{kind} {address}") }
+}
+
+/// The remedy for a mistake in a Service or its EndpointSlices, which `kubectl` shows only if they come from the API.
+fn in_objects(source: ServiceSource, with_kubectl: &str) -> String {
+    match source {
+        ServiceSource::Api => with_kubectl.into(),
+        ServiceSource::Manifests => "check the manifests and the proxy's log. A Service needs a clusterIP, and an \
+            EndpointSlice in its namespace with the label kubernetes.io/service-name, ready endpoints, and ports of \
+            the same name and protocol; a selector has no effect"
+            .into(),
+    }
+}
+
+fn describe_slices(ObjectName { namespace, name }: &ObjectName) -> String {
+    format!("`kubectl -n {namespace} describe endpointslice -l kubernetes.io/service-name={name}`")
+}
+
+fn quota_used_up(protocol: Protocol, held: usize) -> Words {
+    let cause = match held {
+        0 => "the proxy has no file descriptors to spare".into(),
+        _ => format!("the Service holds {held} file descriptors for {protocol}, which is all of its quota"),
+    };
+    let effect = match (protocol, held) {
+        (Protocol::Tcp, _) => "new connections are reset",
+        (Protocol::Udp, 0) => "new flows are dropped",
+        (Protocol::Udp, _) => "each new flow ends one of its oldest",
+    };
+    problem(
+        format!("{cause}, so {effect}"),
+        "look in `kube-splice top` for clients that leave too many open, or raise LimitNOFILE of the proxy's or the \
+         container runtime's unit",
+    )
+}
+
+fn dials_fail(failure: &DialFailure, endpoints: &[SocketAddr], others_answer: bool) -> Words {
+    let named: Vec<_> = endpoints.iter().take(MAX_NAMED_ENDPOINTS).map(ToString::to_string).collect();
+    let mut who = named.join(", ");
+    if endpoints.len() > named.len() {
+        who += &format!(" and {} more", endpoints.len() - named.len());
+    }
+    if others_answer {
+        who += "; clients go to the other endpoints";
+    }
+    match failure {
+        DialFailure::Refused => problem(
+            format!("refused by {who}"),
+            "check that targetPort is the port that the pod listens on, and not on 127.0.0.1 alone",
+        ),
+        DialFailure::NoRoute => problem(
+            format!("no route from this node to {who}"),
+            "check the route with `ip route get`, the network plugin, that the pod exists, and firewalls on the way",
+        ),
+        DialFailure::Timeout => problem(
+            format!("timeout: no answer from {who}"),
+            "look for a NetworkPolicy or firewall that drops this node's packets, a broken overlay, or a node that is \
+             down",
+        ),
+        DialFailure::Loop => problem(
+            format!("a loop: the proxy itself has the address {who}"),
+            "list the pods' own addresses in the EndpointSlice, not those of a Service",
+        ),
+        DialFailure::Other(error) => {
+            problem(format!("{error} on dialling {who}"), "check this node's output firewall, and `kube-splice doctor`")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kubectl_is_advised_only_for_services_from_the_api() {
+        let name = ObjectName::new("shop", "web");
+        for (source, advises_kubectl) in [(ServiceSource::Api, true), (ServiceSource::Manifests, false)] {
+            for words in [
+                target(&TargetCause::UnknownService(name.clone()), source),
+                target(&TargetCause::UnknownNodePort(30080), source),
+                target(&TargetCause::UnknownAddress([10, 96, 0, 9].into()), source),
+                port(&PortCause::NoEndpoints(name.clone()), source),
+                port(&PortCause::NoReadyEndpoint(name.clone()), source),
+            ] {
+                assert_eq!(words.remedy.unwrap().contains("kubectl"), advises_kubectl, "{}", words.message);
+            }
+        }
+    }
+}

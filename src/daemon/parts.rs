@@ -1,0 +1,114 @@
+//! Builds the parts that a proxy serves with, and fills them from a predecessor if there is one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use socket2::Socket;
+
+use super::cluster_state::ClusterState;
+use super::error::Error;
+use super::sockets;
+use crate::config::Settings;
+use crate::dataplane::{Abilities, Dataplane, Options};
+use crate::handover::Predecessor;
+use crate::intercept::{self, Capabilities, Engine, InterceptModes};
+use crate::listeners::{Listeners, ProxyPorts, Sockets};
+use crate::model::{Host, ListenerId};
+use crate::stats;
+
+pub struct Parts {
+    pub dataplane: Dataplane,
+    pub listeners: Listeners,
+    pub engine: Box<dyn Engine>,
+    /// The marks of a predecessor that differ from ours.
+    pub earlier_dial_marks: BTreeSet<u32>,
+}
+
+impl Parts {
+    /// Starts the workers. There are no listeners yet, and no rule is written.
+    pub fn start(settings: &Settings, cluster: &mut ClusterState, mut engine: Box<dyn Engine>) -> Result<Self, Error> {
+        // The first sync takes every Service port, so the changes up to now don't matter.
+        cluster.skip_changes();
+        let modes = engine.modes().clone();
+        if settings.preserve_client_ip {
+            warn_if_client_ip_is_lost(&modes, &cluster.host);
+        }
+        let mut abilities =
+            Abilities { dial_mark: settings.marks.dial(), has_mesh: engine.finds_mesh(), ..Abilities::default() };
+        follow_modes(&mut abilities, &modes);
+        let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
+        let options = Options { workers, splice, udp_idle_timeout, preserve_client_ip };
+        let dataplane =
+            Dataplane::start(options, abilities, cluster.registry.clone()).map_err(Error::starting("the workers"))?;
+        dataplane.set_host(cluster.host.clone());
+        stats::node::reset_no_local_endpoints(&modes.families());
+
+        let uses_nat = modes.all().any(Capabilities::uses_nat);
+        let in_conntrack = if uses_nat { intercept::translated_ports() } else { BTreeSet::new() };
+        let proxy_ports = ProxyPorts::new(settings.proxy_ports.clone(), engine.inherit(), in_conntrack);
+        let mut listeners = Listeners::new(modes.for_listeners(), proxy_ports, cluster.host.clone());
+        listeners.next_batch().keep_source = preserve_client_ip;
+        Ok(Self { dataplane, listeners, engine, earlier_dial_marks: BTreeSet::new() })
+    }
+
+    /// Takes the predecessor's listeners, connections and flows. If that fails, no socket has been touched.
+    pub fn take_over(
+        &mut self,
+        cluster: &ClusterState,
+        predecessor: Predecessor,
+        mut offered: BTreeMap<ListenerId, Socket>,
+    ) -> Result<(), Error> {
+        let paused = self.dataplane.pause();
+        if let Err(error) = self.adopt_listeners(cluster, &mut offered) {
+            paused.abandon();
+            return Err(Error::Adopt(error));
+        }
+        let count = predecessor.take(&mut self.dataplane, paused)?;
+        tracing::info!("took over from the running kube-splice, with {count} connections and flows");
+        stats::node::handover("received");
+        self.earlier_dial_marks = self.engine.follow_predecessor(&|| self.dataplane.pause().dial_marks().collect());
+        Ok(())
+    }
+
+    /// The sockets that no Service port needs are left in `offered`.
+    fn adopt_listeners(
+        &mut self,
+        cluster: &ClusterState,
+        offered: &mut BTreeMap<ListenerId, Socket>,
+    ) -> io::Result<()> {
+        self.listeners.follow_predecessor();
+        for service_port in cluster.table.ports() {
+            self.dataplane.set_service_port(service_port);
+            for plan in self.listeners.plans(service_port) {
+                let id = ListenerId { port: service_port.key.clone(), role: plan.role };
+                if let Some(socket) = offered.remove(&id) {
+                    let port = sockets::adopt(&mut self.dataplane, &id, &plan, socket)?;
+                    self.listeners.adopt(&mut self.dataplane, service_port, &plan, port);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tells the dialer and the metrics which intercept modes are in use.
+pub fn follow_modes(abilities: &mut Abilities, modes: &InterceptModes) {
+    abilities.redirects = modes.families_with(Capabilities::uses_nat);
+    abilities.bypass = modes.families_with(|mode| mode.bypass);
+    abilities.keep_source = modes.families_with(|mode| mode.keep_source);
+    for capabilities in modes.all() {
+        stats::node::intercepting(capabilities.mode, capabilities.family);
+    }
+}
+
+fn warn_if_client_ip_is_lost(modes: &InterceptModes, host: &Host) {
+    if !modes.all().any(|mode| mode.keep_source) {
+        tracing::warn!(
+            "--preserve-client-ip has no effect: it takes connection marks and policy routing, which {} does not have \
+             here",
+            modes.first().mode
+        );
+    } else if host.pod_cidrs.is_empty() {
+        tracing::warn!("--preserve-client-ip has no effect while the pods' range is unknown; set --cluster-cidr");
+    }
+}

@@ -1,0 +1,200 @@
+//! Carries out the actions of the life cycle, from the start of the process to its end.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinSet;
+
+use super::cluster_state::ClusterState;
+use super::error::Error;
+use super::life_cycle::{Action, Event, LifeCycle};
+use super::node_lock::{NodeLock, Owner};
+use super::parts::Parts;
+use super::proxy::{Outcome, Proxy, warn_of_bind_errors};
+use super::signals::StopSignals;
+use super::{cleanup, control};
+use crate::admin::{self, Admin};
+use crate::config::Settings;
+use crate::diagnose::Wording;
+use crate::handover::{self, Predecessor};
+use crate::intercept::{self, Engine};
+
+/// How often a process that waits for another looks whether that one still has the lock.
+const LOCK_POLL: Duration = Duration::from_millis(200);
+/// How often the lock and the health checks' ports are tried again, while the first lists have not come.
+const LISTS_POLL: Duration = Duration::from_secs(1);
+
+pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
+    let mut signals = StopSignals::new().map_err(Error::starting("to wait for signals"))?;
+    // The demo writes no rules, so it and a cleanup can't harm each other.
+    if settings.intercept != crate::config::Intercept::LocalAddresses
+    /*CK*/
+    {
+        tokio::select! {
+            () = cleanup::exclude() => {}
+            () = signals.next() => return Ok(()),
+        }
+    }
+    let mut process = Process {
+        settings,
+        wording,
+        cluster: ClusterState::start(settings)?,
+        node_lock: NodeLock::open(&settings.state_dir),
+        engine: None,
+        admin: None,
+        early_queries: None,
+    };
+    let mut life_cycle = LifeCycle::new(Instant::now());
+    let mut action = Action::ClaimLock;
+    loop {
+        let event = match action {
+            Action::ClaimLock => Event::LockChecked(process.node_lock.claim()),
+            Action::Sync(owner) => unless_stopped(&mut signals, process.sync(owner)).await?,
+            Action::StartAlone => unless_stopped(&mut signals, process.start_alone()).await?,
+            Action::TakeOver => unless_stopped(&mut signals, process.take_over()).await?,
+            Action::BackOff { warning } => unless_stopped(&mut signals, process.back_off(warning)).await?,
+            Action::StandBy => unless_stopped(&mut signals, process.stand_by()).await?,
+            // The main loop takes the signals itself, as it has to drain.
+            Action::Serve(proxy) => process.serve(proxy, &mut signals).await?,
+            Action::Exit => return Ok(()),
+        };
+        action = life_cycle.step(event, Instant::now());
+    }
+}
+
+/// What an action ends in.
+type Step<'a> = Result<Event<Box<Proxy<'a>>>, Error>;
+
+async fn unless_stopped<'a>(signals: &mut StopSignals, action: impl Future<Output = Step<'a>>) -> Step<'a> {
+    tokio::select! {
+        event = action => event,
+        () = signals.next() => Ok(Event::Stopped),
+    }
+}
+
+struct Process<'a> {
+    settings: &'a Settings,
+    wording: Wording,
+    cluster: ClusterState,
+    node_lock: NodeLock,
+    /// The engine and the HTTP servers are made while syncing, and wait here for the proxy that takes them.
+    engine: Option<Box<dyn Engine>>,
+    admin: Option<Admin>,
+    /// The task that serves the control socket until the proxy does.
+    early_queries: Option<JoinSet<()>>,
+}
+
+impl<'a> Process<'a> {
+    async fn sync(&mut self, owner: Owner) -> Step<'a> {
+        if owner == Owner::Us {
+            self.answer_health_checks()?;
+        }
+        // The source starts only now that health checks are answered, because a credential plugin or a large manifest
+        // may take a while.
+        self.cluster.start_source(self.settings)?;
+        let engine = self.take_engine().await?;
+        let modes = self.engine.insert(engine).modes();
+        if self.cluster.table.is_complete() {
+            return Ok(Event::ListsComplete);
+        }
+        if owner == Owner::Us && self.early_queries.is_none() {
+            let listener = self.node_lock.listen_for_queries();
+            self.early_queries = Some(control::answer_while_syncing(listener, self.settings, modes, self.wording));
+        }
+        self.cluster.follow_until_complete(LISTS_POLL).await;
+        Ok(Event::WaitedForLists)
+    }
+
+    /// The servers run before the first lists have come, so that liveness probes pass while the API server is away.
+    fn answer_health_checks(&mut self) -> Result<(), Error> {
+        let mut admin = self.take_admin();
+        let mut errors = admin.reconcile(&self.cluster.host);
+        if self.settings.bind_hard_fail
+            && let Some(index) = errors.iter().position(|error| error.is_configured)
+        {
+            return Err(errors.swap_remove(index).into());
+        }
+        warn_of_bind_errors(&errors);
+        self.admin = Some(admin);
+        Ok(())
+    }
+
+    fn take_admin(&mut self) -> Admin {
+        self.admin.take().unwrap_or_else(|| {
+            // Until now another process may have served the node, and answered its health checks.
+            self.cluster.admin.health().phase = admin::Phase::Starting(Instant::now());
+            Admin::new(self.settings, self.cluster.admin.clone(), Default::default())
+        })
+    }
+
+    /// Chooses an engine if none is waiting: at the start, and after a proxy has used up the last one.
+    async fn take_engine(&mut self) -> Result<Box<dyn Engine>, Error> {
+        if let Some(engine) = self.engine.take() {
+            return Ok(engine);
+        }
+        let settings = self.settings.clone();
+        Ok(self.cluster.off_thread(move || intercept::choose_engine(&settings)).await?)
+    }
+
+    async fn start_alone(&mut self) -> Step<'a> {
+        let engine = self.take_engine().await?;
+        let admin = self.take_admin();
+        self.early_queries = None;
+        let parts = Parts::start(self.settings, &mut self.cluster, engine)?;
+        Ok(Event::Started(Proxy::new(self.settings, self.wording, parts, admin)?.into()))
+    }
+
+    async fn take_over(&mut self) -> Step<'a> {
+        let stream = match self.node_lock.connect_to_owner() {
+            Ok(stream) => stream,
+            Err(error) => return Ok(Event::NoOffer(error)),
+        };
+        let offer = match self.cluster.off_thread(|| Predecessor::ask(stream)).await {
+            Ok(offer) => offer,
+            Err(handover::Error::Io(error)) => return Ok(Event::NoOffer(error)),
+            Err(error @ handover::Error::OtherNetwork) => {
+                self.node_lock.give_up_state_dir(&format_args!("another kube-splice has it, but {error}"));
+                return Ok(Event::LockChecked(Owner::Us));
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let engine = self.take_engine().await?;
+        let mut parts = Parts::start(self.settings, &mut self.cluster, engine)?;
+        match parts.take_over(&self.cluster, offer.predecessor, offer.listeners) {
+            Ok(()) => {}
+            Err(Error::Handover(handover::Error::Io(error))) => return Ok(Event::HandoverBrokeOff(error)),
+            Err(error) => return Err(error),
+        }
+        self.node_lock.inherit(offer.lock);
+        self.cluster.admin.health().began_serving();
+        let admin = Admin::new(self.settings, self.cluster.admin.clone(), offer.admin);
+        Ok(Event::Started(Proxy::new(self.settings, self.wording, parts, admin)?.into()))
+    }
+
+    async fn back_off(&mut self, warning: Option<io::Error>) -> Step<'a> {
+        if let Some(error) = warning {
+            tracing::warn!("another kube-splice runs here and does not hand over ({error}); still trying");
+        }
+        self.cluster.follow_for(LOCK_POLL).await;
+        Ok(Event::LockChecked(self.node_lock.claim_if_freed()))
+    }
+
+    async fn serve(&mut self, proxy: Box<Proxy<'a>>, signals: &mut StopSignals) -> Step<'a> {
+        match proxy.serve(&mut self.cluster, signals, &self.node_lock).await? {
+            Outcome::Stopped => Ok(Event::Stopped),
+            Outcome::HandedOver => {
+                self.node_lock.release();
+                Ok(Event::HandedOver)
+            }
+        }
+    }
+
+    async fn stand_by(&mut self) -> Step<'a> {
+        self.cluster.follow_for(LOCK_POLL).await;
+        let owner = self.node_lock.claim_if_freed();
+        if owner == Owner::Us {
+            tracing::warn!("our successor has gone; serving again");
+        }
+        Ok(Event::LockChecked(owner))
+    }
+}

@@ -1,0 +1,26 @@
+//! Finds out why traffic does not flow, for `explain`, `doctor`, `top` and the log.
+//!
+//! The main loop only takes a snapshot, which is quick. Dials, reads of the kernel's rules and large reports then run
+//! beside it. A result is a [`Finding`], which has a typed cause and no words: `cli` supplies those as a [`Wording`].
+
+mod api_access;
+mod audit_subject;
+pub mod cause;
+mod checks;
+mod dial;
+pub mod doctor;
+pub mod explain;
+mod finding;
+mod lookup;
+mod neighbourhood;
+mod neighbours;
+mod snapshot;
+pub mod traffic;
+mod verdict;
+
+pub use api_access::check_api_access;
+pub use audit_subject::audit_subject;
+pub use finding::{Finding, ServiceSource, Wording, Words};
+pub use neighbourhood::Neighbourhood;
+pub use neighbours::{AuditTopic, worth_logging};
+pub use snapshot::{DoctorInput, ProxyView};

@@ -1,0 +1,224 @@
+//! Everything that a diagnosis can find, good or bad. `cli/wording` has the message and the remedy for each.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::admin::control;
+use crate::intercept::audit::{MarkUser, Obstruction, OpenMesh, Outranked};
+use crate::intercept::diagnosis::ClosedChain;
+use crate::intercept::{self, Capabilities, Evidence, Presence};
+use crate::listeners::{Limitation, Unserved};
+use crate::model::{Family, FrontendKind, Marks, ObjectName, Protocol};
+use crate::source::api;
+
+#[derive(Debug)]
+pub enum Cause {
+    Target(TargetCause),
+    Port(PortCause),
+    Proxy(ProxyCause),
+    Node(NodeCause),
+    Neighbour(NeighbourCause),
+    Api(ApiCause),
+}
+
+/// Why the address or the Service that `explain` was given is not one that we serve.
+#[derive(Debug, PartialEq, Eq)]
+pub enum TargetCause {
+    UnknownService(ObjectName),
+    UnknownAddress(IpAddr),
+    UnknownNodePort(u16),
+    /// The IP is a Service's, which has only the other `ports` there.
+    UnknownPort {
+        address: SocketAddr,
+        kind: FrontendKind,
+        service: ObjectName,
+        ports: Vec<(u16, Protocol)>,
+    },
+    /// The port is a node port, but the settings keep node ports off this address of the node.
+    NodePortNotOnAddress {
+        address: SocketAddr,
+        service: ObjectName,
+    },
+    NodePortOfOtherNode {
+        address: SocketAddr,
+        service: ObjectName,
+    },
+    IsEndpoint {
+        address: SocketAddr,
+        service: ObjectName,
+    },
+    /// A part of the Service, or of one of its EndpointSlices, was ignored.
+    Notice(String),
+}
+
+/// What stands between a Service port's clients and its endpoints.
+#[derive(Debug, PartialEq, Eq)]
+pub enum PortCause {
+    /// Other Services have a better claim to all of the port's addresses.
+    AddressesTaken,
+    Limited(Limitation),
+    Unserved(Unserved),
+    RuleMissing {
+        kind: FrontendKind,
+        address: SocketAddr,
+    },
+    RulesUnread,
+    /// The Service may take no more file descriptors than the `held` ones.
+    QuotaUsedUp {
+        protocol: Protocol,
+        held: usize,
+    },
+    NoEndpoints(ObjectName),
+    NoReadyEndpoint(ObjectName),
+    NoLocalEndpointForOutsiders,
+    NoLocalEndpoint,
+    /// `others_answer` says that every client still has an endpoint that works.
+    DialsFail {
+        failure: DialFailure,
+        endpoints: Vec<SocketAddr>,
+        others_answer: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DialFailure {
+    Refused,
+    NoRoute,
+    Timeout,
+    Loop,
+    /// The kernel's description of any other error.
+    Other(String),
+}
+
+/// The state of kube-splice on this node.
+#[derive(Debug)]
+pub enum ProxyCause {
+    Serving {
+        service_ports: usize,
+        node: String,
+    },
+    AwaitingLists,
+    /// The control socket gave no answer.
+    Unreachable(control::Error),
+    RulesWithoutProxy,
+    RulesFail(Family, Arc<intercept::Error>),
+    /// An address of this Service has no listener, and so it is for so many `others`.
+    UnservedServices {
+        first: ObjectName,
+        others: usize,
+    },
+}
+
+/// What the kernel offers, and what is left of its resources.
+#[derive(Debug)]
+pub enum NodeCause {
+    Kernel {
+        release: String,
+        splice_error: Option<Errno>,
+    },
+    RulesNeedRoot,
+    RulesMayBeInUse,
+    /// The sentence says which intercept mode does not work, and why.
+    ModeRejected(String),
+    ModeWorks {
+        capabilities: Capabilities,
+        families: String,
+        role: ModeRole,
+    },
+    NoRoutingByPort,
+    NoRulesOrRoutes,
+    ConntrackNotLoaded,
+    ConntrackUse {
+        used: usize,
+        limit: usize,
+    },
+    TimeWaitHoldsPorts,
+    FileDescriptorUse {
+        used: usize,
+        limit: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ModeRole {
+    InUse,
+    InUseAsConfigured,
+    WouldBeChosen,
+    WorksToo,
+}
+
+/// What other programs on the node do to Services.
+#[derive(Debug)]
+pub enum NeighbourCause {
+    NothingInTheWay,
+    RulesUnreadable(std::io::Error),
+    Obstruction(Obstruction),
+    /// This chain came above a jump of ours that must be first.
+    Displaced(String),
+    Outranked(Outranked),
+    /// A chain of the host filters input, and a proxy will open it when it starts.
+    ChainWillBeOpened(ClosedChain),
+    ChainStaysClosed(ClosedChain),
+    OpenMesh(OpenMesh),
+    MarksAreFree(Marks),
+    MarkInUse {
+        user: MarkUser,
+        free: Option<Marks>,
+    },
+    /// So many further users of the marks are not listed.
+    MoreMarkUsers(usize),
+    NoKubeProxy,
+    /// kube-proxy has rules in these places, on a node where we don't serve. `running` shows that it runs.
+    KubeProxyBeforeUs {
+        places: Vec<String>,
+        running: Option<Evidence>,
+    },
+    KubeProxyBesideUs {
+        places: Vec<String>,
+        presence: Presence,
+    },
+    IpvsInterface(&'static str),
+    NatTableUnread(intercept::Error),
+    NoPolicyPlugin,
+    PolicyPlugins(Vec<&'static str>),
+}
+
+/// Whether the API server lets us follow Services.
+#[derive(Debug)]
+pub enum ApiCause {
+    NotNeeded(PathBuf),
+    NotConfigured,
+    /// The server with this URL grants all that we need.
+    Granted(String),
+    /// The kubeconfig, or a file that it names, could not be read in time.
+    LoadingTimedOut,
+    Unreachable(api::Error),
+    /// No request can succeed, whichever kind it is for.
+    Unusable(api::Error),
+    KindRefused {
+        kind: &'static str,
+        error: api::Error,
+    },
+}
+
+macro_rules! is_a_cause {
+    ($($variant:ident($type:ty)),*) => {$(
+        impl From<$type> for Cause {
+            fn from(cause: $type) -> Self {
+                Self::$variant(cause)
+            }
+        }
+    )*};
+}
+
+is_a_cause!(
+    Target(TargetCause),
+    Port(PortCause),
+    Proxy(ProxyCause),
+    Node(NodeCause),
+    Neighbour(NeighbourCause),
+    Api(ApiCause)
+);

@@ -1,0 +1,236 @@
+//! `doctor`'s checks. A running proxy makes them itself, with its own programs, limits and credentials.
+
+use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, pipe, splice};
+use tokio::task::spawn_blocking;
+
+use super::api_access::check_api_access;
+use super::cause::{ModeRole, NeighbourCause, NodeCause, ProxyCause};
+use super::checks::{Checks, Topic};
+use super::finding::{Finding, Wording};
+use super::neighbourhood::Neighbourhood;
+use super::neighbours;
+use super::snapshot::{DoctorInput, ServingSnapshot};
+use crate::admin::control;
+use crate::admin::control::report::{Check, Checkup, Level};
+use crate::config::Intercept;
+use crate::intercept::audit::{Audit, Subject};
+use crate::intercept::diagnosis::{self, Neighbours};
+use crate::intercept::{InterceptModes, tuning};
+use crate::listeners::{AddressSupport, ListenMode};
+use crate::model::Marks;
+use crate::sys;
+
+/// A connection takes two file descriptors, so this is room for about 2,000.
+const FEW_FDS: usize = 4096;
+const MAX_LISTED_MARK_USERS: usize = 8;
+
+/// Returns nothing if the process is ending.
+pub async fn with_proxy(input: DoctorInput, wording: Wording) -> Option<Checkup> {
+    let settings = input.settings.clone();
+    let node_checks = spawn_blocking(move || check_proxy_and_node(&input).report(wording));
+    let (node_checks, api_checks) = tokio::join!(node_checks, check_api_access(&settings, wording));
+    let mut checks = node_checks.ok()?;
+    checks.extend(api_checks);
+    Some(Checkup::new(checks))
+}
+
+fn check_proxy_and_node(DoctorInput { settings, modes, serving }: &DoctorInput) -> Checks {
+    let mut checks = Checks::default();
+    match serving {
+        Some(serving) => check_serving(&mut checks, &settings.node_name, serving),
+        None => checks.add(Topic::Proxy, Finding::fault(ProxyCause::AwaitingLists)),
+    }
+    checks.add(Topic::Kernel, kernel());
+    let role = if settings.intercept == Intercept::Auto { ModeRole::InUse } else { ModeRole::InUseAsConfigured };
+    check_modes(&mut checks, modes, role);
+    check_address_support(&mut checks, modes);
+    let neighbours = diagnosis::neighbours();
+    match serving {
+        Some(serving) => {
+            check_neighbours(&mut checks, &serving.subject, neighbours, Some(&serving.neighbourhood));
+            // A proxy turns this on when it starts, if it may.
+            if !tuning::reuses_time_wait() {
+                checks.add(Topic::SourcePorts, Finding::warning(NodeCause::TimeWaitHoldsPorts));
+            }
+            checks.add(Topic::FileDescriptors, file_descriptors(serving.fds_used, serving.fd_limit));
+        }
+        None => {
+            check_neighbours(&mut checks, &Subject::without_services(modes.clone(), settings.marks), neighbours, None)
+        }
+    }
+    checks
+}
+
+/// The checks of a node on which no proxy answers, for this `cause`.
+pub fn without_proxy(cause: control::Error, wording: Wording) -> Vec<Check> {
+    let level = match cause {
+        control::Error::NotRunning(_) => Level::Ok,
+        control::Error::NeedsRoot(_) => Level::Skipped,
+        _ => Level::Fault,
+    };
+    let mut checks = Checks::default();
+    checks.add(Topic::Proxy, Finding::new(level, ProxyCause::Unreachable(cause)));
+    checks.add(Topic::Kernel, kernel());
+    if level != Level::Ok {
+        checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesMayBeInUse));
+    } else if !diagnosis::may_look() {
+        checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesNeedRoot));
+    } else {
+        check_node_before_install(&mut checks);
+    }
+    checks.report(wording)
+}
+
+fn check_node_before_install(checks: &mut Checks) {
+    let neighbours = diagnosis::neighbours();
+    if neighbours.kube_splice {
+        checks.add(Topic::Proxy, Finding::fault(ProxyCause::RulesWithoutProxy));
+        // A proxy may be running after all, and trial rules would look to it like damage.
+        return;
+    }
+    let ranked = diagnosis::try_modes();
+    for (rank, modes) in ranked.iter().enumerate() {
+        check_modes(checks, modes, if rank == 0 { ModeRole::WouldBeChosen } else { ModeRole::WorksToo });
+    }
+    if let Some(best) = ranked.into_iter().next() {
+        check_address_support(checks, &best);
+        check_neighbours(checks, &Subject::without_services(best, Marks::default()), neighbours, None);
+    }
+    sys::process::raise_file_limit();
+    checks.add(Topic::FileDescriptors, file_descriptors(0, sys::process::file_limit()));
+}
+
+fn check_serving(checks: &mut Checks, node: &str, serving: &ServingSnapshot) {
+    checks.add(
+        Topic::Proxy,
+        Finding::ok(ProxyCause::Serving { service_ports: serving.service_ports, node: node.into() }),
+    );
+    if let Some((family, error)) = serving.rule_failures.first_key_value() {
+        checks.add(Topic::Proxy, Finding::fault(ProxyCause::RulesFail(*family, error.clone())));
+    }
+    if let Some(first) = serving.unserved.first() {
+        let cause = ProxyCause::UnservedServices { first: first.clone(), others: serving.unserved.len() - 1 };
+        checks.add(Topic::Proxy, Finding::fault(cause));
+    }
+}
+
+fn check_modes(checks: &mut Checks, modes: &InterceptModes, role: ModeRole) {
+    for rejection in modes.why_rejected() {
+        checks.add(Topic::Intercept, Finding::skipped(NodeCause::ModeRejected(rejection)));
+    }
+    for (families, capabilities) in modes.grouped() {
+        let cause = NodeCause::ModeWorks { capabilities: capabilities.clone(), families, role };
+        checks.add(Topic::Intercept, Finding::ok(cause));
+    }
+}
+
+fn check_address_support(checks: &mut Checks, modes: &InterceptModes) {
+    match modes.first().listen_mode() {
+        ListenMode::ProxyPort | ListenMode::Frontend(AddressSupport::Ports) => {}
+        ListenMode::Frontend(AddressSupport::WholeClusterIps) => {
+            checks.add(Topic::Intercept, Finding::warning(NodeCause::NoRoutingByPort));
+        }
+        ListenMode::Frontend(AddressSupport::None) => {
+            checks.add(Topic::Intercept, Finding::fault(NodeCause::NoRulesOrRoutes));
+        }
+    }
+}
+
+/// `neighbourhood` is that of a proxy that serves. Without one, `subject` has no Services.
+fn check_neighbours(
+    checks: &mut Checks,
+    subject: &Subject,
+    neighbours: Neighbours,
+    neighbourhood: Option<&Neighbourhood>,
+) {
+    let mut firewall = Vec::new();
+    let audit = neighbours::audit_now(subject, &mut firewall);
+    firewall.extend(audit.obstructions.iter().map(neighbours::obstruction));
+    for outranked in &audit.outranked {
+        firewall.push(Finding::fault(NeighbourCause::Outranked(outranked.clone())));
+    }
+    firewall.extend(neighbours::closed_chains(&subject.modes, neighbourhood.is_some()));
+    if let Some(neighbourhood) = neighbourhood {
+        firewall.extend(neighbourhood.recent_displacers());
+    }
+    checks.add_all(Topic::Firewall, firewall);
+    checks.add_if_empty(Topic::Firewall, Finding::ok(NeighbourCause::NothingInTheWay));
+
+    check_marks(checks, &audit, subject.marks);
+    for mesh in audit.open_meshes {
+        checks.add(Topic::Mesh, Finding::fault(NeighbourCause::OpenMesh(mesh)));
+    }
+
+    let policy_plugins = neighbours.policy_plugins.clone();
+    checks.add_all(
+        Topic::OtherProxies,
+        neighbours::other_proxies(neighbours, neighbourhood.map(|known| known.kube_proxy)),
+    );
+    checks.add_if_empty(Topic::OtherProxies, Finding::ok(NeighbourCause::NoKubeProxy));
+    if policy_plugins.is_empty() {
+        checks.add(Topic::NetworkPolicy, Finding::ok(NeighbourCause::NoPolicyPlugin));
+    } else {
+        checks.add(Topic::NetworkPolicy, Finding::warning(NeighbourCause::PolicyPlugins(policy_plugins)));
+    }
+    checks.add(Topic::Conntrack, conntrack(diagnosis::conntrack_use()));
+}
+
+fn check_marks(checks: &mut Checks, audit: &Audit, marks: Marks) {
+    let users = &audit.mark_users.users;
+    for user in users.iter().take(MAX_LISTED_MARK_USERS) {
+        checks.add(Topic::Marks, neighbours::mark_user(user, audit.mark_users.free));
+    }
+    if users.len() > MAX_LISTED_MARK_USERS {
+        checks.add(Topic::Marks, Finding::warning(NeighbourCause::MoreMarkUsers(users.len() - MAX_LISTED_MARK_USERS)));
+    }
+    checks.add_if_empty(Topic::Marks, Finding::ok(NeighbourCause::MarksAreFree(marks)));
+}
+
+fn kernel() -> Finding {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    match try_splice() {
+        // Where the call works, it finds the pipe empty.
+        Ok(_) | Err(Errno::AGAIN) => Finding::ok(NodeCause::Kernel { release, splice_error: None }),
+        Err(errno) => Finding::warning(NodeCause::Kernel { release, splice_error: Some(errno) }),
+    }
+}
+
+fn try_splice() -> Result<usize, Errno> {
+    let (source, _source_writer) = pipe()?;
+    let (_sink_reader, sink) = pipe()?;
+    splice(&source, None, &sink, None, 1, SpliceFlags::NONBLOCK)
+}
+
+fn fullness(used: usize, limit: usize) -> Level {
+    match used.saturating_mul(100).checked_div(limit) {
+        Some(99..) => Level::Fault,
+        Some(75..) => Level::Warning,
+        _ => Level::Ok,
+    }
+}
+
+fn conntrack(entries: Option<(usize, usize)>) -> Finding {
+    match entries {
+        Some((used, limit)) => Finding::new(fullness(used, limit), NodeCause::ConntrackUse { used, limit }),
+        None => Finding::ok(NodeCause::ConntrackNotLoaded),
+    }
+}
+
+fn file_descriptors(used: usize, limit: usize) -> Finding {
+    let at_least = if limit < FEW_FDS { Level::Warning } else { Level::Ok };
+    Finding::new(fullness(used, limit).max(at_least), NodeCause::FileDescriptorUse { used, limit })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_limit_that_is_reached_is_a_fault() {
+        let levels = [(0, 0), (10, 1000), (800, 1000), (995, 1000)].map(|entries| conntrack(Some(entries)).level);
+        assert_eq!(levels, [Level::Ok, Level::Ok, Level::Warning, Level::Fault]);
+        let levels = [(10, 65_536), (10, 1024), (1030, 1024)].map(|(used, limit)| file_descriptors(used, limit).level);
+        assert_eq!(levels, [Level::Ok, Level::Warning, Level::Fault]);
+    }
+}

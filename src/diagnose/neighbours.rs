@@ -1,0 +1,122 @@
+//! Judges what other programs on the node do to Services, for the log, `doctor` and `explain`.
+
+use super::cause::NeighbourCause;
+use super::finding::Finding;
+use super::neighbourhood::Neighbourhood;
+use crate::admin::control::report::Level;
+use crate::intercept::audit::{self, Audit, Effect, Leg, MarkUser, Obstruction, OpenMesh, Outranked, Overlap, Subject};
+use crate::intercept::diagnosis::{self, Neighbours};
+use crate::intercept::{InterceptModes, Presence};
+use crate::model::Marks;
+use crate::sys::netlink::Netlink;
+
+/// What a finding of the audit is about. It stays the same while the example in the finding changes.
+#[derive(Clone, PartialEq, Eq)]
+pub enum AuditTopic {
+    Obstruction { entry: String, effect: Effect, is_certain: bool },
+    Outranked(Outranked),
+    OpenMesh(OpenMesh),
+    MarkUser(MarkUser),
+}
+
+/// The findings of an audit that are worth a line in the log.
+pub fn worth_logging(audit: &Audit) -> Vec<(AuditTopic, Finding)> {
+    let mut all = Vec::new();
+    for found in &audit.obstructions {
+        let Obstruction { entry, effect, is_certain, .. } = found.clone();
+        all.push((AuditTopic::Obstruction { entry, effect, is_certain }, obstruction(found)));
+    }
+    for found in &audit.outranked {
+        all.push((AuditTopic::Outranked(found.clone()), Finding::fault(NeighbourCause::Outranked(found.clone()))));
+    }
+    for found in &audit.open_meshes {
+        all.push((AuditTopic::OpenMesh(found.clone()), Finding::fault(NeighbourCause::OpenMesh(found.clone()))));
+    }
+    for found in audit.mark_users.users.iter().filter(|user| user.overlap > Overlap::BitsOnly) {
+        all.push((AuditTopic::MarkUser(found.clone()), mark_user(found, audit.mark_users.free)));
+    }
+    all
+}
+
+/// Audits the node now. If its rules can't be read, the audit is empty, and `findings` gets a warning.
+pub fn audit_now(subject: &Subject, findings: &mut Vec<Finding>) -> Audit {
+    audit::audit(subject, Netlink::netfilter().ok().as_mut()).unwrap_or_else(|error| {
+        findings.push(Finding::warning(NeighbourCause::RulesUnreadable(error)));
+        Audit::default()
+    })
+}
+
+/// What other programs do to the frontends and endpoints of `subject`. Only what stops those is a fault.
+pub fn in_the_way(subject: &Subject, neighbourhood: &Neighbourhood) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let audit = audit_now(subject, &mut findings);
+    for found in &audit.obstructions {
+        let mut finding = obstruction(found);
+        // The proxy goes on to the next endpoint.
+        if found.example.leg == Leg::Dial && !audit.blocks_all_dials {
+            finding.level = Level::Warning;
+        }
+        findings.push(finding);
+    }
+    let keeps_addresses = subject.endpoints.iter().any(|endpoint| endpoint.sees_clients);
+    for outranked in audit.outranked {
+        if outranked.loses_services || keeps_addresses {
+            findings.push(Finding::fault(NeighbourCause::Outranked(outranked)));
+        }
+    }
+    findings.extend(closed_chains(&subject.modes, true));
+    findings.extend(neighbourhood.recent_displacers());
+    for mesh in audit.open_meshes {
+        findings.push(Finding::warning(NeighbourCause::OpenMesh(mesh)));
+    }
+    for finding in other_proxies(diagnosis::neighbours(), Some(neighbourhood.kube_proxy)) {
+        findings.push(Finding::warning(finding.cause));
+    }
+    findings
+}
+
+pub fn obstruction(obstruction: &Obstruction) -> Finding {
+    let level = if obstruction.is_certain { Level::Fault } else { Level::Warning };
+    Finding::new(level, NeighbourCause::Obstruction(obstruction.clone()))
+}
+
+pub fn mark_user(user: &MarkUser, free: Option<Marks>) -> Finding {
+    let level = match user.overlap {
+        Overlap::BitsOnly | Overlap::MatchesOurs => Level::Warning,
+        Overlap::SetsOurs => Level::Fault,
+    };
+    Finding::new(level, NeighbourCause::MarkInUse { user: user.clone(), free })
+}
+
+pub fn closed_chains(modes: &InterceptModes, is_serving: bool) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for chain in diagnosis::closed_chains(modes) {
+        if chain.can_be_opened && !is_serving {
+            findings.push(Finding::ok(NeighbourCause::ChainWillBeOpened(chain)));
+        } else {
+            findings.push(Finding::warning(NeighbourCause::ChainStaysClosed(chain)));
+        }
+    }
+    findings
+}
+
+/// `presence` is what a serving proxy makes of kube-proxy.
+pub fn other_proxies(neighbours: Neighbours, presence: Option<Presence>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let places = neighbours.kube_proxy;
+    if !places.is_empty() {
+        findings.push(match presence {
+            Some(presence) => Finding::fault(NeighbourCause::KubeProxyBesideUs { places, presence }),
+            None => {
+                Finding::warning(NeighbourCause::KubeProxyBeforeUs { places, running: diagnosis::running_kube_proxy() })
+            }
+        });
+    }
+    if let Some(warning) = diagnosis::ipvs_warning() {
+        findings.push(Finding::warning(NeighbourCause::IpvsInterface(warning)));
+    }
+    for error in neighbours.unread {
+        findings.push(Finding::warning(NeighbourCause::NatTableUnread(error)));
+    }
+    findings
+}

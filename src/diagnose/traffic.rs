@@ -1,0 +1,79 @@
+//! The counters that `top` shows, summed by Service.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::snapshot::TrafficInput;
+use crate::admin::control::report::{Counts, Detail, EndpointTraffic, ServiceTraffic, Traffic};
+use crate::dataplane::Port;
+use crate::model::{Family, ServicePort};
+use crate::stats::Counter;
+use crate::sys;
+
+pub fn report(node: String, mut ports: TrafficInput, detail: &Detail) -> Traffic {
+    ports.sort_by(|(a, _), (b, _)| a.key.cmp(&b.key));
+    let by_service = ports.chunk_by(|(a, _), (b, _)| a.key.service == b.key.service);
+    Traffic { node, services: by_service.map(|ports| of_service(ports, detail)).collect() }
+}
+
+/// `ports` are all those of one Service, which has at least one.
+fn of_service(ports: &[(Arc<ServicePort>, Arc<Port>)], detail: &Detail) -> ServiceTraffic {
+    let service = ports[0].0.key.service.clone();
+    let lists_endpoints = match detail {
+        Detail::All => true,
+        Detail::Only(names) => names.contains(&service),
+    };
+    let mut counts = Counts::default();
+    let mut endpoints = Vec::new();
+    for (service_port, port) in ports {
+        counts += counts_of(port);
+        if lists_endpoints {
+            endpoints.extend(endpoints_of(service_port, port));
+        }
+    }
+    ServiceTraffic { service, ready_endpoints: ready_pods(ports), counts, endpoints }
+}
+
+/// A pod counts once, however many ports and families it has.
+fn ready_pods(ports: &[(Arc<ServicePort>, Arc<Port>)]) -> usize {
+    let in_family = |family| {
+        let endpoints = ports.iter().filter(|(row, _)| row.key.family == family).flat_map(|(row, _)| &row.endpoints);
+        endpoints.filter(|endpoint| endpoint.ready).map(|endpoint| endpoint.address.ip()).collect::<BTreeSet<_>>().len()
+    };
+    in_family(Family::V4).max(in_family(Family::V6))
+}
+
+fn counts_of(Port { stats, .. }: &Port) -> Counts {
+    Counts {
+        active: stats.active.load(Relaxed),
+        connections: stats.get(Counter::Connections),
+        bytes: stats.get(Counter::BytesToBackend) + stats.get(Counter::BytesToClient),
+        errors: Counter::DIAL_ERRORS.into_iter().chain(Counter::TURNED_AWAY).map(|counter| stats.get(counter)).sum(),
+    }
+}
+
+fn endpoints_of(service_port: &ServicePort, port: &Port) -> Vec<EndpointTraffic> {
+    let now = sys::now_millis();
+    let mut endpoints = Vec::new();
+    for backend in port.balancer.backends() {
+        let index = service_port.endpoints.binary_search_by_key(&backend.address, |endpoint| endpoint.address);
+        // The states are values in the JSON output, so they must not change.
+        let state = match index.map(|index| service_port.endpoints[index]) {
+            Err(_) => "removed",
+            Ok(endpoint) if endpoint.terminating => "terminating",
+            Ok(endpoint) if !endpoint.ready => "not ready",
+            Ok(_) if backend.is_ejected(now) => "set aside",
+            Ok(_) => "ready",
+        };
+        let counts = Counts {
+            active: backend.active().into(),
+            connections: backend.connections.load(Relaxed),
+            bytes: backend.bytes.load(Relaxed),
+            errors: backend.errors.load(Relaxed),
+        };
+        let protocol = service_port.key.protocol;
+        endpoints.push(EndpointTraffic { address: backend.address, protocol, state: state.into(), counts });
+    }
+    endpoints
+}

@@ -1,0 +1,183 @@
+//! Draws the findings from the facts about one Service port.
+
+use std::mem::discriminant;
+
+use super::cause::{DialFailure, PortCause};
+use super::finding::Finding;
+use crate::admin::control::report::{Clients, Dial, EndpointReport, FrontendReport, Level, PortReport, Rule};
+use crate::listeners::{Limitation, Unserved};
+use crate::model::{Protocol, TrafficPolicy};
+
+/// What the proxy itself knows to be wrong with a Service port.
+#[derive(Default)]
+pub struct KnownProblems {
+    pub unserved: Vec<Unserved>,
+    pub limitations: Vec<Limitation>,
+    /// The file descriptors that the Service holds, if it may take no more.
+    pub full_quota: Option<usize>,
+}
+
+pub fn of(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Vec<Finding> {
+    causes(port, known, asked_by_address).into_iter().map(|(level, cause)| Finding::new(level, cause)).collect()
+}
+
+fn causes(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Vec<(Level, PortCause)> {
+    if port.frontends.is_empty() {
+        let cause = known.limitations.first().copied().map_or(PortCause::AddressesTaken, PortCause::Limited);
+        return vec![(Level::Fault, cause)];
+    }
+    let mut causes = Vec::new();
+    for unserved in known.unserved {
+        causes.push((Level::Fault, PortCause::Unserved(unserved)));
+    }
+    for limitation in known.limitations {
+        causes.push((Level::Warning, PortCause::Limited(limitation)));
+    }
+    causes.extend(port.frontends.iter().filter_map(missing_rule));
+    causes.extend(port.frontends.iter().filter_map(|frontend| missing_endpoints(port, frontend, asked_by_address)));
+    causes.dedup();
+    if let Some(held) = known.full_quota {
+        // A new UDP flow can take the place of an old one.
+        let level = if port.protocol == Protocol::Udp && held > 0 { Level::Warning } else { Level::Fault };
+        causes.push((level, PortCause::QuotaUsedUp { protocol: port.protocol, held }));
+    }
+    causes.extend(failed_dials(port));
+    causes
+}
+
+fn missing_rule(frontend: &FrontendReport) -> Option<(Level, PortCause)> {
+    match frontend.rule {
+        Rule::Missing if frontend.listener.is_some() => {
+            Some((Level::Fault, PortCause::RuleMissing { kind: frontend.kind, address: frontend.address }))
+        }
+        Rule::Unknown => Some((Level::Warning, PortCause::RulesUnread)),
+        Rule::Missing | Rule::Present | Rule::NotNeeded => None,
+    }
+}
+
+fn used_for(port: &PortReport, policy: TrafficPolicy) -> impl Iterator<Item = &EndpointReport> {
+    port.endpoints.iter().filter(move |endpoint| endpoint.used_for.contains(&policy))
+}
+
+fn missing_endpoints(
+    port: &PortReport,
+    frontend: &FrontendReport,
+    asked_by_address: bool,
+) -> Option<(Level, PortCause)> {
+    if used_for(port, frontend.policy).next().is_some() {
+        return None;
+    }
+    Some(if port.endpoints.is_empty() {
+        (Level::Fault, PortCause::NoEndpoints(port.service.clone()))
+    } else if !port.endpoints.iter().any(|endpoint| endpoint.serving) {
+        (Level::Fault, PortCause::NoReadyEndpoint(port.service.clone()))
+    } else if frontend.clients == Clients::Outside {
+        // For the Service as a whole, this is how the policy is meant to work.
+        let level = if asked_by_address { Level::Fault } else { Level::Warning };
+        (level, PortCause::NoLocalEndpointForOutsiders)
+    } else {
+        (Level::Fault, PortCause::NoLocalEndpoint)
+    })
+}
+
+fn failure_of(dial: &Dial) -> Option<DialFailure> {
+    match dial {
+        Dial::Answered { .. } | Dial::Silent | Dial::NotTried => None,
+        Dial::Refused => Some(DialFailure::Refused),
+        Dial::NoRoute => Some(DialFailure::NoRoute),
+        Dial::Timeout => Some(DialFailure::Timeout),
+        Dial::Loop => Some(DialFailure::Loop),
+        Dial::Failed { error } => Some(DialFailure::Other(error.clone())),
+    }
+}
+
+/// Gives one cause for each kind of failure. The proxy tries the next endpoint, so it is a fault only if all the
+/// endpoints of a traffic policy fail.
+fn failed_dials(port: &PortReport) -> Vec<(Level, PortCause)> {
+    let all_fail = |policy: &TrafficPolicy| {
+        used_for(port, *policy).all(|endpoint| endpoint.dial == Dial::NotTried || failure_of(&endpoint.dial).is_some())
+    };
+    let dead_policies: Vec<_> = [TrafficPolicy::Cluster, TrafficPolicy::Local].into_iter().filter(all_fail).collect();
+    let mut left: Vec<_> = port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()).collect();
+    let mut causes = Vec::new();
+    while let Some(dial) = left.first().map(|first| &first.dial) {
+        let alike: Vec<_> = left.extract_if(.., |other| discriminant(&other.dial) == discriminant(dial)).collect();
+        let Some(failure) = failure_of(dial) else { continue };
+        let others_answer = alike.iter().flat_map(|one| &one.used_for).all(|policy| !dead_policies.contains(policy));
+        let endpoints = alike.iter().map(|endpoint| endpoint.address).collect();
+        let level = if others_answer { Level::Warning } else { Level::Fault };
+        causes.push((level, PortCause::DialsFail { failure, endpoints, others_answer }));
+    }
+    causes
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+
+    use super::*;
+    use crate::model::{Algorithm, Family, FrontendKind, ObjectName};
+
+    fn pod(number: u8) -> SocketAddr {
+        ([10, 244, 0, number], 8080).into()
+    }
+
+    /// A node port for outsiders under `policy`, with a remote endpoint for each dial.
+    fn port(policy: TrafficPolicy, dials: &[Dial]) -> PortReport {
+        let endpoint = |(dial, number): (&Dial, u8)| EndpointReport {
+            address: pod(number),
+            local: false,
+            used_for: if policy == TrafficPolicy::Cluster { vec![policy] } else { Vec::new() },
+            unused_because: None,
+            serving: true,
+            terminating: false,
+            ejected: false,
+            dial: dial.clone(),
+        };
+        PortReport {
+            service: ObjectName::new("shop", "web"),
+            name: String::new(),
+            port: 80,
+            protocol: Protocol::Tcp,
+            family: Family::V4,
+            algorithm: Algorithm::RoundRobin,
+            affinity_seconds: None,
+            frontends: vec![FrontendReport {
+                kind: FrontendKind::NodePort,
+                address: ([0, 0, 0, 0], 30080).into(),
+                clients: Clients::Outside,
+                source_ranges: None,
+                policy,
+                listener: Some(([0, 0, 0, 0], 61000).into()),
+                rule: Rule::Present,
+            }],
+            endpoints: dials.iter().zip(1..).map(endpoint).collect(),
+            findings: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn failed_dials_are_a_fault_only_if_no_endpoint_is_left() {
+        let refused = |others_answer| PortCause::DialsFail {
+            failure: DialFailure::Refused,
+            endpoints: vec![pod(1), pod(3)],
+            others_answer,
+        };
+        for (second, expected) in [
+            (Dial::Answered { micros: 1 }, (Level::Warning, refused(true))),
+            (Dial::NotTried, (Level::Fault, refused(false))),
+        ] {
+            let port = port(TrafficPolicy::Cluster, &[Dial::Refused, second, Dial::Refused]);
+            assert_eq!(causes(&port, KnownProblems::default(), false), [expected]);
+        }
+    }
+
+    #[test]
+    fn a_local_policy_without_a_local_endpoint_is_a_fault_only_for_that_address() {
+        let port = port(TrafficPolicy::Local, &[Dial::Answered { micros: 1 }]);
+        for (asked_by_address, level) in [(true, Level::Fault), (false, Level::Warning)] {
+            let found = causes(&port, KnownProblems::default(), asked_by_address);
+            assert_eq!(found, [(level, PortCause::NoLocalEndpointForOutsiders)]);
+        }
+    }
+}

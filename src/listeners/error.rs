@@ -1,0 +1,52 @@
+//! Why a listener could not be opened.
+
+use std::io;
+use std::net::SocketAddr;
+
+use rustix::io::Errno;
+
+use crate::model::{FrontendKind, Protocol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum ListenError {
+    #[error("the node does not have the address, and we may not add routes; run with CAP_NET_ADMIN")]
+    RoutesForbidden,
+    #[error("this kernel could only take the address with all its ports, which are not ours")]
+    NoRoutingByPort,
+    #[error("no file descriptor is left for its listener; raise the limit on open files")]
+    NoFileDescriptor,
+    #[error(
+        "the Service has so many ports that it has used up its quota of listeners; raise the limit on open files, \
+         widen --proxy-port-range, or give it fewer"
+    )]
+    QuotaUsedUp,
+    #[error(
+        "no proxy port is free; widen --proxy-port-range, or reserve less of it in net.ipv4.ip_local_reserved_ports"
+    )]
+    NoProxyPort,
+    #[error(
+        "another program has the port; find it with `ss -lnp --{} 'sport = :{port}'` and bind it to one address, or \
+         give the Service another port",
+        protocol.keyword()
+    )]
+    PortInUse { protocol: Protocol, port: u16 },
+    #[error("cannot open a listener: {0}")]
+    Bind(Errno),
+    #[error("cannot listen on port {port}: {errno}")]
+    Listen { port: u16, errno: Errno },
+}
+
+/// A cause is kept and compared, which an `io::Error` can't be. Every failure of a socket call has an errno.
+pub(super) fn errno(error: &io::Error) -> Errno {
+    Errno::from_io_error(error).unwrap_or(Errno::IO)
+}
+
+/// A frontend that has no listener. A listener that has several frontends is named by the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{kind} {address}/{protocol} is not served: {cause}")]
+pub struct Unserved {
+    pub kind: FrontendKind,
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub cause: ListenError,
+}
