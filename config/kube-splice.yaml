@@ -7,7 +7,7 @@
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 
-# iptables, ipvs and nftables are served in userspace too. The flag --intercept picks the kernel rules.
+# iptables, ipvs and nftables are served in userspace too. The flag --intercept picks the intercept mode.
 mode: userspace
 
 clientConnection:
@@ -15,7 +15,7 @@ clientConnection:
   # `kubernetes` Service only works once the proxy runs.
   kubeconfig: ""
 
-# The Node's name. Empty: the host name. The flag --hostname-override beats this field.
+# The Node's name. Empty: the host name. The flag --hostname-override overrides this field.
 hostnameOverride: ""
 # The node's primary IP. 0.0.0.0 or "::" takes it from the Node.
 bindAddress: 0.0.0.0
@@ -45,7 +45,7 @@ portRange: ""
 # How long a UDP flow is kept without a datagram in either direction.
 udpIdleTimeout: 30s
 
-# This section applies whichever way traffic is intercepted.
+# This section applies in every intercept mode.
 iptables:
   # Serve NodePorts on 127.0.0.0/8 and ::1.
   localhostNodePorts: true
@@ -67,7 +67,7 @@ conntrack:
 # -1000 to 1000. Every Service connection on the node ends with the proxy, so it should be killed last.
 oomScoreAdj: -999
 
-# The flags -v and --logging-format beat these fields.
+# The flags -v and --logging-format override these fields.
 logging:
   verbosity: 0  # 4 or more adds debug logs
   format: text  # or json

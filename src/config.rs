@@ -1,90 +1,102 @@
-//! One `Settings` from kube-proxy's flags and KubeProxyConfiguration.
+//! Makes one `Settings` from kube-proxy's flags and its KubeProxyConfiguration.
+//!
+//! `kube_proxy` declares each setting once, with its type, default, path in the file and flag. `load` fills these in
+//! from the file and the flags, and `check` turns them into the `Settings` that the rest of the program reads.
 
-use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use serde_json::Value;
+use std::io;
+use std::path::Path;
 
 mod check;
-mod fields;
+mod document;
+mod error;
+mod field;
 mod file;
-mod kind;
+mod flag;
+mod go_syntax;
+mod kube_proxy;
+mod problem;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod values;
+mod value;
+mod warning;
+mod without_effect;
 pub mod yaml;
 
-pub use fields::{FIELDS, Field};
-pub use kind::{Kind, parse_bool};
+pub use error::Error;
+pub use flag::{Flag, FlagForm, FlagValue};
+pub use go_syntax::parse_bool;
+use kube_proxy::KubeProxyConfiguration;
 pub use settings::*;
-use values::Values;
+pub use warning::Warning;
 
-const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
-const KIND: &str = "KubeProxyConfiguration";
-
-pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
-const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_DEFAULT_WORKERS: usize = 8;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Unreadable(#[from] yaml::Error),
-    #[error("{}: {problem}", path.display())]
-    WrongKind { path: PathBuf, problem: String },
-    /// `setting` is the flag, or the file and the field.
-    #[error("{setting}: invalid value {value}: {problem}")]
-    Invalid { setting: String, value: String, problem: String },
-    #[error("cannot write {}: {problem}; check --write-config-to", path.display())]
-    Write { path: PathBuf, problem: String },
-}
-
-/// The flags of `FIELDS` that were given, each with a value from `Kind::parse_flag`. List flags may repeat.
-pub type Flags = Vec<(&'static Field, Value)>;
-
-/// Logging is itself a setting, so what there is to say waits here until the caller has set it up.
 #[derive(Debug)]
 pub struct Loaded {
     pub settings: Settings,
-    pub warnings: Vec<String>,
-    /// The kernel mode that kube-proxy would run in. `None` for `userspace`.
-    pub kernel_mode: Option<&'static str>,
+    /// Logging is itself a setting, so the warnings wait here until the caller has set it up.
+    pub warnings: Vec<Warning>,
+    /// The kernel mode that kube-proxy would run in. It is `None` for the mode `userspace`.
+    pub kernel_mode: Option<KernelMode>,
 }
 
-/// Settings that kube-proxy doesn't have are left at their defaults.
-pub fn load(file: Option<&Path>, flags: Flags) -> Result<Loaded, Error> {
+/// Returns the flag of each of kube-proxy's settings that has one, in the order of `--help`.
+pub fn flags() -> Vec<Flag> {
+    KubeProxyConfiguration::default().fields().filter_map(|field| field.to_flag()).collect()
+}
+
+/// Reads the file, if there is one, and applies the flags. Settings that kube-proxy doesn't have keep their defaults.
+pub fn load(file: Option<&Path>, flags: Vec<FlagValue>) -> Result<Loaded, Error> {
     let mut warnings = Vec::new();
-    let mut values = Values::default();
-    let mut replaced = Vec::new();
-    if let Some(path) = file {
-        values = file::read(path, &mut warnings)?;
-    }
-    for (field, value) in flags {
-        if file.is_none() || field.beats_file {
-            values.set_flag(field, value);
-        } else if !field.path.is_empty() {
-            replaced.push(format!("--{}", field.flag));
-        }
-    }
-    if !replaced.is_empty() {
-        replaced.dedup();
-        warnings.push(format!("--config replaces these flags; set them in the file: {}", replaced.join(", ")));
-    }
-    values.fill_defaults();
-    let (settings, kernel_mode) = check::settings(values)?;
+    let mut config = match file {
+        Some(path) => file::read(path, &mut warnings)?,
+        None => KubeProxyConfiguration::default(),
+    };
+    apply_flags(&mut config, &flags, &mut warnings)?;
+    let kernel_mode = check::kernel_mode(&config).map_err(|invalid| invalid.into_error(file))?;
+    let settings = check::settings(config, kernel_mode).map_err(|invalid| invalid.into_error(file))?;
     Ok(Loaded { settings, warnings, kernel_mode })
 }
 
+/// As in kube-proxy, a file replaces nearly every flag, even where it omits the field.
+fn apply_flags(
+    config: &mut KubeProxyConfiguration,
+    flags: &[FlagValue],
+    warnings: &mut Vec<Warning>,
+) -> Result<(), Error> {
+    let has_file = config.is_from_file;
+    let mut replaced = Vec::new();
+    for field in config.fields_mut() {
+        let definition = field.definition();
+        for flag in flags.iter().filter(|flag| definition.flag == Some(flag.name())) {
+            if has_file && !definition.beats_file {
+                if definition.path.is_some() && !replaced.contains(&flag.name()) {
+                    replaced.push(flag.name());
+                }
+                continue;
+            }
+            // `--hostname-override=$(UNSET)` gives an empty value, which must not hide the one in the file.
+            if definition.beats_file && flag.text().is_empty() {
+                continue;
+            }
+            field.set_from_flag(flag.text()).map_err(|invalid| invalid.into_error(None))?;
+        }
+    }
+    if !replaced.is_empty() {
+        warnings.push(Warning::FlagsReplaced(replaced));
+    }
+    Ok(())
+}
+
 impl Settings {
-    /// What a command line without flags gives.
+    /// Returns the settings of a command line without flags.
     pub fn defaults() -> Self {
-        load(None, Flags::new()).expect("the defaults are valid").settings
+        load(None, Vec::new()).expect("the defaults are valid").settings
     }
 
+    /// Writes the effective KubeProxyConfiguration as YAML.
     pub fn write_config(&self, path: &Path) -> Result<(), Error> {
-        let failed = |problem| Error::Write { path: path.to_owned(), problem };
-        let text = serde_saphyr::to_string(&self.effective).map_err(|error| failed(error.to_string()))?;
-        std::fs::write(path, text).map_err(|error| failed(error.to_string()))
+        let failed = |cause| Error::Write { path: path.to_owned(), cause };
+        let text = serde_saphyr::to_string(&self.effective).map_err(|error| failed(io::Error::other(error)))?;
+        std::fs::write(path, text).map_err(failed)
     }
 }

@@ -1,4 +1,4 @@
-//! The proxy's flags: our own, and one for each of kube-proxy's settings.
+//! The proxy's flags: kube-splice's own, and one for each of kube-proxy's settings.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -6,24 +6,23 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint, value_parser};
-use serde_json::Value;
 
-use crate::config::{self, DEFAULT_STATE_DIR, FIELDS, Field, Intercept, Kind, Loaded, Source, parse_bool};
+use crate::config::{self, DEFAULT_STATE_DIR, Flag, FlagForm, FlagValue, Intercept, Loaded, Source, parse_bool};
 use crate::model::{InterceptMode, Marks, parse_duration};
 
-const KUBE_PROXY: &str = "kube-proxy's flags";
-const IN_FILE: &str = "kube-proxy's flags that --config replaces";
+const KUBE_PROXY_HEADING: &str = "kube-proxy's flags";
+const REPLACED_HEADING: &str = "kube-proxy's flags that --config replaces";
 
 #[derive(Debug, Args)]
 pub struct ProxyArgs {
-    /// Take Services and EndpointSlices from this file or folder instead of a cluster
+    /// Take Services and EndpointSlices from this file or directory instead of a cluster
     #[arg(long, value_name = "PATH")]
     manifests: Option<PathBuf>,
     /// Threads that relay traffic, 1 to 64 [default: one for each CPU, at most 8]
     #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=64))]
     workers: Option<u8>,
-    /// How the kernel hands traffic over; auto tries the others in this order
-    #[arg(long, value_name = "WAY", default_value = "auto", value_parser = intercept_parser())]
+    /// The intercept mode, by which the kernel hands traffic over; auto tries the others in this order
+    #[arg(long, value_name = "MODE", default_value = "auto", value_parser = intercept_parser())]
     intercept: Intercept,
     /// Let backends see a pod client's own address wherever the reply passes this node
     #[arg(long, switch = ())]
@@ -34,13 +33,13 @@ pub struct ProxyArgs {
     /// Relay bulk transfers without copying them [default: true]
     #[arg(long, switch = (), default_value = "true")]
     splice: bool,
-    /// Holds the sockets for upgrades and debugging
+    /// The directory that holds the sockets for upgrades and debugging
     #[arg(long, value_name = "DIR", default_value = DEFAULT_STATE_DIR)]
     state_dir: PathBuf,
     /// How long open connections may go on after SIGTERM [default: 20s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     shutdown_timeout: Option<Duration>,
-    /// A file to make once this process serves, for an exec readiness probe
+    /// A file to create once this process serves, for an exec readiness probe
     #[arg(long, value_name = "PATH")]
     ready_file: Option<PathBuf>,
     /// Print the version; `raw` prints it as JSON
@@ -49,27 +48,27 @@ pub struct ProxyArgs {
     pub version: Option<Version>,
 
     /// A KubeProxyConfiguration, in YAML or JSON
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY)]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY_HEADING)]
     config: Option<OsString>,
     /// The API server's address, in place of the kubeconfig's
-    #[arg(long, value_name = "URL", help_heading = KUBE_PROXY)]
+    #[arg(long, value_name = "URL", help_heading = KUBE_PROXY_HEADING)]
     master: Option<String>,
     /// Write the effective KubeProxyConfiguration to this file and exit
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY)]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = KUBE_PROXY_HEADING)]
     write_config_to: Option<OsString>,
-    /// Remove our rules and routes from the node and exit
-    #[arg(long, switch = (), help_heading = KUBE_PROXY)]
+    /// Remove kube-splice's rules and routes from the node and exit
+    #[arg(long, switch = (), help_heading = KUBE_PROXY_HEADING)]
     pub cleanup: bool,
     /// Apply the conntrack settings and exit
-    #[arg(long, switch = (), help_heading = KUBE_PROXY)]
+    #[arg(long, switch = (), help_heading = KUBE_PROXY_HEADING)]
     pub init_only: bool,
     #[command(flatten)]
-    fields: FieldFlags,
+    kube_proxy_flags: KubeProxyFlags,
 }
 
 impl ProxyArgs {
     pub fn load(&self) -> Result<Loaded, config::Error> {
-        let mut loaded = config::load(given(&self.config), self.fields.0.clone())?;
+        let mut loaded = config::load(non_empty_path(&self.config), self.kube_proxy_flags.0.clone())?;
         let settings = &mut loaded.settings;
         if let Some(path) = &self.manifests {
             settings.source = Source::Manifests(path.clone());
@@ -88,15 +87,16 @@ impl ProxyArgs {
     }
 
     pub fn write_config_to(&self) -> Option<&Path> {
-        given(&self.write_config_to)
+        non_empty_path(&self.write_config_to)
     }
 }
 
-/// To kube-proxy, an empty path is no path.
-fn given(path: &Option<OsString>) -> Option<&Path> {
+/// kube-proxy treats a flag with an empty path as not given.
+fn non_empty_path(path: &Option<OsString>) -> Option<&Path> {
     path.as_deref().filter(|path| !path.is_empty()).map(Path::new)
 }
 
+/// What `--version` asks to have printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
     Off,
@@ -104,14 +104,18 @@ pub enum Version {
     Raw,
 }
 
-fn parse_version(text: &str) -> Result<Version, &'static str> {
+#[derive(Debug, thiserror::Error)]
+#[error("expected raw, true or false")]
+struct UnknownVersionFormat;
+
+fn parse_version(text: &str) -> Result<Version, UnknownVersionFormat> {
     match parse_bool(text) {
         Ok(true) => Ok(Version::Plain),
         Ok(false) => Ok(Version::Off),
         Err(_) if text == "raw" => Ok(Version::Raw),
         // kube-proxy takes `--version=v1.34.3-custom` as the version to report, and runs.
         Err(_) if text.starts_with("v1.") => Ok(Version::Off),
-        Err(_) => Err("expected raw, true or false"),
+        Err(_) => Err(UnknownVersionFormat),
     }
 }
 
@@ -121,7 +125,7 @@ fn intercept_parser() -> impl TypedValueParser<Value = Intercept> {
     })
 }
 
-/// pflag's bool: `--name` or `--name=VALUE`, and never `--name VALUE`.
+/// Makes a flag a boolean as pflag has it, which is `--name` or `--name=VALUE`, and never `--name VALUE`.
 trait Switch {
     /// The argument is there because clap's derive calls every method with one.
     fn switch(self, _: ()) -> Self;
@@ -141,35 +145,40 @@ impl Switch for Arg {
     }
 }
 
+/// The values that the command line gives to the flags of `config::flags`.
 #[derive(Debug)]
-struct FieldFlags(config::Flags);
+struct KubeProxyFlags(Vec<FlagValue>);
 
-fn flags() -> impl Iterator<Item = &'static Field> {
-    FIELDS.iter().filter(|field| !field.flag.is_empty())
-}
-
-fn flag(field: &'static Field) -> Arg {
-    let mut arg = Arg::new(field.flag).long(field.flag).short((field.flag == "v").then_some('v')).value_name("VALUE");
-    if field.kind == Kind::Bool {
-        arg = arg.switch(()).default_value(None);
-    } else if field.kind.accumulates() {
-        arg = arg.action(ArgAction::Append);
+fn to_arg(flag: Flag) -> Arg {
+    let mut arg = Arg::new(flag.name).long(flag.name).value_name("VALUE");
+    if flag.name == "v" {
+        arg = arg.short('v');
     }
-    arg = arg.value_parser(|text: &str| field.kind.parse_flag(text));
-    let Some((value_name, help)) = field.help else { return arg.hide(true) };
-    let help = match field.default {
-        None | Some("" | "false") => help.to_owned(),
-        Some(default) => format!("{help} [default: {default}]"),
+    arg = match flag.form {
+        FlagForm::Single => arg,
+        // A default here would make a flag that is absent look as if it had been given.
+        FlagForm::Switch => arg.switch(()).default_value(None),
+        FlagForm::List => arg.action(ArgAction::Append),
     };
-    arg.value_name(value_name)
-        .value_hint(if value_name == "FILE" { ValueHint::FilePath } else { ValueHint::Other })
-        .help(help)
-        .help_heading(if field.beats_file { KUBE_PROXY } else { IN_FILE })
+    if let Some(help) = flag.help {
+        let text = match &flag.default {
+            Some(default) => format!("{} [default: {default}]", help.text),
+            None => help.text.to_owned(),
+        };
+        arg = arg
+            .value_name(help.value_name)
+            .value_hint(if help.value_name == "FILE" { ValueHint::FilePath } else { ValueHint::Other })
+            .help(text)
+            .help_heading(if flag.beats_file { KUBE_PROXY_HEADING } else { REPLACED_HEADING });
+    } else {
+        arg = arg.hide(true);
+    }
+    arg.value_parser(move |text: &str| flag.parse(text))
 }
 
-impl Args for FieldFlags {
+impl Args for KubeProxyFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(flags().map(flag))
+        command.args(config::flags().into_iter().map(to_arg))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -177,12 +186,15 @@ impl Args for FieldFlags {
     }
 }
 
-impl FromArgMatches for FieldFlags {
+impl FromArgMatches for KubeProxyFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let values = |field: &'static Field| {
-            matches.get_many::<Value>(field.flag).into_iter().flatten().map(move |value| (field, value.clone()))
-        };
-        Ok(Self(flags().flat_map(values).collect()))
+        let mut values = Vec::new();
+        for flag in config::flags() {
+            if let Some(given) = matches.get_many::<FlagValue>(flag.name) {
+                values.extend(given.cloned());
+            }
+        }
+        Ok(Self(values))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -1,15 +1,16 @@
+use std::error::Error;
 use std::time::Duration;
 
 use clap::CommandFactory;
 
 use super::{Cli, parse};
-use crate::config::{FIELDS, Intercept, Loaded, Settings, Source};
+use crate::config::{self, Intercept, Loaded, Settings, Source};
 use crate::model::{InterceptMode, NodePortAddresses};
 
-/// `''` stands for an empty word.
-fn load(line: &str) -> Result<Loaded, String> {
+/// Loads the settings of a command line, in which `''` stands for an empty word.
+fn load(line: &str) -> Result<Loaded, Box<dyn Error>> {
     let words = ["kube-proxy"].into_iter().chain(line.split_whitespace()).map(|word| word.replace("''", "").into());
-    parse(words).map_err(|error| error.to_string())?.proxy.load().map_err(|error| error.to_string())
+    Ok(parse(words)?.proxy.load()?)
 }
 
 fn settings(line: &str) -> Settings {
@@ -82,7 +83,8 @@ fn the_file_replaces_flags_that_have_a_field() {
     let loaded =
         load(&format!("{config} --kubeconfig=k --oom-score-adj=1 --metrics-port=0 --master=m -v=0 --workers=3"))
             .unwrap();
-    assert_eq!(loaded.warnings, ["--config replaces these flags; set them in the file: --kubeconfig, --oom-score-adj"]);
+    let warnings: Vec<_> = loaded.warnings.iter().map(ToString::to_string).collect();
+    assert_eq!(warnings, ["--config replaces these flags; set them in the file: --kubeconfig, --oom-score-adj"]);
     let given = loaded.settings;
     assert_eq!(given.source, Source::Api { kubeconfig: None, master: Some("m".into()) });
     assert_eq!((given.oom_score_adj, given.metrics_address), (Some(-999), Settings::defaults().metrics_address));
@@ -128,8 +130,11 @@ fn flags_without_an_effect_are_accepted_and_hidden() {
     for flag in line.split_whitespace().filter(|word| word.starts_with("--")) {
         assert!(!help.contains(flag.split('=').next().unwrap()), "{flag}");
     }
-    for field in FIELDS.iter().filter(|field| field.default.is_some()) {
-        assert!(help.contains(&format!("--{}", field.flag)), "{}", field.flag);
+    // The two deprecated port flags have an effect, and are hidden too.
+    let hidden = format!("{line} --healthz-port --metrics-port").replace('_', "-");
+    let hidden: Vec<_> = hidden.split([' ', '=']).collect();
+    for flag in config::flags().iter().map(|flag| format!("--{}", flag.name)) {
+        assert!(hidden.contains(&flag.as_str()) || help.contains(&flag), "{flag}");
     }
 }
 
@@ -155,8 +160,8 @@ fn errors_name_the_flag() {
         "--version=all",
         "stray",
     ] {
-        let error = load(flag).unwrap_err();
+        let error = load(flag).unwrap_err().to_string();
         assert!(error.contains(flag.split(['=', ' ']).next().unwrap()), "{flag}: {error}");
     }
-    assert!(load("--detect-local-mode=BridgeInterface").unwrap_err().starts_with("--pod-bridge-interface"));
+    assert!(load("--detect-local-mode=BridgeInterface").unwrap_err().to_string().starts_with("--pod-bridge-interface"));
 }

@@ -1,41 +1,63 @@
-//! Gives the values their meaning, and refuses those that have none.
+//! Turns a `KubeProxyConfiguration` into `Settings`, and rejects the values that have no meaning.
+//!
+//! Where the meaning of a value depends on how it was given, a function here writes the meaning back to the field. The
+//! effective configuration then gives the same settings when it is read from a file.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::values::{Origin, Values};
-use super::{Conntrack, Error, Intercept, Logging, Settings, Source};
-use super::{DEFAULT_SHUTDOWN_TIMEOUT, DEFAULT_STATE_DIR, MAX_DEFAULT_WORKERS};
+use super::field::{Field, InvalidField, Origin};
+use super::kube_proxy::KubeProxyConfiguration;
+use super::problem::Problem;
+use super::settings::{Conntrack, DEFAULT_STATE_DIR, Intercept, KernelMode, Logging, Settings, Source};
+use super::value::{Int, Period, PortNumber};
 use crate::model::{Family, Marks, NodePortAddresses, PodDetection, unpad_numbers};
 
-/// Returns the settings, and the kernel mode that they name.
-pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), Error> {
-    let v = &mut values;
-    let kernel_mode = kernel_mode(v)?;
-    let bind_address = bind_address(v)?;
-    // kube-proxy's flags have fixed defaults; only the file's follow `bindAddress`.
-    let family = if v.has_file() { Family::of(bind_address) } else { Family::V4 };
-    let kubeconfig = Some(v.text("clientConnection.kubeconfig")).filter(|path| !path.is_empty()).map(Into::into);
-    let settings = Settings {
+const DEFAULT_HEALTHZ_PORT: u16 = 10256;
+const DEFAULT_METRICS_PORT: u16 = 10249;
+const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_DEFAULT_WORKERS: usize = 8;
+/// The kernel's `IFNAMSIZ` is 16, and includes the final NUL.
+const MAX_INTERFACE_NAME_LENGTH: usize = 15;
+
+pub fn kernel_mode(config: &KubeProxyConfiguration) -> Result<Option<KernelMode>, InvalidField> {
+    match config.mode.value.as_str() {
+        "userspace" => Ok(None),
+        "" | "iptables" => Ok(Some(KernelMode::Iptables)),
+        "ipvs" => Ok(Some(KernelMode::Ipvs)),
+        "nftables" => Ok(Some(KernelMode::Nftables)),
+        _ => Err(config.mode.invalid(Problem::UnknownProxyMode)),
+    }
+}
+
+pub fn settings(mut config: KubeProxyConfiguration, mode: Option<KernelMode>) -> Result<Settings, InvalidField> {
+    let bind_address = bind_address(&config.bind_address)?;
+    // kube-proxy's flags have fixed defaults. Only the defaults of a file follow the family of `bindAddress`.
+    let family = if config.is_from_file { Family::of(bind_address) } else { Family::V4 };
+    let default_healthz = SocketAddr::new(family.unspecified(), DEFAULT_HEALTHZ_PORT);
+    let default_metrics = SocketAddr::new(family.loopback(), DEFAULT_METRICS_PORT);
+    let kubeconfig = Some(&config.kubeconfig.value).filter(|path| !path.is_empty()).map(Into::into);
+    Ok(Settings {
         source: Source::Api { kubeconfig, master: None },
-        node_name: node_name(v)?,
+        node_name: node_name(&config.hostname_override)?,
         node_ip: Some(bind_address).filter(|ip| !ip.is_unspecified()),
-        healthz_address: server(v, "healthzBindAddress", "healthz-port", (family.unspecified(), 10256).into())?,
-        metrics_address: server(v, "metricsBindAddress", "metrics-port", (family.loopback(), 10249).into())?,
-        bind_hard_fail: v.is_true("bindAddressHardFail"),
-        node_port_addresses: node_port_addresses(v, kernel_mode)?,
-        localhost_node_ports: v.is_true("iptables.localhostNodePorts")
-            || v.list("nodePortAddresses").iter().any(|entry| entry.trim() == "localhost"),
-        cluster_cidrs: cluster_cidrs(v)?,
-        pod_detection: pod_detection(v)?,
-        sync_period: sync_period(v, kernel_mode)?,
-        udp_idle_timeout: udp_idle_timeout(v)?,
-        proxy_ports: proxy_ports(v)?,
-        oom_score_adj: v.number("oomScoreAdj"),
-        conntrack: conntrack(v)?,
-        logging: logging(v)?,
+        healthz_address: server_address(&mut config.healthz_bind_address, config.healthz_port.value, default_healthz)?,
+        metrics_address: server_address(&mut config.metrics_bind_address, config.metrics_port.value, default_metrics)?,
+        bind_hard_fail: config.bind_address_hard_fail.value,
+        node_port_addresses: node_port_addresses(&mut config.node_port_addresses, mode)?,
+        localhost_node_ports: config.localhost_node_ports.value
+            || config.node_port_addresses.value.iter().any(|entry| entry.trim() == "localhost"),
+        cluster_cidrs: cluster_cidrs(&config.cluster_cidr)?,
+        pod_detection: pod_detection(&config)?,
+        sync_period: sync_period(&mut config, mode)?,
+        udp_idle_timeout: udp_idle_timeout(&mut config.udp_idle_timeout)?,
+        proxy_ports: proxy_ports(&config.port_range)?,
+        oom_score_adj: Some(config.oom_score_adj.value.0),
+        conntrack: conntrack(&config)?,
+        logging: logging(&config)?,
         intercept: Intercept::Auto,
         workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_DEFAULT_WORKERS)),
         splice: true,
@@ -44,187 +66,211 @@ pub fn settings(mut values: Values) -> Result<(Settings, Option<&'static str>), 
         state_dir: DEFAULT_STATE_DIR.into(),
         shutdown_timeout: DEFAULT_SHUTDOWN_TIMEOUT,
         ready_file: None,
-        // Last, because the lines above settle values.
-        effective: v.effective(),
-    };
-    Ok((settings, kernel_mode))
+        // This comes last, because the calls above write values back to their fields.
+        effective: config.to_document(),
+    })
 }
 
-fn kernel_mode(values: &Values) -> Result<Option<&'static str>, Error> {
-    match values.text("mode") {
-        "userspace" => Ok(None),
-        "" | "iptables" => Ok(Some("iptables")),
-        "ipvs" => Ok(Some("ipvs")),
-        "nftables" => Ok(Some("nftables")),
-        _ => Err(values.invalid("mode", "expected userspace, iptables, ipvs or nftables")),
+fn node_name(hostname_override: &Field<String>) -> Result<String, InvalidField> {
+    if hostname_override.value.is_empty() {
+        return Ok(rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase());
     }
-}
-
-fn node_name(values: &Values) -> Result<String, Error> {
-    match values.text("hostnameOverride") {
-        "" => Ok(rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase()),
-        name if name.trim().is_empty() || name.trim().contains(|c: char| c.is_control() || c.is_whitespace()) => {
-            Err(values.invalid("hostnameOverride", "expected the name that `kubectl get nodes` shows"))
-        }
-        name => Ok(name.trim().to_lowercase()),
+    let name = hostname_override.value.trim();
+    if name.is_empty() || name.contains(|c: char| c.is_control() || c.is_whitespace()) {
+        return Err(hostname_override.invalid(Problem::NotNodeName));
     }
+    Ok(name.to_lowercase())
 }
 
-fn bind_address(values: &Values) -> Result<IpAddr, Error> {
-    match values.text("bindAddress") {
-        "" => Ok(Family::V4.unspecified()),
-        text => parse_ip(text).ok_or_else(|| values.invalid("bindAddress", "expected an IP address without a port")),
+fn bind_address(field: &Field<String>) -> Result<IpAddr, InvalidField> {
+    if field.value.is_empty() {
+        return Ok(Family::V4.unspecified());
     }
+    parse_ip(&field.value).ok_or_else(|| field.invalid(Problem::NotIp))
 }
 
-/// kube-proxy takes leading zeros in an address, and reads `010` as ten.
-fn unpadded(text: &str) -> String {
+/// kube-proxy accepts leading zeros in an address, and reads `010` as ten.
+fn without_leading_zeros(text: &str) -> String {
     unpad_numbers(text, &['.', ':', '/'])
 }
 
 fn parse_ip(text: &str) -> Option<IpAddr> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    unpadded(bare).parse().ok().map(|ip: IpAddr| ip.to_canonical())
+    without_leading_zeros(bare).parse().ok().map(|ip: IpAddr| ip.to_canonical())
 }
 
-/// Port 0 turns a server off. That is the only way for a file to say so, as an empty field is the default.
-fn server(values: &mut Values, key: &str, port_flag: &str, default: SocketAddr) -> Result<Option<SocketAddr>, Error> {
-    let port = values.number(port_flag).unwrap_or(default.port());
-    let mut address = match values.text(key) {
-        _ if values.origin(key) == Origin::Default => SocketAddr::new(default.ip(), port),
-        "" => SocketAddr::new(default.ip(), 0),
-        text => parse_ip(text).map(|ip| SocketAddr::new(ip, port)).or_else(|| unpadded(text).parse().ok()).ok_or_else(
-            || values.invalid(key, format!("expected an IP address, or one with a port such as {default}")),
-        )?,
+fn parse_cidr(text: &str) -> Option<IpNet> {
+    without_leading_zeros(text.trim()).parse().ok().map(|net: IpNet| net.trunc())
+}
+
+/// Returns `None` for port 0, which turns the server off. A file has no other means to say so, because an empty field
+/// stands for the default there.
+fn server_address(
+    field: &mut Field<String>,
+    port_flag: Option<PortNumber>,
+    default: SocketAddr,
+) -> Result<Option<SocketAddr>, InvalidField> {
+    let port = port_flag.map_or(default.port(), |Int(port)| port);
+    let mut address = if field.origin == Origin::Default {
+        SocketAddr::new(default.ip(), port)
+    } else if field.value.is_empty() {
+        SocketAddr::new(default.ip(), 0)
+    } else if let Some(ip) = parse_ip(&field.value) {
+        SocketAddr::new(ip, port)
+    } else {
+        let with_port = without_leading_zeros(&field.value).parse();
+        with_port.map_err(|_| field.invalid(Problem::NotServerAddress { example: default }))?
     };
     if port == 0 {
         address.set_port(0);
     }
-    values.settle(key, address.to_string());
+    field.value = address.to_string();
     Ok(Some(address).filter(|address| address.port() != 0))
 }
 
-fn cidrs<'a>(texts: impl IntoIterator<Item = &'a str>) -> Option<Vec<IpNet>> {
-    texts.into_iter().map(|text| unpadded(text.trim()).parse().ok().map(|net: IpNet| net.trunc())).collect()
-}
-
-fn node_port_addresses(values: &mut Values, kernel_mode: Option<&str>) -> Result<NodePortAddresses, Error> {
-    const KEY: &str = "nodePortAddresses";
-    if kernel_mode == Some("nftables") && values.list(KEY).is_empty() {
-        values.settle(KEY, ["primary"]);
+fn node_port_addresses(
+    field: &mut Field<Vec<String>>,
+    mode: Option<KernelMode>,
+) -> Result<NodePortAddresses, InvalidField> {
+    if mode == Some(KernelMode::Nftables) && field.value.is_empty() {
+        field.value = vec!["primary".to_owned()];
     }
-    let entries = values.list(KEY);
-    let words = ["primary", "localhost", "all"];
-    let mut cidrs = cidrs(entries.iter().copied().filter(|entry| !words.contains(&entry.trim()))).ok_or_else(|| {
-        values.invalid(KEY, "expected CIDRs such as 192.168.0.0/16, and any of `primary`, `localhost` and `all`")
-    })?;
-    let has = |word| entries.iter().any(|entry| entry.trim() == word);
-    if entries.is_empty() || has("all") {
+    let mut all = field.value.is_empty();
+    let mut primary = false;
+    let mut localhost = false;
+    let mut cidrs = Vec::new();
+    for entry in &field.value {
+        match entry.trim() {
+            "all" => all = true,
+            "primary" => primary = true,
+            "localhost" => localhost = true,
+            cidr => cidrs.push(parse_cidr(cidr).ok_or_else(|| field.invalid(Problem::NotNodePortAddresses))?),
+        }
+    }
+    if all {
         return Ok(NodePortAddresses::All);
     }
-    if has("localhost") {
+    if localhost {
         cidrs.extend(Family::ALL.map(Family::loopback_net));
     }
-    Ok(NodePortAddresses::Listed { primary: has("primary"), cidrs })
+    Ok(NodePortAddresses::Listed { primary, cidrs })
 }
 
-fn cluster_cidrs(values: &Values) -> Result<Vec<IpNet>, Error> {
-    let text = values.text("clusterCIDR").trim();
-    let one_a_family = |nets: &Vec<IpNet>| match nets[..] {
-        [first, second] => !Family::of(first.addr()).holds(&second),
-        _ => nets.len() < 2,
-    };
-    cidrs(text.split_terminator(',')).filter(one_a_family).ok_or_else(|| {
-        values.invalid("clusterCIDR", "expected a CIDR such as 10.244.0.0/16, or one of each family joined by a comma")
-    })
+fn cluster_cidrs(field: &Field<String>) -> Result<Vec<IpNet>, InvalidField> {
+    let invalid = || field.invalid(Problem::NotClusterCidrs);
+    let cidrs: Option<Vec<IpNet>> = field.value.trim().split_terminator(',').map(parse_cidr).collect();
+    let cidrs = cidrs.ok_or_else(invalid)?;
+    match cidrs[..] {
+        [] | [_] => Ok(cidrs),
+        [first, second] if !Family::of(first.addr()).holds(&second) => Ok(cidrs),
+        _ => Err(invalid()),
+    }
 }
 
-fn pod_detection(values: &Values) -> Result<PodDetection, Error> {
-    let mode = values.text("detectLocalMode");
-    let interface = |key, longest, marks: &str| {
-        let name = values.text(key);
-        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
-        if plain && (1..=longest).contains(&name.len()) {
-            Ok(name.to_owned())
-        } else {
-            Err(values.invalid(key, format!("{mode} needs 1 to {longest} letters, digits or any of `{marks}` here")))
-        }
-    };
-    match mode {
+fn pod_detection(config: &KubeProxyConfiguration) -> Result<PodDetection, InvalidField> {
+    match config.detect_local_mode.value.as_str() {
         "" | "ClusterCIDR" => Ok(PodDetection::ClusterCidr),
         "NodeCIDR" => Ok(PodDetection::NodeCidr),
-        "BridgeInterface" => interface("detectLocal.bridgeInterface", 15, "_.-").map(PodDetection::BridgeInterface),
-        // One less, to leave room for the wildcard. With that after it, iptables takes a `+` literally too.
+        "BridgeInterface" => {
+            let name = interface_name(&config.bridge_interface, "BridgeInterface", MAX_INTERFACE_NAME_LENGTH, "_.-")?;
+            Ok(PodDetection::BridgeInterface(name))
+        }
         "InterfaceNamePrefix" => {
-            interface("detectLocal.interfaceNamePrefix", 14, "_.-+").map(PodDetection::InterfaceNamePrefix)
+            // A prefix must leave room for the wildcard. With the wildcard after it, iptables takes a `+` literally.
+            let max_length = MAX_INTERFACE_NAME_LENGTH - 1;
+            let prefix = interface_name(&config.interface_name_prefix, "InterfaceNamePrefix", max_length, "_.-+")?;
+            Ok(PodDetection::InterfaceNamePrefix(prefix))
         }
-        _ => {
-            Err(values
-                .invalid("detectLocalMode", "expected ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix"))
-        }
+        _ => Err(config.detect_local_mode.invalid(Problem::UnknownDetectLocalMode)),
     }
 }
 
-fn sync_period(values: &mut Values, kernel_mode: Option<&str>) -> Result<std::time::Duration, Error> {
-    let section = match kernel_mode {
-        Some("nftables") if !values.has_file() => {
-            // That mode has no flags of its own, and borrows these.
-            values.settle("nftables.syncPeriod", values.text("iptables.syncPeriod").to_owned());
-            "iptables"
+fn interface_name(
+    field: &Field<String>,
+    detect_local_mode: &'static str,
+    max_length: usize,
+    punctuation: &'static str,
+) -> Result<String, InvalidField> {
+    let name = &field.value;
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || punctuation.contains(c);
+    if name.is_empty() || name.len() > max_length || !name.chars().all(is_allowed) {
+        return Err(field.invalid(Problem::NotInterfaceName { detect_local_mode, max_length, punctuation }));
+    }
+    Ok(name.clone())
+}
+
+fn sync_period(config: &mut KubeProxyConfiguration, mode: Option<KernelMode>) -> Result<Duration, InvalidField> {
+    let (period, min_period) = match mode {
+        None | Some(KernelMode::Iptables) => (&config.iptables_sync_period, &config.iptables_min_sync_period),
+        Some(KernelMode::Ipvs) => (&config.ipvs_sync_period, &config.ipvs_min_sync_period),
+        Some(KernelMode::Nftables) if config.is_from_file => {
+            (&config.nftables_sync_period, &config.nftables_min_sync_period)
         }
-        mode => mode.unwrap_or("iptables"),
+        Some(KernelMode::Nftables) => {
+            // The mode nftables has no flags of its own, and uses those of the mode iptables.
+            config.nftables_sync_period.value = config.iptables_sync_period.value.clone();
+            (&config.iptables_sync_period, &config.iptables_min_sync_period)
+        }
     };
-    let (key, min_key) = (format!("{section}.syncPeriod"), format!("{section}.minSyncPeriod"));
-    if values.duration(&min_key)? > values.duration(&key)? {
-        return Err(values.invalid(&min_key, format!("expected at most the sync period, {}", values.text(&key))));
+    if let Some(min) = &min_period.value {
+        let min = min.to_duration().map_err(|problem| min_period.invalid(problem))?;
+        if min > period.duration()? {
+            let sync_period = period.value.as_ref().text().to_owned();
+            return Err(min_period.invalid(Problem::AboveSyncPeriod { sync_period }));
+        }
     }
-    values.duration(&key)
+    period.duration()
 }
 
-/// kube-proxy wrote its default of `250ms` into every generated file, and lost slow DNS answers by it.
-/// So in a file that spelling is nobody's choice, and any other spelling is.
-fn udp_idle_timeout(values: &mut Values) -> Result<std::time::Duration, Error> {
-    const KEY: &str = "udpIdleTimeout";
-    if values.text(KEY) == "250ms" {
-        values.settle(KEY, if values.origin(KEY) == Origin::File { "30s" } else { "0.25s" });
+/// kube-proxy wrote its default of `250ms` into every generated file, and that timeout loses slow DNS answers. So in a
+/// file this one spelling counts as unset. From a flag it is meant, and is written back in another spelling.
+fn udp_idle_timeout(field: &mut Field<Period>) -> Result<Duration, InvalidField> {
+    if field.value.as_ref().text() == "250ms" {
+        field.value = if field.origin == Origin::File { "30s".into() } else { "0.25s".into() };
     }
-    values.duration(KEY)
+    field.duration()
 }
 
-fn proxy_ports(values: &Values) -> Result<Option<RangeInclusive<u16>>, Error> {
-    let port = |text: &str| text.trim().parse::<u16>().ok();
-    let text = values.text("portRange").trim();
-    let ends = match (text.split_once('-'), text.split_once('+')) {
-        _ if text.is_empty() => Some((0, 0)),
-        (None, None) => port(text).zip(port(text)),
-        (Some((first, last)), None) => port(first).zip(port(last)),
-        (None, Some((first, more))) => port(first).and_then(|first| Some((first, first.checked_add(port(more)?)?))),
-        (Some(_), Some(_)) => None,
-    };
-    match ends {
+fn proxy_ports(field: &Field<String>) -> Result<Option<RangeInclusive<u16>>, InvalidField> {
+    let text = field.value.trim();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    match parse_port_range(text) {
         Some((0, 0)) => Ok(None),
         Some((first, last)) if first <= last => Ok(Some(first.max(1)..=last)),
-        _ => Err(values.invalid("portRange", "expected rising ports up to 65535, as FIRST-LAST, FIRST+COUNT or PORT")),
+        _ => Err(field.invalid(Problem::NotPortRange)),
     }
 }
 
-fn conntrack(values: &Values) -> Result<Conntrack, Error> {
+/// Returns the first and the last port of `FIRST-LAST`, `FIRST+COUNT` or `PORT`.
+fn parse_port_range(text: &str) -> Option<(u16, u16)> {
+    let number = |text: &str| text.trim().parse::<u16>().ok();
+    match (text.split_once('-'), text.split_once('+')) {
+        (None, None) => Some((number(text)?, number(text)?)),
+        (Some((first, last)), None) => Some((number(first)?, number(last)?)),
+        (None, Some((first, count))) => Some((number(first)?, number(first)?.checked_add(number(count)?)?)),
+        (Some(_), Some(_)) => None,
+    }
+}
+
+fn conntrack(config: &KubeProxyConfiguration) -> Result<Conntrack, InvalidField> {
     Ok(Conntrack {
-        max_per_core: values.number("conntrack.maxPerCore").unwrap_or_default(),
-        min: values.number("conntrack.min").unwrap_or_default(),
-        tcp_established_timeout: values.duration("conntrack.tcpEstablishedTimeout")?,
-        tcp_close_wait_timeout: values.duration("conntrack.tcpCloseWaitTimeout")?,
-        udp_timeout: values.duration("conntrack.udpTimeout")?,
-        udp_stream_timeout: values.duration("conntrack.udpStreamTimeout")?,
-        tcp_be_liberal: values.is_true("conntrack.tcpBeLiberal"),
+        max_per_core: config.conntrack_max_per_core.value.0,
+        min: config.conntrack_min.value.0,
+        tcp_established_timeout: config.conntrack_tcp_established_timeout.duration()?,
+        tcp_close_wait_timeout: config.conntrack_tcp_close_wait_timeout.duration()?,
+        udp_timeout: config.conntrack_udp_timeout.duration()?,
+        udp_stream_timeout: config.conntrack_udp_stream_timeout.duration()?,
+        tcp_be_liberal: config.conntrack_tcp_be_liberal.value,
     })
 }
 
-fn logging(values: &Values) -> Result<Logging, Error> {
-    let json = match values.text("logging.format") {
+fn logging(config: &KubeProxyConfiguration) -> Result<Logging, InvalidField> {
+    let json = match config.log_format.value.as_str() {
         "text" => false,
         "json" => true,
-        _ => return Err(values.invalid("logging.format", "expected text or json")),
+        _ => return Err(config.log_format.invalid(Problem::UnknownLogFormat)),
     };
-    Ok(Logging { verbosity: values.number("logging.verbosity").unwrap_or_default(), json })
+    Ok(Logging { verbosity: config.log_verbosity.value.0, json })
 }

@@ -1,5 +1,6 @@
 //! The checked settings that the rest of the program reads.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -9,16 +10,19 @@ use ipnet::IpNet;
 
 use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection};
 
+pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub source: Source,
     pub node_name: String,
-    /// A specific `bindAddress`, which stands in for the Node's primary IP.
+    /// The `bindAddress`, unless that is `0.0.0.0` or `::`. It takes the place of the Node's primary IP.
     pub node_ip: Option<IpAddr>,
-    /// `None` turns the server off.
+    /// The address of `/healthz` and `/livez`. `None` turns that server off.
     pub healthz_address: Option<SocketAddr>,
-    /// `None` turns the server off.
+    /// The address of `/metrics`. `None` turns that server off.
     pub metrics_address: Option<SocketAddr>,
+    /// Whether a failure to bind one of those two addresses ends the process. Otherwise the bind is retried.
     pub bind_hard_fail: bool,
     pub node_port_addresses: NodePortAddresses,
     pub localhost_node_ports: bool,
@@ -27,9 +31,9 @@ pub struct Settings {
     /// How often the rules are read back in full. Twice this is the health timeout.
     pub sync_period: Duration,
     pub udp_idle_timeout: Duration,
-    /// `None` leaves the choice to us.
+    /// The ports that listeners may use. With `None`, the proxy chooses the range.
     pub proxy_ports: Option<RangeInclusive<u16>>,
-    /// `None` leaves the score alone.
+    /// The process's `oom_score_adj`. `None` leaves it alone.
     pub oom_score_adj: Option<i32>,
     pub conntrack: Conntrack,
     pub logging: Logging,
@@ -38,11 +42,11 @@ pub struct Settings {
     pub splice: bool,
     pub preserve_client_ip: bool,
     pub marks: Marks,
-    /// Holds the lock, the control socket and the handover socket.
+    /// The state directory, which holds the lock, the control socket and the handover socket.
     pub state_dir: PathBuf,
     /// How long open connections may go on after SIGTERM.
     pub shutdown_timeout: Duration,
-    /// Made once this process serves, for an exec readiness probe.
+    /// A file that is created once this process serves, for an exec readiness probe.
     pub ready_file: Option<PathBuf>,
     /// The effective KubeProxyConfiguration, for `/configz` and `--write-config-to`.
     pub effective: serde_json::Value,
@@ -50,7 +54,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// With neither field, the pod's service account.
+    /// An API server. If neither field is set, the pod's service account is used.
     Api {
         kubeconfig: Option<PathBuf>,
         master: Option<String>,
@@ -60,13 +64,32 @@ pub enum Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Intercept {
+    /// The proxy uses the first intercept mode that works on this node.
     Auto,
     Only(InterceptMode),
-    /// Serve only addresses that the node has already, and change nothing in the kernel. The demo runs so.
+    /// The proxy serves only addresses that the node has already, and changes nothing in the kernel. The demo uses it.
     LocalAddresses,
 }
 
-/// A zero or `false` leaves the kernel's value alone.
+/// A mode of kube-proxy that forwards in the kernel. It only picks defaults: kube-splice serves each in userspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KernelMode {
+    Iptables,
+    Ipvs,
+    Nftables,
+}
+
+impl fmt::Display for KernelMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Iptables => "iptables",
+            Self::Ipvs => "ipvs",
+            Self::Nftables => "nftables",
+        })
+    }
+}
+
+/// The node's conntrack sysctls. A zero or `false` leaves the kernel's value alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Conntrack {
     pub max_per_core: u32,

@@ -1,6 +1,8 @@
+use std::collections::HashSet;
 use std::time::Duration;
 
 use proptest::prelude::*;
+use serde_json::Value;
 
 use super::*;
 use crate::model::{NodePortAddresses, PodDetection};
@@ -11,7 +13,7 @@ const EXAMPLE: &str = include_str!("../../config/kube-splice.yaml");
 fn from_bytes(bytes: impl AsRef<[u8]>) -> Result<Loaded, Error> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    load(Some(file.path()), Flags::new())
+    load(Some(file.path()), Vec::new())
 }
 
 fn from_fields(fields: &str) -> Result<Loaded, Error> {
@@ -22,6 +24,7 @@ fn settings(fields: &str) -> Settings {
     from_fields(fields).unwrap().settings
 }
 
+/// Leaves out the effective configuration, in which equal settings may be spelt differently.
 fn behaviour(settings: Settings) -> Settings {
     Settings { effective: Value::Null, ..settings }
 }
@@ -50,8 +53,31 @@ fn the_example_shows_every_default() {
     let loaded = from_bytes(EXAMPLE).unwrap();
     assert_eq!((loaded.warnings.len(), loaded.kernel_mode), (0, None));
     assert_eq!(behaviour(loaded.settings), behaviour(Settings::defaults()));
-    for field in FIELDS.iter().filter(|field| field.default.is_some()) {
-        assert!(EXAMPLE.contains(&format!("{}:", field.path.rsplit('.').next().unwrap())), "{}", field.path);
+    for field in KubeProxyConfiguration::default().fields().filter(|field| !field.to_json().is_null()) {
+        let path = field.definition().path.unwrap();
+        assert!(EXAMPLE.contains(&format!("{}:", path.rsplit('.').next().unwrap())), "{path}");
+    }
+}
+
+#[test]
+fn no_two_fields_share_a_path_or_a_flag() {
+    let mut names = HashSet::new();
+    for definition in KubeProxyConfiguration::default().fields().map(|field| field.definition()) {
+        if let Some(path) = definition.path {
+            assert!(names.insert(path.to_owned()), "{path}");
+        }
+        if let Some(flag) = definition.flag {
+            assert!(names.insert(format!("--{flag}")), "--{flag}");
+        }
+    }
+}
+
+#[test]
+fn every_default_is_a_value_that_a_file_may_hold() {
+    for field in KubeProxyConfiguration::default().fields_mut() {
+        let default = field.to_json();
+        assert!(field.set_from_file(&default).is_ok(), "{:?}", field.definition().path);
+        assert_eq!(field.to_json(), default);
     }
 }
 
@@ -75,7 +101,7 @@ udpIdleTimeout: 0s
 winkernel: {enableDSR: false, networkName: ""}"#,
     )
     .unwrap();
-    assert_eq!((loaded.warnings.len(), loaded.kernel_mode), (0, Some("iptables")));
+    assert_eq!((loaded.warnings.len(), loaded.kernel_mode), (0, Some(KernelMode::Iptables)));
     assert_eq!(behaviour(loaded.settings), behaviour(Settings::defaults()));
 }
 
@@ -129,7 +155,7 @@ fn an_ipv6_bind_address_moves_the_servers() {
 }
 
 #[test]
-fn kube_proxys_generated_udp_timeout_is_no_choice() {
+fn kube_proxys_generated_udp_timeout_counts_as_unset() {
     for (text, millis) in [("250ms", 30_000), ("0.25s", 250), ("300ms", 300)] {
         assert_eq!(settings(&format!("udpIdleTimeout: {text}")).udp_idle_timeout.as_millis(), millis);
     }
@@ -228,7 +254,8 @@ fn unknown_and_repeated_keys_are_warnings() {
     .unwrap();
     let settings = loaded.settings;
     assert_eq!((settings.oom_score_adj, settings.conntrack.min, settings.sync_period.as_secs()), (Some(2), 2, 30));
-    let warnings: Vec<_> = loaded.warnings.iter().map(|line| line.split_once(": field ").unwrap().1).collect();
+    let lines: Vec<_> = loaded.warnings.iter().map(Warning::to_string).collect();
+    let warnings: Vec<_> = lines.iter().map(|line| line.split_once(": field ").unwrap().1).collect();
     assert_eq!(
         warnings,
         [
@@ -242,7 +269,7 @@ fn unknown_and_repeated_keys_are_warnings() {
 }
 
 #[test]
-fn any_way_of_saving_the_file_gives_the_same_settings() {
+fn any_encoding_and_layout_of_the_file_gives_the_same_settings() {
     let text = format!("{HEAD}# café\nclusterCIDR: 10.244.0.0/16\nconntrack:\n  min: 7 # few\n");
     let wanted = from_bytes(&text).unwrap().settings;
     assert_eq!(wanted.conntrack.min, 7);
@@ -250,7 +277,7 @@ fn any_way_of_saving_the_file_gives_the_same_settings() {
     let kubeadm = format!("---\n---\nkind: InitConfiguration\n---\n{text}---\nkind: KubeletConfiguration\n---\n");
     for (form, bytes) in [
         ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
-        ("UTF-16BE", text.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+        ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
         ("Latin-1", text.chars().map(|c| c as u8).collect()),
         ("BOM and CRLF", windows.into_bytes()),
         ("among other documents", kubeadm.into_bytes()),
@@ -268,12 +295,11 @@ proptest! {
     })]
 
     #[test]
-    fn whatever_flags_give_is_written_and_read_back(picks in prop::collection::vec((0..FIELDS.len(), flag_text()), 0..12)) {
-        let mut flags = Flags::new();
-        for (index, text) in picks {
-            let field = &FIELDS[index];
-            let Some(value) = field.kind.parse_flag(&text).ok().filter(|_| !field.flag.is_empty()) else { continue };
-            flags.push((field, value));
+    fn whatever_flags_give_is_written_and_read_back(picks in prop::collection::vec((prop::sample::select(flags()), flag_text()), 0..12)) {
+        let mut flags = Vec::new();
+        for (flag, text) in picks {
+            let Ok(value) = flag.parse(&text) else { continue };
+            flags.push(value);
             if load(None, flags.clone()).is_err() {
                 flags.pop();
             }
@@ -281,8 +307,8 @@ proptest! {
         let first = load(None, flags).unwrap().settings;
         let file = tempfile::NamedTempFile::new().unwrap();
         first.write_config(file.path()).unwrap();
-        let second = load(Some(file.path()), Flags::new()).unwrap();
-        prop_assert_eq!(second.warnings, Vec::<String>::new());
+        let second = load(Some(file.path()), Vec::new()).unwrap();
+        prop_assert_eq!(second.warnings, Vec::<Warning>::new());
         prop_assert_eq!(behaviour(second.settings), behaviour(first));
     }
 
