@@ -1,9 +1,12 @@
-//! The HTTP side: health checks, metrics and the control socket.
+//! The HTTP servers: health checks, metrics and the control socket.
 
+mod bind_error;
 pub mod control;
 mod health;
+mod limiter;
 mod routes;
 mod server;
+mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,68 +14,52 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+pub use bind_error::BindError;
 pub use health::Phase;
+use limiter::ConnectionLimiter;
 use routes::Purpose;
-pub use routes::State;
-use server::{Crowd, Server};
+use server::Server;
+pub use state::State;
 
 use crate::config::Settings;
 use crate::model::{Family, Host, NodePortAddresses};
 
-#[derive(Debug, thiserror::Error)]
-#[error(
-    "cannot serve {purpose} on {address}: {source}; find the port's owner with `ss -ltnp 'sport = :{}'`",
-    address.port()
-)]
-pub struct BindError {
-    purpose: String,
-    address: SocketAddr,
-    source: io::Error,
-    /// It is `healthzBindAddress` or `metricsBindAddress`, for which `bindAddressHardFail` holds.
-    pub is_configured: bool,
-}
-
-/// The servers of a process that is serving. They stop when it is dropped.
+/// The servers for health checks and metrics. They stop when this is dropped.
 pub struct Admin {
     state: Arc<State>,
-    configured: Vec<(SocketAddr, Purpose)>,
-    /// The port of the metrics is left free for now.
+    healthz_address: Option<SocketAddr>,
+    metrics_address: Option<SocketAddr>,
+    /// While this is set, `reconcile` leaves the metrics port free for another program.
     pub yields_metrics_port: bool,
+    /// Whether a `healthCheckNodePort` is served on the wildcard address, instead of on each NodePort address.
     checks_on_all_addresses: bool,
     servers: BTreeMap<SocketAddr, Server>,
-    /// One for each purpose, so that a flood of one kind of request can't push out another.
-    crowds: BTreeMap<Purpose, Arc<Crowd>>,
-    /// Listeners of the previous process.
+    /// Each purpose has its own limiter, so that a flood of one kind of request can't push out another.
+    limiters: BTreeMap<Purpose, Arc<ConnectionLimiter>>,
+    /// The listening sockets that the previous process handed over, until a server takes each.
     inherited: BTreeMap<SocketAddr, OwnedFd>,
+    /// The addresses on which a server is wanted and could not be started. Each `reconcile` tries them again.
     failing: BTreeSet<SocketAddr>,
 }
 
 impl Admin {
     pub fn new(settings: &Settings, state: Arc<State>, inherited: BTreeMap<SocketAddr, OwnedFd>) -> Self {
-        let configured = [(settings.healthz_address, Purpose::Health), (settings.metrics_address, Purpose::Metrics)];
         Self {
             state,
-            configured: configured.into_iter().filter_map(|(address, purpose)| Some((address?, purpose))).collect(),
+            healthz_address: settings.healthz_address,
+            metrics_address: settings.metrics_address,
             yields_metrics_port: false,
             checks_on_all_addresses: settings.node_port_addresses == NodePortAddresses::All,
             servers: BTreeMap::new(),
-            crowds: BTreeMap::new(),
+            limiters: BTreeMap::new(),
             inherited,
             failing: BTreeSet::new(),
         }
     }
 
-    /// Opens and closes listeners to match the Services and the host, and returns the failures that are new.
+    /// Starts and stops servers to match the Services and the host, and returns the failures that are new.
     pub fn reconcile(&mut self, host: &Host) -> Vec<BindError> {
-        let ips: Vec<IpAddr> = match self.checks_on_all_addresses {
-            true => vec![Family::V4.unspecified()],
-            false => host.node_port_ips().collect(),
-        };
-        let ports = self.state.health_ports();
-        let checks =
-            ports.iter().flat_map(|port| ips.iter().map(|ip| (SocketAddr::new(*ip, *port), Purpose::ServiceHealth)));
-        let mut wanted: BTreeMap<_, _> = checks.chain(self.configured.iter().copied()).collect();
-        wanted.retain(|_, purpose| !(self.yields_metrics_port && *purpose == Purpose::Metrics));
+        let wanted = self.wanted_servers(host);
         self.servers.retain(|address, _| wanted.contains_key(address));
         self.failing.retain(|address| wanted.contains_key(address));
         self.inherited.retain(|address, _| wanted.contains_key(address));
@@ -81,29 +68,57 @@ impl Admin {
             if self.servers.contains_key(&address) {
                 continue;
             }
-            let socket = self.inherited.remove(&address).map_or_else(|| server::bind(address), Ok);
-            let (state, crowd) = (self.state.clone(), self.crowds.entry(purpose).or_default().clone());
-            let answer = move |request| routes::answer(state.clone(), purpose, address.port(), request);
-            match socket.and_then(|socket| Server::start(&self.state.runtime, socket, crowd, answer)) {
+            match self.start_server(address, purpose) {
                 Ok(server) => {
                     self.failing.remove(&address);
                     self.servers.insert(address, server);
                 }
-                Err(source) if self.failing.insert(address) => {
-                    errors.push(BindError {
-                        purpose: self.state.describe(purpose, address.port()),
-                        address,
-                        source,
-                        is_configured: purpose != Purpose::ServiceHealth,
-                    });
+                Err(cause) => {
+                    let is_new = self.failing.insert(address);
+                    if is_new {
+                        let service = self.state.health().check_on(address.port()).map(|(name, _)| name.clone());
+                        errors.push(BindError::new(purpose, service, address, cause));
+                    }
                 }
-                Err(_) => {}
             }
         }
         errors
     }
 
-    /// The health-check ports that are ours. Opening the firewall for one that another program holds would expose that.
+    fn wanted_servers(&self, host: &Host) -> BTreeMap<SocketAddr, Purpose> {
+        let ips: Vec<IpAddr> =
+            if self.checks_on_all_addresses { vec![Family::V4.unspecified()] } else { host.node_port_ips().collect() };
+        let mut wanted = BTreeMap::new();
+        for port in self.state.health_ports() {
+            for ip in &ips {
+                wanted.insert(SocketAddr::new(*ip, port), Purpose::ServiceHealth);
+            }
+        }
+        if let Some(address) = self.healthz_address {
+            wanted.insert(address, Purpose::NodeHealth);
+        }
+        if let Some(address) = self.metrics_address {
+            wanted.insert(address, Purpose::Metrics);
+        }
+        if self.yields_metrics_port {
+            wanted.retain(|_, purpose| *purpose != Purpose::Metrics);
+        }
+        wanted
+    }
+
+    fn start_server(&mut self, address: SocketAddr, purpose: Purpose) -> io::Result<Server> {
+        let socket = match self.inherited.remove(&address) {
+            Some(socket) => socket,
+            None => server::bind(address)?,
+        };
+        let limiter = self.limiters.entry(purpose).or_default().clone();
+        let state = self.state.clone();
+        let answer = move |request| routes::answer(state.clone(), purpose, address.port(), request);
+        Server::start(&self.state.runtime, socket, limiter, answer)
+    }
+
+    /// Returns the `healthCheckNodePort`s that this process listens on. Opening the firewall for a port that another
+    /// program holds would expose that program.
     pub fn health_ports(&self) -> BTreeSet<u16> {
         let mut ports = self.state.health_ports();
         ports.retain(|port| !self.failing.iter().any(|address| address.port() == *port));
@@ -114,6 +129,7 @@ impl Admin {
         !self.failing.is_empty()
     }
 
+    /// Returns the listening sockets, which a handover passes to the next process.
     pub fn sockets(&self) -> impl ExactSizeIterator<Item = (SocketAddr, BorrowedFd<'_>)> {
         self.servers.iter().map(|(address, server)| (*address, server.as_fd()))
     }

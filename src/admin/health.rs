@@ -1,4 +1,4 @@
-//! What the health checks are judged by. The main thread writes it and the HTTP thread reads it, each in short steps.
+//! The state from which health checks are answered. The main thread writes it, and the HTTP thread reads it.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,26 +12,30 @@ pub enum Phase {
     /// This process is the node's proxy, and has served nothing since this time.
     Starting(Instant),
     Serving,
-    /// SIGTERM has come, and there is no successor.
+    /// SIGTERM has arrived, and no other process is taking over.
     Draining,
 }
 
 pub struct Health {
     pub phase: Phase,
+    /// The address families that the proxy serves.
     pub families: Vec<Family>,
+    /// When the rules were last written.
     pub last_updated: Timestamp,
-    /// Since when a change, or a repair, has been waiting for the rules to be written.
+    /// The time since which a change or a repair has been waiting for the rules to be written.
     pub waiting_since: Option<Instant>,
-    /// The families whose rules can't be written while those of another can, each since when. A restart would cost the
-    /// other its connections, so they don't count for `/livez`.
+    /// The families whose rules can't be written while those of another can, each with the time of its first
+    /// failure. They don't count for `/livez`, because a restart would end the connections of the working family.
     pub failing_families: BTreeMap<Family, Instant>,
-    /// Another program's rules stop every client, or every dial.
+    /// Whether another program's rules stop every client, or every dial.
     pub is_blocked: bool,
+    /// Whether the Node is being removed, so that load balancers should stop sending to it.
     pub node_is_leaving: bool,
+    /// The health check of each Service that has a `healthCheckNodePort`.
     pub checks: BTreeMap<ObjectName, HealthCheck>,
-    /// When the main loop should next be heard from. One that is stuck can't even report that changes are waiting.
+    /// When the next heartbeat of the main loop is due. A stuck loop can't even report that changes are waiting.
     heartbeat_due: Instant,
-    /// Twice `syncPeriod`, as in kube-proxy.
+    /// How long something may be overdue before a check fails. It is twice `syncPeriod`, as in kube-proxy.
     timeout: Duration,
 }
 
@@ -51,19 +55,20 @@ impl Health {
         }
     }
 
-    /// Whether changes get applied, which is what `/livez` tells. It holds while the API server is away, as a restart
-    /// would cure nothing.
+    /// Whether changes get applied, which is what `/livez` tells. It stays true while the API server is
+    /// unreachable, because a restart would not help.
     pub fn is_live(&self, now: Instant) -> bool {
         let changes_are_stuck = self.waiting_since.is_some_and(|since| self.has_timed_out(since, now));
         !changes_are_stuck && !self.has_timed_out(self.heartbeat_due, now)
     }
 
-    /// The `healthy` of `/healthz`: the proxy is live, can be reached, and has not been without Services for too long.
+    /// Whether the proxy is live, can be reached, and has not been starting for too long. `/healthz` reports this.
     pub fn is_healthy(&self, now: Instant) -> bool {
         let start_is_stuck = matches!(self.phase, Phase::Starting(since) if self.has_timed_out(since, now));
         self.is_live(now) && !start_is_stuck && !self.is_blocked
     }
 
+    /// Whether the rules of `family` have been failing for too long.
     pub fn has_failed_in(&self, family: Family, now: Instant) -> bool {
         self.failing_families.get(&family).is_some_and(|since| self.has_timed_out(*since, now))
     }
@@ -73,6 +78,12 @@ impl Health {
         self.phase == Phase::Serving && self.is_healthy(now)
     }
 
+    /// Returns the Service whose `healthCheckNodePort` is `port`, and its check.
+    pub fn check_on(&self, port: u16) -> Option<(&ObjectName, &HealthCheck)> {
+        self.checks.iter().find(|(_, check)| check.node_port == port)
+    }
+
+    /// Whether load balancers should send traffic to this node. `/healthz` reports this as `nodeEligible`.
     pub fn is_eligible(&self) -> bool {
         !self.node_is_leaving && self.phase != Phase::Draining
     }
@@ -85,13 +96,14 @@ impl Health {
         self.heartbeat_due = due;
     }
 
-    /// Ends the start. A drain that has begun meanwhile goes on.
+    /// Moves from `Starting` to `Serving`. A drain that has begun meanwhile goes on.
     pub fn began_serving(&mut self) {
         if matches!(self.phase, Phase::Starting(_)) {
             self.phase = Phase::Serving;
         }
     }
 
+    /// Records that the rules have been written. `waiting_since` is the time of the oldest change that still waits.
     pub fn updated(&mut self, waiting_since: Option<Instant>) {
         self.last_updated = Timestamp::now();
         self.waiting_since = waiting_since;
@@ -104,7 +116,7 @@ mod tests {
 
     const SYNC_PERIOD: Duration = Duration::from_secs(30);
 
-    /// What `/livez`, `/healthz` and a `healthCheckNodePort` go by.
+    /// Returns the verdicts of `/livez`, `/healthz` and a `healthCheckNodePort`.
     fn verdicts(health: &Health, now: Instant) -> [bool; 3] {
         [health.is_live(now), health.is_healthy(now), health.is_serving(now)]
     }

@@ -1,4 +1,4 @@
-//! The asking end of the control socket.
+//! The end of the control socket that `explain`, `doctor` and `top` use.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -8,12 +8,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{DOCTOR, EXPLAIN, Query, SOCKET, TRAFFIC};
+use super::query::{Query, SOCKET};
 
-/// Above the time that the proxy allows itself for dials and for the API server.
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Ten times the report of 10,000 Services with 150,000 endpoints.
-const LARGEST_ANSWER: u64 = 256 << 20;
+/// This is longer than the time that the proxy allows itself for dials and for the API server.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// This is ten times the size of the report for 10,000 Services with 150,000 endpoints.
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -21,22 +21,24 @@ pub enum Error {
     NotRunning(PathBuf),
     #[error("only root may use {0}; run this with sudo, or in the proxy's pod")]
     NeedsRoot(PathBuf),
-    #[error("the proxy has not answered in {PATIENCE:?}; look at its log, and whether it is stopped or short of CPU")]
+    #[error(
+        "the proxy has not answered in {ANSWER_TIMEOUT:?}; look at its log, and whether it is stopped or short of CPU"
+    )]
     Silent,
+    /// The text is the reason that the proxy sent.
     #[error("the proxy can't answer: {0}")]
     Declined(String),
+    #[error("the proxy can't answer: it hung up; try again")]
+    HungUp,
     #[error("the proxy's answer does not parse ({0}); use the binary that it runs")]
     Garbled(#[from] serde_json::Error),
     #[error("cannot talk to the proxy over {0}: {1}")]
     Io(PathBuf, io::Error),
 }
 
+/// Sends a query to the proxy that uses `state_dir`, and waits for its report.
 pub fn ask<T: DeserializeOwned>(state_dir: &Path, query: &Query) -> Result<T, Error> {
-    let (route, body) = match query {
-        Query::Explain(target) => (EXPLAIN, serde_json::to_string(target)?),
-        Query::Doctor => (DOCTOR, String::new()),
-        Query::Traffic(detail) => (TRAFFIC, serde_json::to_string(detail)?),
-    };
+    let (route, body) = query.to_request()?;
     let path = state_dir.join(SOCKET);
     // HTTP/1.0 rules out chunks, so the body is all that follows the head.
     let request = format!("POST {route} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
@@ -46,21 +48,23 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, query: &Query) -> Result<T, Er
         ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::Silent,
         _ => Error::Io(path, error),
     })?;
-    match answer.split_once("\r\n\r\n") {
-        Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(serde_json::from_str(body)?),
-        Some((_, reason)) => Err(Error::Declined(reason.into())),
-        None => Err(Error::Declined("it hung up; try again".into())),
+    let (head, body) = answer.split_once("\r\n\r\n").ok_or(Error::HungUp)?;
+    let status_code = head.split(' ').nth(1);
+    if status_code != Some("200") {
+        return Err(Error::Declined(body.to_owned()));
     }
+    Ok(serde_json::from_str(body)?)
 }
 
 fn exchange(path: &Path, request: &str) -> io::Result<String> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    // Set first, because it also bounds the connect, which waits while the proxy's queue is full.
-    socket.set_write_timeout(Some(PATIENCE))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    // `SO_SNDTIMEO` is set first, because it also bounds `connect`, which waits while the accept queue is full.
+    socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
+    socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     socket.connect(&SockAddr::unix(path)?)?;
-    let (mut stream, mut answer) = (UnixStream::from(socket), String::new());
+    let mut stream = UnixStream::from(socket);
     stream.write_all(request.as_bytes())?;
-    stream.take(LARGEST_ANSWER).read_to_string(&mut answer)?;
+    let mut answer = String::new();
+    stream.take(MAX_ANSWER_BYTES).read_to_string(&mut answer)?;
     Ok(answer)
 }
