@@ -1,4 +1,4 @@
-//! The real binary, as a user starts it. Nothing here gets as far as the kernel's rules.
+//! These tests start the real binary as a user does. None of them gets as far as the kernel's rules.
 
 #[path = "e2e/harness/journal.rs"]
 mod journal;
@@ -49,27 +49,27 @@ impl From<Output> for Outcome {
     }
 }
 
-fn command(folder: &Path, line: &str) -> Command {
+fn command(directory: &Path, line: &str) -> Command {
     let mut command = Command::new(BINARY);
-    command.args(line.split_whitespace()).current_dir(folder).env("TMPDIR", folder);
+    command.args(line.split_whitespace()).current_dir(directory).env("TMPDIR", directory);
     command
 }
 
-fn run(folder: &TempDir, line: &str) -> Outcome {
-    command(folder.path(), line).output().unwrap().into()
+fn run(directory: &TempDir, line: &str) -> Outcome {
+    command(directory.path(), line).output().unwrap().into()
 }
 
-/// With `proxy.conf` in it.
-fn folder(fields: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("proxy.conf"), format!("{HEAD}{fields}\n")).unwrap();
-    folder
+/// Makes a temporary directory with a `proxy.conf` that has these fields.
+fn directory_with_config(fields: &str) -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("proxy.conf"), format!("{HEAD}{fields}\n")).unwrap();
+    directory
 }
 
 #[test]
 fn prints_help_version_and_completions() {
     let _entry = JournalEntry::start();
-    let folder = folder("");
+    let directory = directory_with_config("");
     for (line, shown) in [
         ("--help", "--proxy-port-range"),
         ("demo --help", "--once"),
@@ -79,7 +79,7 @@ fn prints_help_version_and_completions() {
         ("completions zsh", "#compdef kube-splice"),
         ("completions fish", "complete -c kube-splice"),
     ] {
-        let outcome = run(&folder, line);
+        let outcome = run(&directory, line);
         assert_eq!((outcome.code, outcome.stderr.as_str()), (Some(0), ""), "{line}");
         assert!(outcome.stdout.contains(shown), "{line}: {}", outcome.stdout);
     }
@@ -102,7 +102,7 @@ fn bash_completes_subcommands_and_their_flags() {
 #[test]
 fn a_bad_flag_or_field_is_fatal_and_named() {
     let _entry = JournalEntry::start();
-    let folder = folder("conntrack:\n  min: many");
+    let directory = directory_with_config("conntrack:\n  min: many");
     for (line, code, named) in [
         ("--no-such-flag", 2, "--no-such-flag"),
         ("--udp-timeout=5", 2, "--udp-timeout"),
@@ -112,7 +112,7 @@ fn a_bad_flag_or_field_is_fatal_and_named() {
         ("--write-config-to=missing/out", 1, "cannot write missing/out"),
     ] {
         // Should a check go missing, the first flag still keeps a proxy from starting on this machine.
-        let outcome = run(&folder, &format!("--write-config-to=out {line}"));
+        let outcome = run(&directory, &format!("--write-config-to=out {line}"));
         assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(code), ""), "{line}");
         assert!(outcome.stderr.contains(named), "{line}: {}", outcome.stderr);
     }
@@ -121,12 +121,12 @@ fn a_bad_flag_or_field_is_fatal_and_named() {
 #[test]
 fn writes_a_config_that_reads_back_the_same() {
     let _entry = JournalEntry::start();
-    let folder = folder("");
+    let directory = directory_with_config("");
     for line in ["--proxy-mode=userspace --udp-timeout=2s --write-config-to=a", "--config=a --write-config-to=b"] {
-        let outcome = run(&folder, line);
+        let outcome = run(&directory, line);
         assert_eq!((outcome.code, outcome.stderr.as_str()), (Some(0), ""), "{line}");
     }
-    let [first, second] = ["a", "b"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+    let [first, second] = ["a", "b"].map(|name| fs::read_to_string(directory.path().join(name)).unwrap());
     assert!(first.contains("udpIdleTimeout: 2s"), "{first}");
     assert_eq!(first, second);
 }
@@ -134,28 +134,29 @@ fn writes_a_config_that_reads_back_the_same() {
 #[test]
 fn logs_plain_text_or_json() {
     let _entry = JournalEntry::start();
-    let folder = folder("colour: blue\nlogging: {format: json}");
-    let json = run(&folder, "--config=proxy.conf --write-config-to=out").stderr;
+    let directory = directory_with_config("colour: blue\nlogging: {format: json}");
+    let json = run(&directory, "--config=proxy.conf --write-config-to=out").stderr;
     let line: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert!(line["level"] == "WARN" && line["message"].as_str().unwrap().contains("\"colour\""), "{json}");
-    let text = run(&folder, "--config=proxy.conf --write-config-to=out --logging-format=text").stderr;
+    let text = run(&directory, "--config=proxy.conf --write-config-to=out --logging-format=text").stderr;
     assert!(text.contains(" WARN proxy.conf: field \"colour\"") && !text.contains('\x1b'), "{text:?}");
 }
 
 #[test]
 fn output_that_nobody_reads_is_no_crash() {
     let _entry = JournalEntry::start();
-    let folder = folder("colour: blue");
+    let directory = directory_with_config("colour: blue");
     for (line, code) in
         [("--config=proxy.conf --write-config-to=out", 0), ("--config=missing", 1), ("completions zsh", 0)]
     {
         let (_, closed) = std::io::pipe().unwrap();
-        let status = command(folder.path(), line).stdout(closed.try_clone().unwrap()).stderr(closed).status().unwrap();
+        let status =
+            command(directory.path(), line).stdout(closed.try_clone().unwrap()).stderr(closed).status().unwrap();
         assert_eq!(status.code(), Some(code), "{line}");
     }
 }
 
-/// Held by each test that runs a demo, so that one can't take a port just after another's demo found it free.
+/// Each test that runs a demo holds this lock, so that it can't take a port that another demo has just found free.
 static PORTS: Mutex<()> = Mutex::new(());
 
 fn assert_toured(outcome: &Outcome) {
@@ -167,35 +168,38 @@ fn assert_toured(outcome: &Outcome) {
 fn two_demos_run_at_once_beside_a_busy_port_and_leave_nothing() {
     let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
-    // If this fails, another program keeps the port busy for us.
+    // If the bind fails, another program has the port, which serves the test as well.
     let _busy = TcpListener::bind("127.96.0.11:8080");
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let outcomes = std::thread::scope(|scope| {
-        [(); 2].map(|()| scope.spawn(|| run(&folder, "demo --once"))).map(|demo| demo.join().unwrap())
+        [(); 2].map(|()| scope.spawn(|| run(&directory, "demo --once"))).map(|demo| demo.join().unwrap())
     });
-    outcomes.iter().for_each(assert_toured);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    for outcome in &outcomes {
+        assert_toured(outcome);
+    }
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
 }
 
 #[test]
 fn the_demo_needs_no_root_no_checkout_and_no_programs() {
     let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
-    let folder = tempfile::tempdir().unwrap();
-    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
-    // The build folder may be closed to other users. The copy is made by `cp`, because a file that we had open for
-    // writing could be inherited by another test's child, and could then not be run.
-    assert!(Command::new("cp").arg(BINARY).arg(folder.path()).status().unwrap().success());
-    let copy = folder.path().join("kube-splice");
+    let directory = tempfile::tempdir().unwrap();
+    fs::set_permissions(&directory, fs::Permissions::from_mode(0o777)).unwrap();
+    // The build directory may be closed to other users. `cp` makes the copy, because another test's child could inherit
+    // a file descriptor that this process had open for writing, and running the copy would then fail with `ETXTBSY`.
+    assert!(Command::new("cp").arg(BINARY).arg(directory.path()).status().unwrap().success());
+    let copy = directory.path().join("kube-splice");
     fs::set_permissions(&copy, fs::Permissions::from_mode(0o755)).unwrap();
     let mut demo = Command::new(copy);
-    demo.args(["demo", "--once"]).current_dir(&folder).env_clear().env("PATH", "").env("TMPDIR", folder.path());
+    demo.args(["demo", "--once"]).current_dir(&directory).env_clear().env("PATH", "").env("TMPDIR", directory.path());
     if geteuid().is_root() {
         demo.uid(NOBODY).gid(NOBODY);
     }
     assert_toured(&demo.output().unwrap().into());
 }
 
+/// Kills the child when it is dropped.
 struct Running(Child);
 
 impl Drop for Running {
@@ -217,9 +221,9 @@ fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 fn the_demo_serves_and_follows_edits_until_ctrl_c() {
     let _entry = JournalEntry::start();
     let _ports = PORTS.lock();
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let log = tempfile::NamedTempFile::new().unwrap();
-    let mut demo = command(folder.path(), "demo");
+    let mut demo = command(directory.path(), "demo");
     let mut demo = Running(demo.stdout(Stdio::piped()).stderr(log.reopen().unwrap()).spawn().unwrap());
     let mut lines = BufReader::new(demo.0.stdout.take().unwrap()).lines().map(Result::unwrap);
     let mut between = |start, end| lines.find_map(|line| Some(line.strip_prefix(start)?.split_once(end)?.0.to_owned()));
@@ -246,5 +250,5 @@ fn the_demo_serves_and_follows_edits_until_ctrl_c() {
     kill_process(Pid::from_child(&demo.0), Signal::INT).unwrap();
     wait_until("the demo ends", || demo.0.try_wait().unwrap().is_some());
     assert_eq!((demo.0.wait().unwrap().code(), reports()), (Some(0), 1));
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
 }

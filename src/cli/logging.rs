@@ -9,7 +9,7 @@ use tracing_subscriber::prelude::*;
 use super::output::wants_colour;
 use crate::config::Logging;
 
-/// klog's level for debugging. Clusters commonly run kube-proxy at 2, and expect little from it.
+/// This is klog's level for debugging. Clusters commonly run kube-proxy at level 2, and expect few lines from it.
 const DEBUG_VERBOSITY: u32 = 4;
 
 pub fn init(logging: Logging) {
@@ -18,8 +18,8 @@ pub fn init(logging: Logging) {
 }
 
 pub fn init_at(level: LevelFilter, json: bool) {
-    // Other crates stay silent: their failures reach us as errors, and we report those with a remedy.
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    // The logs of other crates are left out. Their failures arrive as errors, which are reported with a remedy.
+    let this_crate = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     // A failed write would itself be reported on stderr, with a macro that panics when that is closed.
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
     let lines = if json {
@@ -27,5 +27,5 @@ pub fn init_at(level: LevelFilter, json: bool) {
     } else {
         lines.with_ansi(wants_colour(&io::stderr())).boxed()
     };
-    tracing_subscriber::registry().with(lines).with(ours).init();
+    tracing_subscriber::registry().with(lines).with(this_crate).init();
 }

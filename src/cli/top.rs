@@ -1,7 +1,9 @@
-//! `kube-splice top`.
+//! `kube-splice top`: a live table on a terminal, and otherwise one report.
 
 mod live;
+mod poller;
 mod rows;
+mod view;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -9,11 +11,12 @@ use std::process::ExitCode;
 use super::output::{BOLD, Common, Format, NORMAL, Page, is_dumb, no_answer};
 use crate::admin::control::report::{Detail, Traffic};
 use crate::admin::control::{self, Query};
-use rows::{Order, Rates};
+use rows::{Rates, SortOrder};
 
 pub fn run(common: &Common) -> ExitCode {
     let is_live =
         common.output == Format::Text && io::stdout().is_terminal() && io::stdin().is_terminal() && !is_dumb();
+    // The live table starts with every Service collapsed, so it needs no endpoints yet.
     let detail = if is_live { Detail::Only(Vec::new()) } else { Detail::All };
     match control::ask(&common.state_dir, &Query::Traffic(detail)) {
         Ok(traffic) if is_live => {
@@ -25,14 +28,17 @@ pub fn run(common: &Common) -> ExitCode {
 }
 
 fn render(traffic: &Traffic, page: &mut Page) {
-    let rows = rows::rows(traffic, &Rates::new(), Order::Connections, |_| true);
-    let width = rows.iter().map(|row| row.label.chars().count()).max().unwrap_or(0).max(7);
+    let rows = rows::rows(traffic, &Rates::new(), SortOrder::Connections, |_| true);
+    let width = rows.iter().map(|row| row.label.chars().count()).max().unwrap_or(0).max("SERVICE".len());
     let line = |[label, state, active, connections, bytes, errors]: [&str; 6]| {
         format!("{label:width$}  {state:11} {active:>7} {connections:>12} {bytes:>10} {errors:>8}")
     };
     page.line(&[(BOLD, &line(["SERVICE", "STATE", "ACTIVE", "CONNECTIONS", "BYTES", "ERRORS"]))]);
-    for rows::Row { label, state, counts, .. } in &rows {
+    for rows::TableRow { label, state, counts, .. } in &rows {
         let [active, connections, errors] = [counts.active, counts.connections, counts.errors].map(|n| n.to_string());
-        page.line(&[(NORMAL, &line([label, state, &active, &connections, &rows::size(counts.bytes as f64), &errors]))]);
+        page.line(&[(
+            NORMAL,
+            &line([label, state, &active, &connections, &rows::format_bytes(counts.bytes as f64), &errors]),
+        )]);
     }
 }

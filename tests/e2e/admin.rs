@@ -1,4 +1,4 @@
-//! Metrics, health checks and the log.
+//! Tests of the metrics, the health checks and the log.
 
 use serde_json::{Value, json};
 
@@ -88,17 +88,17 @@ fn node_wide_metrics_tell_the_truth() {
         assert!(proxy.metric(selector) > 0, "{selector}");
     }
     let now = jiff::Timestamp::now().as_second() as usize;
-    for (selector, truth, tolerance) in [
+    for (selector, expected, tolerance) in [
         ("kubeproxy_sync_proxy_rules_last_timestamp_seconds ip_family=IPv4", now, 300),
         ("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds ip_family=IPv4", now, 300),
         ("process_start_time_seconds", now, 300),
         ("process_resident_memory_bytes", proxy.resident_bytes(), 4 << 20),
         ("process_open_fds", proxy.open_files(""), 10),
     ] {
-        assert!(proxy.metric(selector).abs_diff(truth) < tolerance, "{selector} should be near {truth}");
+        assert!(proxy.metric(selector).abs_diff(expected) < tolerance, "{selector} should be near {expected}");
     }
     assert_eq!(proxy.series("process_cpu_seconds_total").len(), 1);
-    // Alerts compare its version with that of the rest of the cluster.
+    // Alerts would compare the version in this metric with that of the rest of the cluster.
     assert!(!proxy.scrape().contains("kubernetes_build_info"));
 }
 
@@ -153,14 +153,14 @@ fn the_servers_can_be_moved_or_turned_off() {
 fn a_taken_health_port_is_retried_or_fatal_as_configured() {
     let c = Cluster::new();
     let web = c.service("web").to(&[&c.red]).apply();
-    let squatter = c.node.serve(10256);
+    let other_program = c.node.serve(10256);
     let strict = c.proxy().flag("--bind-address-hard-fail").spawn();
     assert!(!strict.wait().success());
     strict.await_log(&["10256", "in use"]);
 
     let _proxy = c.start();
     c.pod.assert_reaches(web.ipv4(), &[&c.red]);
-    drop(squatter);
+    drop(other_program);
     eventually("/healthz answers", || c.node.try_get(c.node.ip, 10256, "/healthz").is_ok());
 }
 

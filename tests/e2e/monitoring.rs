@@ -1,4 +1,4 @@
-//! The dashboard, the alert rules and the PodMonitor, with a real Prometheus.
+//! Tests of the dashboard, the alert rules and the PodMonitor, with a real Prometheus.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -47,7 +47,7 @@ impl Prometheus {
     }
 }
 
-/// The scrape job that the Prometheus Operator makes of a PodMonitor that names no port.
+/// Returns the scrape job that the Prometheus Operator makes of a PodMonitor that names no port.
 fn job(monitor: &Value, pods: &[Value]) -> Value {
     let selector = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();
     let mut steps = Vec::new();
@@ -75,7 +75,7 @@ fn meta_label(label: &str) -> String {
     format!("__meta_kubernetes_pod_label_{}", label.replace(['.', '/'], "_"))
 }
 
-/// What Kubernetes discovery, which Debian's Prometheus lacks, reports of a pod that declares no port.
+/// Returns what Kubernetes discovery, which Debian's Prometheus lacks, reports of a pod that declares no port.
 fn discovered(daemon_set: &Value, name: &str, node: &Host, address: &str) -> Value {
     let pod = &daemon_set["spec"]["template"];
     let mut labels = json!({
@@ -91,10 +91,10 @@ fn discovered(daemon_set: &Value, name: &str, node: &Host, address: &str) -> Val
     json!({"targets": [address], "labels": labels})
 }
 
-/// Services that work and Services that fail, so that every metric has something to count.
+/// A workload has Services that work and Services that fail, so that every metric has something to count.
 struct Workload {
     healthy: Service,
-    limping: Service,
+    degraded: Service,
     dead: Service,
 }
 
@@ -102,17 +102,17 @@ impl Workload {
     fn apply(cluster: &Cluster, proxy: &Proxy) -> Self {
         // Nothing listens in `cluster.pod`.
         let healthy = cluster.service("healthy").to(&[&cluster.red]).apply();
-        let limping = cluster.service("limping").to(&[&cluster.red, &cluster.pod]).apply();
+        let degraded = cluster.service("degraded").to(&[&cluster.red, &cluster.pod]).apply();
         let dead = cluster.service("dead").to(&[&cluster.pod]).apply();
         cluster.service("elsewhere").with_node_ports().external_local().to(&[&cluster.blue]).apply();
         proxy.settle();
-        Self { healthy, limping, dead }
+        Self { healthy, degraded, dead }
     }
 
     fn run(&self, client: &Host) {
         client.open(self.healthy.tcp()).0.assert_echoes(1 << 20);
         client.ask(self.healthy.udp());
-        client.tally(self.limping.tcp(), 2);
+        client.tally(self.degraded.tcp(), 2);
         client.probe(self.dead.tcp());
         client.probe(self.dead.udp());
     }
@@ -121,10 +121,10 @@ impl Workload {
 #[test]
 fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
     let cluster = Cluster::with_api();
-    // In another namespace than the Services, to show that these keep their own.
+    // The chart goes into another namespace than the Services, to show that their series keep their own `namespace`.
     let objects = render("kube-public", EVERYTHING);
     let daemon_set = find(&objects, "DaemonSet");
-    // Another test has the chart's role in the shared API server.
+    // Another test owns the chart's ClusterRole in the shared API server, so this one binds a built-in role.
     let binding = json!({
         "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "monitored"},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:node-proxier"},
@@ -133,7 +133,8 @@ fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
     cluster.publish("rbac", vec![find(&objects, "ServiceAccount").clone(), binding]);
 
     // One node is in the middle of an upgrade, and the other has an IPv6 address.
-    let (node_ip, peer_ip) = (cluster.node.ip.to_string(), cluster.peer.ip6.to_string());
+    let node_ip = cluster.node.ip.to_string();
+    let peer_ip = cluster.peer.ip6.to_string();
     let pods = [("old", &cluster.node, &node_ip), ("new", &cluster.node, &node_ip), ("other", &cluster.peer, &peer_ip)];
     let job = job(find(&objects, "PodMonitor"), &pods.map(|(name, node, ip)| discovered(daemon_set, name, node, ip)));
     let prometheus = Prometheus::start(&cluster.outside, job, &find(&objects, "PrometheusRule")["spec"]);

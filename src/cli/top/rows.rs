@@ -1,17 +1,33 @@
-//! The lines of `top`'s table: their order, and rates from two readings.
+//! The rows of `top`'s table: their order, and rates from two reports.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::admin::control::report::{Counts, Traffic};
+use crate::admin::control::report::{Counts, EndpointTraffic, ServiceTraffic, Traffic};
 use crate::model::{ObjectName, Protocol};
 
-/// A Service, or one of its endpoints.
-pub type Key = (ObjectName, Option<(SocketAddr, Protocol)>);
-pub type Rates = HashMap<Key, Rate>;
+/// The Service, or the endpoint of a Service, that a row shows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RowId {
+    pub service: ObjectName,
+    endpoint: Option<(SocketAddr, Protocol)>,
+}
 
-/// In each second.
+impl RowId {
+    pub fn of_service(service: &ObjectName) -> Self {
+        Self { service: service.clone(), endpoint: None }
+    }
+
+    fn of_endpoint(service: &ObjectName, endpoint: &EndpointTraffic) -> Self {
+        Self { service: service.clone(), endpoint: Some((endpoint.address, endpoint.protocol)) }
+    }
+}
+
+pub type Rates = HashMap<RowId, Rate>;
+
+/// How much each counter grows in a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rate {
     pub connections: f64,
@@ -20,85 +36,111 @@ pub struct Rate {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Order {
+pub enum SortOrder {
     Connections,
     Bytes,
     Errors,
     Name,
 }
 
-pub struct Row {
-    pub key: Key,
+pub struct TableRow {
+    pub id: RowId,
     pub label: String,
     pub state: String,
     pub counts: Counts,
     pub rate: Rate,
 }
 
-fn readings(traffic: &Traffic) -> impl Iterator<Item = (Key, Counts)> {
-    traffic.services.iter().flat_map(|service| {
-        let endpoints = service.endpoints.iter().map(|e| (Some((e.address, e.protocol)), e.counts));
-        endpoints.chain([(None, service.counts)]).map(|(part, counts)| ((service.service.clone(), part), counts))
-    })
-}
+impl TableRow {
+    fn new(id: RowId, label: String, state: String, counts: Counts, rates: &Rates) -> Self {
+        let rate = rates.get(&id).copied().unwrap_or_default();
+        Self { id, label, state, counts, rate }
+    }
 
-/// A counter that has gone back belongs to a restarted proxy, and has no rate yet.
-pub fn rates(before: &Traffic, now: &Traffic, between: Duration) -> Rates {
-    let before: HashMap<_, _> = readings(before).collect();
-    let rate = |now: u64, before: u64| now.saturating_sub(before) as f64 / between.as_secs_f64().max(0.001);
-    let rates = readings(now).filter_map(|(key, now)| {
-        let before = before.get(&key)?;
-        let (connections, bytes) = (rate(now.connections, before.connections), rate(now.bytes, before.bytes));
-        Some((key, Rate { connections, bytes, errors: rate(now.errors, before.errors) }))
-    });
-    rates.collect()
-}
-
-/// The busiest first, with the endpoints of those that are open below them.
-pub fn rows(traffic: &Traffic, rates: &Rates, order: Order, is_open: impl Fn(&ObjectName) -> bool) -> Vec<Row> {
-    let row = |key, label, state, counts| Row {
-        rate: rates.get(&key).copied().unwrap_or_default(),
-        key,
-        label,
-        state,
-        counts,
-    };
-    let weight = |Row { counts, rate, .. }: &Row| {
-        std::cmp::Reverse(match order {
-            Order::Connections => (counts.active, rate.connections as u64, counts.connections),
-            Order::Bytes => (rate.bytes as u64, counts.bytes, 0),
-            Order::Errors => (rate.errors.ceil() as u64, counts.errors, 0),
-            Order::Name => (0, 0, 0),
+    /// The busiest row has the least key. The report is in the order of names, which a stable sort keeps for ties.
+    fn sort_key(&self, order: SortOrder) -> Reverse<[u64; 3]> {
+        let Self { counts, rate, .. } = self;
+        Reverse(match order {
+            SortOrder::Connections => [counts.active, rate.connections as u64, counts.connections],
+            SortOrder::Bytes => [rate.bytes as u64, counts.bytes, 0],
+            SortOrder::Errors => [rate.errors.ceil() as u64, counts.errors, 0],
+            SortOrder::Name => [0; 3],
         })
-    };
-    let groups = traffic.services.iter().map(|service| {
-        let name = &service.service;
-        let state = format!("{} ready", service.ready_endpoints);
-        let mut group = vec![row((name.clone(), None), name.to_string(), state, service.counts)];
-        group.extend(service.endpoints.iter().filter(|_| is_open(name)).map(|e| {
-            let label = format!("  {}/{}", e.address, e.protocol);
-            row((name.clone(), Some((e.address, e.protocol))), label, e.state.clone(), e.counts)
-        }));
-        group[1..].sort_by_key(weight);
-        group
-    });
-    let mut groups: Vec<_> = groups.collect();
-    groups.sort_by_key(|group| weight(&group[0]));
-    groups.into_iter().flatten().collect()
+    }
 }
 
-pub fn size(bytes: f64) -> String {
-    let units = ["PiB", "TiB", "GiB", "MiB", "KiB"].into_iter().zip((1..=5).rev());
-    let mut scaled = units.map(|(unit, power)| (bytes / 1024_f64.powi(power), unit));
-    scaled
-        .find(|(value, _)| *value >= 1.0)
-        .map_or(format!("{bytes:.0} B"), |(value, unit)| format!("{value:.1} {unit}"))
+fn counts_by_row(traffic: &Traffic) -> HashMap<RowId, Counts> {
+    let mut counts = HashMap::new();
+    for service in &traffic.services {
+        counts.insert(RowId::of_service(&service.service), service.counts);
+        for endpoint in &service.endpoints {
+            counts.insert(RowId::of_endpoint(&service.service, endpoint), endpoint.counts);
+        }
+    }
+    counts
+}
+
+/// A counter that has gone down belongs to a restarted proxy, and gets a rate of zero.
+pub fn rates(before: &Traffic, now: &Traffic, interval: Duration) -> Rates {
+    let per_second = |now: u64, before: u64| now.saturating_sub(before) as f64 / interval.as_secs_f64().max(0.001);
+    let before = counts_by_row(before);
+    let mut rates = Rates::new();
+    for (id, now) in counts_by_row(now) {
+        let Some(before) = before.get(&id) else { continue };
+        let rate = Rate {
+            connections: per_second(now.connections, before.connections),
+            bytes: per_second(now.bytes, before.bytes),
+            errors: per_second(now.errors, before.errors),
+        };
+        rates.insert(id, rate);
+    }
+    rates
+}
+
+/// Returns a row for each Service, the busiest first. The rows of its endpoints follow a Service that is expanded.
+pub fn rows(
+    traffic: &Traffic,
+    rates: &Rates,
+    order: SortOrder,
+    is_expanded: impl Fn(&ObjectName) -> bool,
+) -> Vec<TableRow> {
+    let mut services: Vec<_> = traffic.services.iter().map(|service| (service_row(service, rates), service)).collect();
+    services.sort_by_key(|(row, _)| row.sort_key(order));
+    let mut rows = Vec::new();
+    for (row, ServiceTraffic { service, endpoints, .. }) in services {
+        rows.push(row);
+        if is_expanded(service) {
+            let mut below: Vec<_> = endpoints.iter().map(|endpoint| endpoint_row(service, endpoint, rates)).collect();
+            below.sort_by_key(|row| row.sort_key(order));
+            rows.extend(below);
+        }
+    }
+    rows
+}
+
+fn service_row(traffic: &ServiceTraffic, rates: &Rates) -> TableRow {
+    let state = format!("{} ready", traffic.ready_endpoints);
+    TableRow::new(RowId::of_service(&traffic.service), traffic.service.to_string(), state, traffic.counts, rates)
+}
+
+fn endpoint_row(service: &ObjectName, endpoint: &EndpointTraffic, rates: &Rates) -> TableRow {
+    let label = format!("  {}/{}", endpoint.address, endpoint.protocol);
+    TableRow::new(RowId::of_endpoint(service, endpoint), label, endpoint.state.clone(), endpoint.counts, rates)
+}
+
+pub fn format_bytes(bytes: f64) -> String {
+    for (unit, power) in [("PiB", 5), ("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)] {
+        let scaled = bytes / 1024_f64.powi(power);
+        if scaled >= 1.0 {
+            return format!("{scaled:.1} {unit}");
+        }
+    }
+    format!("{bytes:.0} B")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admin::control::report::ServiceTraffic;
 
     fn traffic(bytes: [u64; 3]) -> Traffic {
         let services = ["a", "b", "c"].into_iter().zip(bytes).map(|(name, bytes)| ServiceTraffic {
@@ -114,8 +156,8 @@ mod tests {
     fn what_moves_now_comes_first_and_a_restart_gives_no_rate() {
         let now = traffic([5, 9000, 4096]);
         let rates = rates(&traffic([700, 9000, 1024]), &now, Duration::from_secs(2));
-        let rows = rows(&now, &rates, Order::Bytes, |_| true);
-        let shown: Vec<_> = rows.iter().map(|row| format!("{} {}", row.label, size(row.rate.bytes))).collect();
+        let rows = rows(&now, &rates, SortOrder::Bytes, |_| true);
+        let shown: Vec<_> = rows.iter().map(|row| format!("{} {}", row.label, format_bytes(row.rate.bytes))).collect();
         assert_eq!(shown, ["shop/c 1.5 KiB", "shop/b 0 B", "shop/a 0 B"]);
     }
 }
