@@ -1,10 +1,11 @@
-//! Removes what is ours: that of the ways which are not in use, or for `--cleanup` all of it.
+//! Removes our rules and routes: those of the intercept modes that are not in use, or for `--cleanup` all of them.
 
 use std::collections::BTreeSet;
 
-use super::error::{Error, failed_to};
+use super::error::Error;
 use super::modes::InterceptModes;
 use super::names::{CHAIN_PREFIX, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE, is_iptables_mode};
+use super::nftables::Elements;
 use super::policy_routing::Routing;
 use super::wanted::ProxyPort;
 use super::xtables::Script;
@@ -17,12 +18,14 @@ fn is_ours(chain: &str) -> bool {
     chain.starts_with(CHAIN_PREFIX)
 }
 
-/// Takes our jumps and chains out of the host's nftables tables, for those that `doomed` picks. It goes by netlink, as
-/// iptables passes over a table in which `nft` has written something that it can't read.
-fn close_firewalls(doomed: impl Fn(Option<Family>) -> bool) -> Result<(), Error> {
+/// Takes our jumps and chains out of the host's nftables tables, in the families that `is_affected` picks. This goes
+/// through netlink, as iptables ignores a table in which `nft` has written something that it can't read.
+///
+/// Each deletion is a transaction of its own, so that a chain which can't be deleted is at least emptied.
+fn close_firewalls(is_affected: impl Fn(Option<Family>) -> bool) -> Result<(), Error> {
     let Ok(mut netlink) = Netlink::netfilter() else { return Ok(()) };
     let mut chains = tables::chains();
-    chains.retain(|chain| doomed(chain.table.family));
+    chains.retain(|chain| is_affected(chain.table.family));
     let is_firewall_chain = |chain: &&Chain| {
         chain.name == NFTABLES_FIREWALL_CHAIN || (is_ours(&chain.name) && chain.table.name == "filter")
     };
@@ -32,18 +35,19 @@ fn close_firewalls(doomed: impl Fn(Option<Family>) -> bool) -> Result<(), Error>
             if rule.comment == MARK_RULE_COMMENT
                 || ours.iter().any(|ours| ours.table == chain.table && rule.jumps_to(&ours.name))
             {
-                let action = format!("delete our rule from the chain {:?}", chain.name);
-                nftables::delete_rule(&mut netlink, &chain.table, &rule).map_err(failed_to(action))?;
+                tables::change(&mut netlink, &chain.table, |changes| changes.delete_rule(&chain.name, rule.handle))?;
             }
         }
     }
     for chain in ours {
-        nftables::delete_chain(&mut netlink, chain).map_err(failed_to(format!("delete the chain {:?}", chain.name)))?;
+        tables::change(&mut netlink, &chain.table, |changes| changes.flush_chain(&chain.name))?;
+        tables::change(&mut netlink, &chain.table, |changes| changes.delete_chain(&chain.name))?;
     }
     Ok(())
 }
 
-/// Called once our own rules are in place. What can't be removed is reported, and spoils nothing else.
+/// Removes what other modes have left. Call it once our own rules are in place. What can't be removed is reported, and
+/// spoils nothing else.
 pub fn remove_other_modes(modes: &InterceptModes) {
     let report = |what: &str, result: Result<bool, Error>| match result {
         Ok(true) => tracing::info!("removed the rules of {what}"),
@@ -55,7 +59,7 @@ pub fn remove_other_modes(modes: &InterceptModes) {
     for family in Family::ALL {
         let mode = modes.of(family).map(|capabilities| capabilities.mode);
         if mode != Some(InterceptMode::Nftables) {
-            report("kube-splice's nftables way", tables::delete(family, TABLE));
+            report("kube-splice's nftables mode", tables::delete(family, TABLE));
         }
         if mode.is_none() {
             report("an earlier kube-splice", Routing::remove(family).map(|()| false));
@@ -68,9 +72,8 @@ pub fn remove_other_modes(modes: &InterceptModes) {
         let in_use = modes.of(stack.family).is_some_and(|mode| mode.flavour == Some(stack.flavour));
         let result = stacks::read(stack).and_then(|(tool, found)| {
             let mut script = Script::default();
-            script.remove(&found, |table, chain| match is_iptables_mode(table, chain) {
-                true => !in_use,
-                false => is_ours(chain) && is_unused(Some(stack.family)),
+            script.remove(&found, |table, chain| {
+                if is_iptables_mode(table, chain) { !in_use } else { is_ours(chain) && is_unused(Some(stack.family)) }
             });
             tool.restore(&script).map(|()| !script.is_empty())
         });
@@ -81,12 +84,17 @@ pub fn remove_other_modes(modes: &InterceptModes) {
     }
 }
 
-/// Removes everything that any of our ways installs. It goes on after a failure, and returns the first.
+/// Removes everything that any of our modes installs. It goes on after a failure, and returns the first.
 pub fn cleanup() -> Result<(), Error> {
-    let (mut results, mut redirects) = (Vec::new(), Vec::new());
+    let mut results = Vec::new();
+    let mut redirects = Vec::new();
     for family in Family::ALL {
-        redirects.extend(super::nftables::read(family).unwrap_or_default().redirects);
-        results.push(tables::delete(family, TABLE).map(drop));
+        if let Ok(elements) = Netlink::netfilter().and_then(|mut netlink| Elements::read(&mut netlink, family)) {
+            redirects.extend(elements.redirects);
+        }
+        if let Err(error) = tables::delete(family, TABLE) {
+            results.push(Err(error));
+        }
     }
     results.push(close_firewalls(|_| true));
     for stack in stacks::having(&stacks::chain_names(&tables::chains()), is_ours) {

@@ -11,28 +11,44 @@ use std::io;
 
 use host_filter::{Content, HostFilter, JUMP, Place};
 
-use super::error::Error;
+use super::error::{Error, failed_to};
 use super::modes::InterceptModes;
 use super::names::NFTABLES_FIREWALL_CHAIN;
-use super::program::{self, is_plain_name};
 use super::ruleset::parse_rule;
 use super::wanted::Wanted;
 use super::xtables::{Script, Xtables};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{Chain, Table};
+use crate::sys::netlink::nftables::{Chain, ChainSpec, RuleSpec, Table, Transaction, Verdict};
 
-/// One of the host's tables, and how far we have got with it.
+/// One of the host's tables, and what we have written to it.
 struct Opening {
     filter: HostFilter,
     /// The rules that our chain there is known to hold.
-    rules: Option<Vec<String>>,
+    written: Option<AcceptRules>,
+    /// This turns false once iptables has refused the `conntrack` match, and taken the rules without it.
     has_conntrack: bool,
+}
+
+/// The rules of our chain in a host's table, with where they go.
+#[derive(PartialEq)]
+enum AcceptRules {
+    Iptables(Xtables, Vec<String>),
+    Nftables(Table, Vec<RuleSpec>),
+}
+
+/// Why a host's chain stays closed.
+#[derive(Debug, thiserror::Error)]
+enum NotOpened {
+    #[error("this intercept mode writes no netfilter rule")]
+    ModeWithoutNetfilter,
+    #[error(transparent)]
+    WriteFailed(Error),
 }
 
 #[derive(Default)]
 pub struct Firewall {
     openings: Vec<Opening>,
-    /// Chains that we could not open, and have said so.
+    /// The names of the chains that we could not open, and have warned about.
     warned: BTreeSet<String>,
 }
 
@@ -40,23 +56,22 @@ impl Firewall {
     /// Finds the host's chains again, and forgets what we wrote wherever it has been changed since.
     pub fn look_again(&mut self, netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result<()> {
         let found = host_filter::find(netfilter, nft_chains)?;
-        let known = std::mem::take(&mut self.openings);
+        let mut known = std::mem::take(&mut self.openings);
+        let mut chain_names = BTreeSet::new();
         for filter in found {
-            let before = known.iter().find(|opening| opening.filter.place == filter.place);
-            let is_whole = filter.chains.iter().all(|chain| chain.has_jump && chain.mark_rules.is_empty());
-            let intact = before.filter(|before| is_whole && before.filter.content == filter.content);
-            let rules = intact.and_then(|before| before.rules.clone());
-            self.openings.push(Opening {
-                filter,
-                rules,
-                has_conntrack: before.is_none_or(|before| before.has_conntrack),
-            });
+            chain_names.extend(filter.chains.iter().map(|chain| filter.name_of(chain)));
+            let mut opening = Opening { filter, written: None, has_conntrack: true };
+            if let Some(before) = known.iter_mut().find(|before| before.filter.place == opening.filter.place) {
+                opening.has_conntrack = before.has_conntrack;
+                let has_all_jumps = opening.filter.chains.iter().all(|chain| chain.has_jump);
+                let has_mark_rules = opening.filter.chains.iter().any(|chain| !chain.mark_rules.is_empty());
+                if has_all_jumps && !has_mark_rules && before.filter.content == opening.filter.content {
+                    opening.written = before.written.take();
+                }
+            }
+            self.openings.push(opening);
         }
-        let names = |opening: &Opening| {
-            opening.filter.chains.iter().map(|chain| opening.filter.name_of(chain)).collect::<Vec<_>>()
-        };
-        let present: BTreeSet<_> = self.openings.iter().flat_map(names).collect();
-        self.warned.retain(|name| present.contains(name));
+        self.warned.retain(|name| chain_names.contains(name));
         Ok(())
     }
 
@@ -67,27 +82,30 @@ impl Firewall {
         for opening in &mut self.openings {
             if opening.filter.redirected_families(modes).is_empty() {
                 if opening.filter.serves(modes.first().family) {
-                    warn(&mut self.warned, &opening.filter, false, "this way writes no netfilter rule");
+                    warn(&mut self.warned, &opening.filter, &NotOpened::ModeWithoutNetfilter);
                 }
                 continue;
             }
             let rules = opening.wanted_rules(wanted, modes);
-            if opening.rules.as_ref() == Some(&rules) {
+            if opening.written.as_ref() == Some(&rules) {
                 continue;
             }
             match opening.write(rules, wanted, netfilter.as_deref_mut()) {
                 Ok(()) => {
-                    transactions += u32::from(matches!(opening.filter.content, Content::Netlink(_)));
+                    if matches!(opening.filter.content, Content::Netlink(_)) {
+                        transactions += 1;
+                    }
                     opening.note_jumps(&mut self.warned);
                 }
-                Err(error) => warn(&mut self.warned, &opening.filter, true, &error.to_string()),
+                Err(error) => warn(&mut self.warned, &opening.filter, &NotOpened::WriteFailed(error)),
             }
         }
         transactions
     }
 }
 
-fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, redirects: bool, cause: &str) {
+fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, cause: &NotOpened) {
+    let redirects = !matches!(cause, NotOpened::ModeWithoutNetfilter);
     for chain in &filter.chains {
         let name = filter.name_of(chain);
         if warned.insert(name.clone()) {
@@ -100,43 +118,56 @@ fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, redirects: bool, cau
 }
 
 impl Opening {
-    fn wanted_rules(&self, wanted: &Wanted, modes: &InterceptModes) -> Vec<String> {
+    fn wanted_rules(&self, wanted: &Wanted, modes: &InterceptModes) -> AcceptRules {
         match &self.filter.place {
             Place::Iptables(tool) | Place::Unread(tool) => {
-                openings::for_iptables(wanted, tool.family, self.has_conntrack)
+                AcceptRules::Iptables(*tool, openings::for_iptables(wanted, tool.family, self.has_conntrack))
             }
             Place::Native(table) => {
                 let families = self.filter.redirected_families(modes).into_iter();
-                families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none())).collect()
+                let rules = families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none()));
+                AcceptRules::Nftables(table.clone(), rules.collect())
             }
         }
     }
 
-    fn write(&mut self, mut rules: Vec<String>, wanted: &Wanted, netfilter: Option<&mut Netlink>) -> Result<(), Error> {
-        let is_first_write = self.rules.is_none();
-        let result = match self.filter.place.clone() {
-            Place::Unread(tool) => Err(Error::Missing(format!("{}-save", tool.program()))),
-            Place::Native(table) => self.write_native(&table, &rules),
-            Place::Iptables(tool) => self.write_iptables(tool, &rules, is_first_write).or_else(|error| {
-                rules = openings::for_iptables(wanted, tool.family, false);
-                self.write_iptables(tool, &rules, is_first_write).map_err(|_| error)?;
-                self.has_conntrack = false;
-                Ok(())
-            }),
-        };
-        if result.is_err() {
-            self.rules = None;
-            return result;
-        }
-        // If it can't be read, the next look finds a difference and the chain is written again.
-        self.filter.content = match (&self.filter.content, netfilter) {
-            (Content::Netlink(_), Some(netlink)) => {
-                host_filter::read_content(netlink, &self.filter.place).unwrap_or(Content::Netlink(Vec::new()))
+    fn write(
+        &mut self,
+        mut rules: AcceptRules,
+        wanted: &Wanted,
+        mut netfilter: Option<&mut Netlink>,
+    ) -> Result<(), Error> {
+        let is_first_write = self.written.take().is_none();
+        match &mut rules {
+            AcceptRules::Iptables(tool, _) if matches!(self.filter.place, Place::Unread(_)) => {
+                return Err(Error::Missing(format!("{}-save", tool.program())));
             }
-            _ => Content::Saved(rules.iter().map(|rule| parse_rule(rule)).collect()),
-        };
-        self.rules = Some(rules);
+            AcceptRules::Iptables(tool, rules) => {
+                if let Err(error) = self.write_iptables(*tool, rules, is_first_write) {
+                    *rules = openings::for_iptables(wanted, tool.family, false);
+                    self.write_iptables(*tool, rules, is_first_write).map_err(|_| error)?;
+                    self.has_conntrack = false;
+                }
+            }
+            AcceptRules::Nftables(table, rules) => {
+                // The table was found through this socket, so there is one.
+                let netlink = netfilter.as_deref_mut().ok_or(io::Error::from(io::ErrorKind::NotConnected));
+                let result = netlink.and_then(|netlink| self.write_nftables(netlink, table, rules));
+                result.map_err(failed_to(format!("change the table {table}")))?;
+            }
+        }
+        self.filter.content = self.content_after_writing(&rules, netfilter);
+        self.written = Some(rules);
         Ok(())
+    }
+
+    /// If our chain can't be read, it counts as empty. The next look then finds a difference, and it is written again.
+    fn content_after_writing(&self, rules: &AcceptRules, netfilter: Option<&mut Netlink>) -> Content {
+        if let (Content::Saved(_), AcceptRules::Iptables(_, rules)) = (&self.filter.content, rules) {
+            return Content::Saved(rules.iter().map(|rule| parse_rule(rule)).collect());
+        }
+        let content = netfilter.and_then(|netlink| host_filter::read_content(netlink, &self.filter.place).ok());
+        content.unwrap_or(Content::Netlink(Vec::new()))
     }
 
     fn write_iptables(&self, tool: Xtables, rules: &[String], is_first_write: bool) -> Result<(), Error> {
@@ -146,30 +177,28 @@ impl Opening {
             script.insert(JUMP);
         }
         if is_first_write {
-            // The chain by which release 0.1.0 accepts its mark.
+            // Release 0.1.0 accepts its mark in a chain of this name.
             let saved = tool.save(Some(JUMP.table)).unwrap_or_default();
             script.remove(&saved.chains, |_, chain| chain == NFTABLES_FIREWALL_CHAIN);
         }
         tool.restore(&script)
     }
 
-    fn write_native(&self, table: &Table, rules: &[String]) -> Result<(), Error> {
-        if !is_plain_name(&table.name) || !self.filter.chains.iter().all(|chain| is_plain_name(&chain.name)) {
-            return Err(Error::OddName);
-        }
-        let table = format!("{} {}", table.family_keyword(), table.name);
-        let ours = format!("{table} {NFTABLES_FIREWALL_CHAIN}");
-        let mut script = format!("add chain {ours}\nflush chain {ours}\n");
-        script.extend(rules.iter().map(|rule| format!("add rule {ours} {rule}\n")));
+    fn write_nftables(&self, netlink: &mut Netlink, table: &Table, rules: &[RuleSpec]) -> io::Result<()> {
+        let ours = ChainSpec::regular(NFTABLES_FIREWALL_CHAIN, rules.into());
+        let mut transaction = Transaction::new(table.clone());
+        transaction.add_chain(&ours);
+        transaction.flush_chain(ours.name);
+        transaction.add_rules(&ours);
         for chain in &self.filter.chains {
             if !chain.has_jump {
-                script += &format!("insert rule {table} {} jump {NFTABLES_FIREWALL_CHAIN}\n", chain.name);
+                transaction.insert_rule(&chain.name, &RuleSpec::new([], Verdict::Jump(ours.name.into())));
             }
-            script.extend(
-                chain.mark_rules.iter().map(|handle| format!("delete rule {table} {} handle {handle}\n", chain.name)),
-            );
+            for &handle in &chain.mark_rules {
+                transaction.delete_rule(&chain.name, handle);
+            }
         }
-        program::nft(&script)
+        transaction.commit(netlink)
     }
 
     /// Records that a write has put our jump into each chain.

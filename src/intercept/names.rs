@@ -1,6 +1,6 @@
 //! The names of our tables and chains. They are part of the formats that later releases must read.
 
-/// Our table in each family, in the `nftables` way.
+/// Our table in each family, in the `nftables` mode.
 pub const TABLE: &str = "kube-splice";
 /// How the name of every chain of ours begins in a table that is not ours.
 pub const CHAIN_PREFIX: &str = "KUBE-SPLICE-";
@@ -13,10 +13,10 @@ pub const NFTABLES_FIREWALL_CHAIN: &str = "KUBE-SPLICE-ACCEPT";
 /// The comment on the rule by which release 0.1.0 accepts its mark in a host's nftables chain.
 pub const MARK_RULE_COMMENT: &str = "kube-splice";
 
-/// Whether a chain of iptables belongs to the `iptables` way. Those in `filter` open the firewall for any way.
+/// Whether a chain of iptables belongs to the `iptables` mode. Those in `filter` open the firewall for any mode.
 pub fn is_iptables_mode(table: &str, chain: &str) -> bool {
     chain.starts_with(CHAIN_PREFIX) && table != "filter"
 }
 
-/// The two NAT chains of the `nftables` way that come ahead of host ports.
+/// The two NAT chains of the `nftables` mode that come ahead of host ports.
 pub const BEFORE_HOST_PORTS: [&str; 2] = ["prerouting-before-host-ports", "output-before-host-ports"];

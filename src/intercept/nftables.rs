@@ -1,94 +1,127 @@
-//! The `nftables` way: in each family one table, with fixed rules and maps that hold the Services.
+//! The `nftables` mode: in each family one table, with static rules and maps that hold the Services.
 
 mod elements;
-mod frame;
+mod layout;
+mod probe;
+mod static_rules;
 
 use std::collections::BTreeMap;
 use std::io;
 
-pub use elements::read;
-use frame::{Features, Frame};
+use elements::ElementChanges;
+pub use elements::Elements;
+use static_rules::{Features, StaticRules};
 
 use super::error::{Error, failed_to};
+use super::keep_source;
 use super::modes::{AddressSupport, Capabilities};
 use super::names::TABLE;
 use super::nat_rules::{Condition, NatRules};
 use super::wanted::{Delta, Wanted};
-use super::{keep_source, program};
 use crate::model::{Family, InterceptMode, RedirectMatch};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{self, Chain, Table};
+use crate::sys::netlink::nftables::{self, Chain, Table, Transaction};
 
 pub struct Nftables {
     capabilities: Capabilities,
     features: Features,
-    /// The rules that were last written, and the form that `nft` gave them in the kernel.
-    written: Option<(Frame, Reading)>,
+    table: Table,
+    /// The socket stays open, because closing it after a transaction is slow.
+    netlink: Netlink,
+    /// The rules of our last write, or `None` until the first has succeeded.
+    written: Option<Written>,
 }
 
-/// Our table's chains, with their hooks and policies, and the content of each rule.
+struct Written {
+    rules: StaticRules,
+    /// How the kernel listed those rules right after the write.
+    listing: Listing,
+}
+
+/// Our table's chains, with their hooks and policies, and each rule's chain and content.
 #[derive(Default, PartialEq)]
-struct Reading {
+struct Listing {
     chains: Vec<Chain>,
     rules: Vec<(String, Vec<u8>)>,
 }
 
-impl Reading {
-    fn take(family: Family) -> io::Result<Self> {
-        let mut netlink = Netlink::netfilter()?;
-        let table = Table::new(family, TABLE);
-        let chains = nftables::chains(&mut netlink)?.into_iter().filter(|chain| chain.table == table).collect();
-        let rules = nftables::rules(&mut netlink, &table, None)?;
-        Ok(Self { chains, rules: rules.into_iter().map(|rule| (rule.chain.clone(), rule.content())).collect() })
-    }
-}
-
 impl Nftables {
-    /// With `--check` the kernel takes the whole transaction and then rolls it back.
     pub fn probe(family: Family) -> Result<Self, Error> {
-        Netlink::netfilter().map_err(failed_to("reach nf_tables"))?;
-        let works = |features| program::run("nft", &["--check", "-f", "-"], &frame::trial(family, features));
-        let all = Features { connection_marks: true, keep_source: true, socket: true, fib: true };
-        let mut features = all;
-        if works(all).is_err() {
-            let bare = Features::default();
-            works(bare)?;
-            let connection_marks = works(Features { connection_marks: true, ..bare }).is_ok();
-            features = Features {
-                connection_marks,
-                keep_source: connection_marks,
-                socket: connection_marks && works(Features { fib: false, ..all }).is_ok(),
-                fib: works(Features { fib: true, ..bare }).is_ok(),
-            };
-        }
+        let mut netlink = Netlink::netfilter().map_err(failed_to("reach nf_tables"))?;
+        let mut features = probe::features(&mut netlink, family).map_err(failed_to("write a trial table"))?;
         features.keep_source &= keep_source::is_possible(family);
         let capabilities = Capabilities {
             family,
             mode: InterceptMode::Nftables,
-            detail: "nft".into(),
+            detail: "netlink".into(),
             address_support: AddressSupport::Ports,
             bypass: true,
             keep_source: features.keep_source,
             flavour: None,
         };
-        Ok(Self { capabilities, features, written: None })
+        Ok(Self { capabilities, features, table: Table::new(family, TABLE), netlink, written: None })
     }
 
-    /// Notes the form that the kernel has given the rules. If it can't be read, or somebody has been quicker, an empty
-    /// reading makes the next check write them again.
-    fn remember(&mut self, frame: Frame) {
-        let reading = Reading::take(self.capabilities.family).ok();
-        let reading = reading.filter(|reading| reading.rules.len() == frame.rule_count()).unwrap_or_default();
-        self.written = Some((frame, reading));
+    fn family(&self) -> Family {
+        self.capabilities.family
     }
 
-    fn has_our_rules(&self) -> io::Result<bool> {
-        let found = Reading::take(self.capabilities.family)?;
+    fn commit(&mut self, transaction: Transaction) -> Result<(), Error> {
+        transaction.commit(&mut self.netlink).map_err(failed_to(format!("change the table {}", self.table)))
+    }
+
+    fn read_elements(&mut self) -> io::Result<Elements> {
+        Elements::read(&mut self.netlink, self.capabilities.family)
+    }
+
+    fn read_listing(&mut self) -> io::Result<Listing> {
+        let mut chains = nftables::chains(&mut self.netlink)?;
+        chains.retain(|chain| chain.table == self.table);
+        let rules = nftables::rules(&mut self.netlink, &self.table, None)?;
+        Ok(Listing { chains, rules: rules.into_iter().map(|rule| (rule.chain.clone(), rule.content())).collect() })
+    }
+
+    /// Notes how the kernel lists the rules that were just written. If they can't be read, or somebody has changed them
+    /// already, an empty listing makes the next check write them again.
+    fn remember(&mut self, rules: StaticRules) {
+        let listing = match self.read_listing() {
+            Ok(listing) if listing.rules.len() == rules.rule_count() => listing,
+            _ => Listing::default(),
+        };
+        self.written = Some(Written { rules, listing });
+    }
+
+    fn has_our_rules(&mut self) -> io::Result<bool> {
+        let found = self.read_listing()?;
         Ok(match &self.written {
-            Some((_, reading)) => found == *reading,
+            Some(written) => found == written.listing,
             // Until our first write succeeds the rules are an earlier process's, and their content is not known.
-            None => ["prerouting", "output"].iter().all(|hook| found.rules.iter().any(|(chain, _)| chain == hook)),
+            None => {
+                let has_rules = |name| found.rules.iter().any(|(chain, _)| chain == name);
+                has_rules(layout::PREROUTING_CHAIN) && has_rules(layout::OUTPUT_CHAIN)
+            }
         })
+    }
+
+    fn is_intact(&mut self, wanted: &Wanted) -> io::Result<bool> {
+        Ok(self.has_our_rules()? && self.read_elements()?.changes_to(self.family(), wanted).is_empty())
+    }
+
+    /// Corrects the table that is there. That keeps its hooks, so no packet slips past during the change.
+    fn install_in_place(&mut self, rules: &StaticRules, wanted: &Wanted) -> io::Result<()> {
+        let elements = self.read_elements()?;
+        let chains = self.read_listing()?.chains;
+        let mut transaction = Transaction::new(self.table.clone());
+        rules.replace_rules(&mut transaction, &chains);
+        elements.changes_to(self.family(), wanted).write(&mut transaction);
+        transaction.commit(&mut self.netlink)
+    }
+
+    fn install_from_scratch(&mut self, rules: &StaticRules, wanted: &Wanted) -> Result<(), Error> {
+        let mut transaction = Transaction::new(self.table.clone());
+        rules.replace_table(&mut transaction);
+        Elements::default().changes_to(self.family(), wanted).write(&mut transaction);
+        self.commit(transaction)
     }
 }
 
@@ -98,7 +131,7 @@ impl NatRules for Nftables {
     }
 
     fn read_back(&mut self) -> BTreeMap<RedirectMatch, u16> {
-        read(self.capabilities.family).unwrap_or_default().redirects
+        self.read_elements().unwrap_or_default().redirects
     }
 
     fn in_force(&mut self, _: &Wanted) -> BTreeMap<RedirectMatch, u16> {
@@ -106,48 +139,104 @@ impl NatRules for Nftables {
     }
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
-        let family = self.capabilities.family;
-        let frame = Frame::new(family, self.features, wanted);
-        // Keeping a table that is there keeps its hooks, so no packet slips past during the change.
-        let in_place = read(family).ok().zip(Reading::take(family).ok()).and_then(|(contents, reading)| {
-            Some(
-                frame.in_place_of(&reading.chains)? + &elements::edits(family, wanted, &contents.delta(family, wanted)),
-            )
-        });
-        if in_place.is_none_or(|script| program::nft(&script).is_err()) {
-            let everything = elements::Contents::default().delta(family, wanted);
-            program::nft(&(frame.in_a_new_table() + &elements::edits(family, wanted, &everything)))?;
+        let rules = StaticRules::new(self.family(), self.features, wanted);
+        if self.install_in_place(&rules, wanted).is_err() {
+            self.install_from_scratch(&rules, wanted)?;
         }
-        self.remember(frame);
+        self.remember(rules);
         Ok(())
     }
 
     fn update(&mut self, wanted: &Wanted, delta: &Delta) -> Result<u32, Error> {
-        let family = self.capabilities.family;
-        let frame = Frame::new(family, self.features, wanted);
-        let rules = match &self.written {
-            Some((written, _)) if *written == frame => String::new(),
-            Some((_, reading)) => frame.in_place_of(&reading.chains).ok_or(Error::OddName)?,
-            None => frame.in_place_of(&[]).ok_or(Error::OddName)?,
-        };
-        let script = rules.clone() + &elements::edits(family, wanted, delta);
-        if script.is_empty() {
+        let rules = StaticRules::new(self.family(), self.features, wanted);
+        let rules_have_changed = self.written.as_ref().is_none_or(|written| written.rules != rules);
+        let mut transaction = Transaction::new(self.table.clone());
+        if rules_have_changed {
+            let chains = self.written.as_ref().map(|written| &written.listing.chains[..]);
+            rules.replace_rules(&mut transaction, chains.unwrap_or_default());
+        }
+        ElementChanges::new(self.family(), wanted, delta).write(&mut transaction);
+        if transaction.is_empty() {
             return Ok(0);
         }
-        program::nft(&script)?;
-        if !rules.is_empty() {
-            self.remember(frame);
+        self.commit(transaction)?;
+        if rules_have_changed {
+            self.remember(rules);
         }
         Ok(1)
     }
 
     fn check(&mut self, wanted: &Wanted) -> Condition {
-        let family = self.capabilities.family;
-        let has_our_elements = || Ok(elements::edits(family, wanted, &read(family)?.delta(family, wanted)).is_empty());
-        match self.has_our_rules().and_then(|has_rules| if has_rules { has_our_elements() } else { Ok(false) }) {
+        match self.is_intact(wanted) {
             Ok(true) => Condition::Intact,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Condition::Unknown,
             Ok(false) | Err(_) => Condition::Damaged,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::intercept::wanted::{Batch, Rank, Target};
+    use crate::sys::netlink::nftables::testing::{Namespace, in_new_namespace};
+
+    fn installed(wanted: &Wanted) -> Nftables {
+        let mut mode = Nftables::probe(Family::V4).unwrap();
+        mode.install(wanted).unwrap();
+        mode
+    }
+
+    /// Updates the rules, and checks that the count of transactions is the kernel's.
+    fn update(namespace: &mut Namespace, mode: &mut Nftables, wanted: &Wanted, delta: &Delta) -> u32 {
+        let before = nftables::generation(&mut namespace.netlink).unwrap();
+        let count = mode.update(wanted, delta).unwrap();
+        assert_eq!(nftables::generation(&mut namespace.netlink).unwrap(), before + count);
+        assert_eq!(mode.check(wanted), Condition::Intact);
+        count
+    }
+
+    #[test]
+    fn the_probe_leaves_nothing_behind() {
+        in_new_namespace(|namespace| {
+            for family in Family::ALL {
+                let features = Nftables::probe(family).unwrap().features;
+                assert!(features.connection_marks && features.socket && features.fib);
+            }
+            assert_eq!(namespace.nft("list ruleset"), "");
+        });
+    }
+
+    #[test]
+    fn an_update_takes_one_transaction_or_none() {
+        in_new_namespace(|namespace| {
+            let (mut wanted, mut delta) = (Wanted::example(), Delta::default());
+            let mut mode = installed(&wanted);
+            assert_eq!(update(namespace, &mut mode, &wanted, &delta), 0);
+
+            let (&redirect, &target) = wanted.redirects.first_key_value().unwrap();
+            let set = vec![(redirect, Target { port: 61009, ..target })];
+            wanted.apply(Batch { set, ..Batch::default() }, &mut delta);
+            wanted.rank = Rank::BeforeStaleRules;
+            assert_eq!(update(namespace, &mut mode, &wanted, &delta), 1);
+            assert_eq!(mode.read_back()[&redirect], 61009);
+            assert!(namespace.nft("list chain ip kube-splice prerouting").contains("priority -105;"));
+        });
+    }
+
+    /// Release 0.1.0 writes its table with `nft`, and so does a host that restores its saved rules.
+    #[test]
+    fn a_table_that_nft_has_written_is_kept() {
+        in_new_namespace(|namespace| {
+            let wanted = Wanted::example();
+            let redirects = installed(&wanted).read_back();
+            let listing = namespace.nft("list ruleset");
+            namespace.nft(&format!("flush ruleset\n{listing}\nadd set ip kube-splice witness {{ type mark; }}"));
+
+            assert_eq!(Nftables::probe(Family::V4).unwrap().in_force(&wanted), redirects);
+            assert_eq!(installed(&wanted).check(&wanted), Condition::Intact);
+            namespace.nft("delete set ip kube-splice witness");
+            assert_eq!(namespace.nft("list ruleset"), listing);
+        });
     }
 }

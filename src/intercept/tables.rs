@@ -1,18 +1,18 @@
-//! Whole nftables tables, by netlink, which needs no program.
+//! Lists and deletes nftables tables, on a kernel that may have no nf_tables.
 
 use std::io::{self, ErrorKind};
 
 use super::error::{Error, failed_to};
 use crate::model::Family;
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{self, Chain, Table};
+use crate::sys::netlink::nftables::{self, Chain, Table, Transaction};
 
 /// The chains of all tables, or none on a kernel without nf_tables.
 pub fn chains() -> Vec<Chain> {
     read_chains(Netlink::netfilter().ok().as_mut()).unwrap_or_default()
 }
 
-/// The same, but it fails if others change their rules too fast for them to be read.
+/// Reads the same as [`chains`], but fails if others change their rules too fast for them to be read.
 pub fn read_chains(netfilter: Option<&mut Netlink>) -> io::Result<Vec<Chain>> {
     empty_unless_interrupted(netfilter.map(nftables::chains))
 }
@@ -26,9 +26,10 @@ pub fn empty_unless_interrupted<T>(reading: Option<io::Result<Vec<T>>>) -> io::R
     }
 }
 
-/// Returns whether there was one.
+/// Deletes a table, and returns whether there was one.
 pub fn delete(family: Family, name: &str) -> Result<bool, Error> {
-    let (Ok(mut netlink), table) = (Netlink::netfilter(), Table::new(family, name)) else { return Ok(false) };
+    let Ok(mut netlink) = Netlink::netfilter() else { return Ok(false) };
+    let table = Table::new(family, name);
     match nftables::is_active(&mut netlink, &table) {
         Ok(Some(_)) => {}
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -36,7 +37,13 @@ pub fn delete(family: Family, name: &str) -> Result<bool, Error> {
         }
         Ok(None) | Err(_) => return Ok(false),
     }
-    nftables::delete_table(&mut netlink, &table)
-        .map_err(failed_to(format!("delete the table {} {name}", table.family_keyword())))?;
+    change(&mut netlink, &table, Transaction::delete_table)?;
     Ok(true)
+}
+
+/// Commits the changes that `build` puts into a transaction.
+pub fn change(netlink: &mut Netlink, table: &Table, build: impl FnOnce(&mut Transaction)) -> Result<(), Error> {
+    let mut transaction = Transaction::new(table.clone());
+    build(&mut transaction);
+    transaction.commit(netlink).map_err(failed_to(format!("change the table {table}")))
 }

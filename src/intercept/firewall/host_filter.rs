@@ -12,17 +12,18 @@ use crate::intercept::{program, tables};
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{self, Chain, Hook, Rule, Table};
+use crate::sys::netlink::nftables::{self, Chain, Hook, ListedRule, Table};
 
 pub const JUMP: Jump = Jump { table: "filter", from: "INPUT", to: IPTABLES_FIREWALL_CHAIN };
 
 /// A table in which the host may block input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// Only iptables may write to its tables: it can't read every rule that `nft` makes.
+    /// The `filter` table of iptables. Only iptables may write there, as it can't read every nftables rule.
     Iptables(Xtables),
-    /// A legacy INPUT that has rules, and no program to read them.
+    /// A legacy `filter` table whose INPUT has rules, on a node with no program to read them.
     Unread(Xtables),
+    /// An nftables table that iptables does not manage.
     Native(Table),
 }
 
@@ -33,18 +34,21 @@ pub enum Content {
     Saved(Vec<ruleset::Rule>),
 }
 
+/// A chain of the host that filters input.
 #[derive(Clone, Debug)]
-pub struct InputChain {
+pub struct HostInputChain {
     pub name: String,
+    /// The chain jumps to ours.
     pub has_jump: bool,
     /// The handles of the rules by which release 0.1.0 accepts its mark.
     pub mark_rules: Vec<u64>,
 }
 
+/// One of the host's tables, with its input chains and what our chain in it holds.
 #[derive(Clone, Debug)]
 pub struct HostFilter {
     pub place: Place,
-    pub chains: Vec<InputChain>,
+    pub chains: Vec<HostInputChain>,
     pub content: Content,
 }
 
@@ -56,25 +60,24 @@ impl HostFilter {
         }
     }
 
-    /// Those of its families whose traffic is redirected to proxy ports.
+    /// The table's families whose traffic is redirected to proxy ports.
     pub fn redirected_families(&self, modes: &InterceptModes) -> Vec<Family> {
         modes.families_with(|mode| mode.uses_nat() && self.serves(mode.family))
     }
 
-    pub fn name_of(&self, chain: &InputChain) -> String {
+    pub fn name_of(&self, chain: &HostInputChain) -> String {
         match &self.place {
             Place::Iptables(tool) | Place::Unread(tool) => format!("INPUT of {}", tool.program()),
-            Place::Native(table) => {
-                format!("{} {} {}", table.family_keyword(), table.name, chain.name).escape_debug().to_string()
-            }
+            Place::Native(table) => format!("{table} {}", chain.name.escape_debug()),
         }
     }
 
-    /// The command that opens a chain by hand.
-    pub fn remedy(&self, chain: &InputChain, redirects: bool) -> String {
-        let (iptables, nft, rest) = match redirects {
-            true => ("-m conntrack --ctstate DNAT -j ACCEPT", "ct status dnat accept", "healthCheckNodePorts"),
-            false => ("-d SERVICE_CIDR -j ACCEPT", "ip daddr SERVICE_CIDR accept", "node ports and external IPs"),
+    /// The command that opens a chain by hand. `redirects` says that the intercept mode uses NAT.
+    pub fn remedy(&self, chain: &HostInputChain, redirects: bool) -> String {
+        let (iptables, nft, rest) = if redirects {
+            ("-m conntrack --ctstate DNAT -j ACCEPT", "ct status dnat accept", "healthCheckNodePorts")
+        } else {
+            ("-d SERVICE_CIDR -j ACCEPT", "ip daddr SERVICE_CIDR accept", "node ports and external IPs")
         };
         let command = match &self.place {
             Place::Iptables(tool) | Place::Unread(tool) => format!("{} -I INPUT {iptables}", tool.program()),
@@ -94,7 +97,7 @@ pub fn find(netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result
 fn in_legacy(family: Family) -> Option<HostFilter> {
     let table = LegacyTable::named(family, JUMP.table)?;
     let legacy = Xtables { flavour: Flavour::Legacy, family };
-    let input = |has_jump| vec![InputChain { name: JUMP.from.into(), has_jump, mark_rules: Vec::new() }];
+    let input = |has_jump| vec![HostInputChain { name: JUMP.from.into(), has_jump, mark_rules: Vec::new() }];
     let (tool, saved) = match legacy.save_or_plain(Some(JUMP.table)) {
         Ok(read) => read,
         Err(Error::Missing(_)) if table.has_rules(Hook::Input) => {
@@ -107,26 +110,34 @@ fn in_legacy(family: Family) -> Option<HostFilter> {
         Err(_) => return None,
     };
     let key = |chain: &str| (JUMP.table.to_owned(), chain.to_owned());
+    if !table.has_rules(Hook::Input) && !saved.dropping.contains(&key(JUMP.from)) {
+        return None;
+    }
     let ours = saved.chains.get(&key(JUMP.to)).into_iter().flatten();
-    (table.has_rules(Hook::Input) || saved.dropping.contains(&key(JUMP.from))).then(|| HostFilter {
+    Some(HostFilter {
         place: Place::Iptables(tool),
         chains: input(JUMP.position(&saved.chains).is_some()),
         content: Content::Saved(ours.map(|rule| parse_rule(rule)).collect()),
     })
 }
 
-/// `None` for the input chains of iptables' other tables, which are no firewall.
+/// Returns `None` for our own table, and for the input chains of iptables' other tables, which are no firewall.
 fn place_of(chain: &Chain) -> Option<Place> {
-    let tool =
-        chain.table.family.map(|family| Xtables { flavour: Flavour::Nft, family }).filter(|_| chain.name == JUMP.from);
-    match (tool, chain.table.name.as_str()) {
-        (_, TABLE) | (Some(_), "mangle" | "security") => None,
-        // Without the program, a chain with iptables' names is one that was written with `nft`.
-        (Some(tool), "filter") if program::exists(&format!("{}-restore", tool.program())) => {
-            Some(Place::Iptables(tool))
-        }
-        _ => Some(Place::Native(chain.table.clone())),
+    if chain.table.name == TABLE {
+        return None;
     }
+    if chain.name == JUMP.from
+        && let Some(family) = chain.table.family
+    {
+        let tool = Xtables { flavour: Flavour::Nft, family };
+        match chain.table.name.as_str() {
+            "mangle" | "security" => return None,
+            // Without the program, a chain with iptables' names is one that was written with `nft`.
+            "filter" if program::exists(&format!("{}-restore", tool.program())) => return Some(Place::Iptables(tool)),
+            _ => {}
+        }
+    }
+    Some(Place::Native(chain.table.clone()))
 }
 
 fn our_chain(place: &Place) -> &'static str {
@@ -139,7 +150,8 @@ pub fn read_content(netlink: &mut Netlink, place: &Place) -> io::Result<Content>
         Place::Iptables(tool) | Place::Unread(tool) => Table::new(tool.family, JUMP.table),
         Place::Native(table) => table.clone(),
     };
-    Ok(Content::Netlink(nftables::rules(netlink, &table, Some(our_chain(place)))?.iter().map(Rule::content).collect()))
+    let rules = nftables::rules(netlink, &table, Some(our_chain(place)))?;
+    Ok(Content::Netlink(rules.iter().map(ListedRule::content).collect()))
 }
 
 fn in_nftables(netlink: &mut Netlink, chains: &[Chain]) -> io::Result<Vec<HostFilter>> {
@@ -151,7 +163,7 @@ fn in_nftables(netlink: &mut Netlink, chains: &[Chain]) -> io::Result<Vec<HostFi
             continue;
         }
         let ours = our_chain(&place);
-        let input = InputChain {
+        let input = HostInputChain {
             name: chain.name,
             has_jump: rules.iter().any(|rule| rule.always_jumps_to().as_deref() == Some(ours)),
             mark_rules: rules.iter().filter(|rule| rule.comment == MARK_RULE_COMMENT).map(|rule| rule.handle).collect(),

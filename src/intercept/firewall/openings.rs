@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use crate::intercept::program::nft_set;
 use crate::intercept::wanted::Wanted;
 use crate::model::{Family, Protocol};
+use crate::sys::netlink::nftables::{AnyOf, Match, RuleSpec, Verdict};
 
 /// iptables tries its rules one by one for each packet. Past this many, the smallest gaps between ranges are opened too.
 const MAX_IPTABLES_RANGES: usize = 32;
@@ -15,7 +15,7 @@ fn ranges(wanted: &Wanted, family: Family, protocol: Protocol) -> Vec<RangeInclu
     all.filter(|(own, _)| *own == protocol).map(|(_, ports)| ports).collect()
 }
 
-/// Joins neighbours, those closest together first, until at most `limit` are left. `ranges` are in order.
+/// Joins neighbours, those closest together first, until at most `limit` are left. `ranges` must be sorted.
 fn at_most(limit: usize, ranges: Vec<RangeInclusive<u16>>) -> Vec<RangeInclusive<u16>> {
     let mut gaps: Vec<usize> = (1..ranges.len()).collect();
     gaps.sort_by_key(|&index| ranges[index].start() - ranges[index - 1].end());
@@ -30,13 +30,17 @@ fn at_most(limit: usize, ranges: Vec<RangeInclusive<u16>>) -> Vec<RangeInclusive
     joined
 }
 
-/// Without the `conntrack` module a proxy port is opened to any packet. The way's guard turns away those that were
+/// Without the `conntrack` module a proxy port is opened to any packet. The mode's guard turns away those that were
 /// not redirected.
 pub fn for_iptables(wanted: &Wanted, family: Family, has_conntrack: bool) -> Vec<String> {
-    let return_unless = |states| has_conntrack.then(|| format!("-m conntrack ! --ctstate {states} -j RETURN"));
-    let mut rules = Vec::from_iter(return_unless("NEW,DNAT"));
+    let mut rules = Vec::new();
+    if has_conntrack {
+        rules.push("-m conntrack ! --ctstate NEW,DNAT -j RETURN".into());
+    }
     rules.extend(wanted.health_ports.iter().map(|port| format!("-p tcp --dport {port} -j ACCEPT")));
-    rules.extend(return_unless("DNAT"));
+    if has_conntrack {
+        rules.push("-m conntrack ! --ctstate DNAT -j RETURN".into());
+    }
     for protocol in Protocol::ALL {
         for ports in at_most(MAX_IPTABLES_RANGES, ranges(wanted, family, protocol)) {
             rules.push(format!("-p {} --dport {}:{} -j ACCEPT", protocol.keyword(), ports.start(), ports.end()));
@@ -46,17 +50,22 @@ pub fn for_iptables(wanted: &Wanted, family: Family, has_conntrack: bool) -> Vec
 }
 
 /// `is_inet` says that the table sees both families.
-pub fn for_nftables(wanted: &Wanted, family: Family, is_inet: bool) -> Vec<String> {
-    let only = if is_inet { family.pick("meta nfproto ipv4 ", "meta nfproto ipv6 ") } else { "" };
-    let mut rules =
-        Vec::from_iter(nft_set(&wanted.health_ports).map(|ports| format!("{only}tcp dport {ports} accept")));
+pub fn for_nftables(wanted: &Wanted, family: Family, is_inet: bool) -> Vec<RuleSpec> {
+    let mut rules = Vec::new();
+    if let Some(ports) = AnyOf::new(wanted.health_ports.iter().map(|&port| port..=port)) {
+        let matches = [Match::Protocol(AnyOf::one(Protocol::Tcp)), Match::DestinationPort(ports)];
+        rules.push(RuleSpec::new(matches, Verdict::Accept));
+    }
     for protocol in Protocol::ALL {
-        let text = |ports: RangeInclusive<u16>| match ports.len() {
-            1 => ports.start().to_string(),
-            _ => format!("{}-{}", ports.start(), ports.end()),
-        };
-        if let Some(ports) = nft_set(ranges(wanted, family, protocol).into_iter().map(text)) {
-            rules.push(format!("{only}ct status dnat {} dport {ports} accept", protocol.keyword()));
+        if let Some(ports) = AnyOf::new(ranges(wanted, family, protocol)) {
+            let matches =
+                [Match::DestinationWasTranslated, Match::Protocol(AnyOf::one(protocol)), Match::DestinationPort(ports)];
+            rules.push(RuleSpec::new(matches, Verdict::Accept));
+        }
+    }
+    if is_inet {
+        for rule in &mut rules {
+            rule.matches.insert(0, Match::Family(family));
         }
     }
     rules
@@ -68,17 +77,27 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::sys::netlink::nftables::testing::listing_after;
+    use crate::sys::netlink::nftables::{ChainSpec, Table, Transaction};
 
     #[test]
-    fn rules() {
+    fn iptables_rules() {
         let wanted = Wanted::example();
-        let all = [
-            for_iptables(&wanted, Family::V4, true),
-            for_iptables(&wanted, Family::V6, false),
-            for_nftables(&wanted, Family::V4, true),
-            for_nftables(&wanted, Family::V6, false),
-        ];
+        let all = [for_iptables(&wanted, Family::V4, true), for_iptables(&wanted, Family::V6, false)];
         insta::assert_snapshot!(all.map(|rules| rules.join("\n")).join("\n\n"));
+    }
+
+    #[test]
+    fn nftables_rules() {
+        let listing = |table_family: Option<Family>, family| {
+            let chain = ChainSpec::regular("ours", for_nftables(&Wanted::example(), family, table_family.is_none()));
+            let mut transaction = Transaction::new(Table { family: table_family, name: "host".into() });
+            transaction.add_table();
+            transaction.add_chain(&chain);
+            transaction.add_rules(&chain);
+            listing_after(transaction)
+        };
+        insta::assert_snapshot!(listing(None, Family::V4) + &listing(Some(Family::V6), Family::V6));
     }
 
     proptest! {

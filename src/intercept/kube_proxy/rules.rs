@@ -8,10 +8,11 @@ use crate::intercept::{stacks, tables};
 use crate::model::Family;
 use crate::sys::netlink::nftables::Chain;
 
-/// Its table in each family, in its nftables mode.
+/// The table that kube-proxy has in each family, in its nftables mode.
 pub const TABLE: &str = "kube-proxy";
 
-/// Listed in full, because other programs and the kubelet use the prefix `KUBE-` too.
+/// kube-proxy's chains with fixed names. They are listed in full, because other programs and the kubelet use the
+/// prefix `KUBE-` too.
 ///
 /// Three more of its chains steer no Service, and always stay. `KUBE-FORWARD` lets replies and masqueraded traffic
 /// past a FORWARD policy of DROP, which pods may rely on. `KUBE-MARK-MASQ` and `KUBE-POSTROUTING` belong to the kubelet
@@ -33,6 +34,7 @@ const CHAINS: [&str; 15] = [
     "KUBE-NODEPORT-HOST",
     "KUBE-NODEPORT-NON-LOCAL",
 ];
+/// How the names of kube-proxy's chains for single Services and endpoints begin.
 const PREFIXES: [&str; 6] = ["KUBE-SVC-", "KUBE-SVL-", "KUBE-EXT-", "KUBE-FW-", "KUBE-SEP-", "KUBE-XLB-"];
 
 pub fn steers_services(chain: &str) -> bool {
@@ -43,7 +45,7 @@ pub fn steers_services(chain: &str) -> bool {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Traces {
     tables: BTreeSet<Family>,
-    /// Only the chains with fixed names, so that this stays the same while its Services change.
+    /// This holds only the chains with fixed names, so that it stays the same while Services change.
     chains: BTreeSet<(Xtables, String)>,
     stacks: Vec<Xtables>,
 }
@@ -65,16 +67,20 @@ impl Traces {
         self.tables.is_empty() && self.stacks.is_empty()
     }
 
-    /// In words for people.
+    /// Names the tables and the iptables programs, for people.
     pub fn places(&self) -> Vec<String> {
         let tables = self.tables.iter().map(|family| format!("the table {} {TABLE}", family.keyword()));
         tables.chain(self.stacks.iter().map(|tool| tool.program())).collect()
     }
 
-    /// It goes on after a failure, and returns the first.
+    /// Removes the rules. It goes on after a failure, and returns the first.
     pub fn remove(&self) -> Result<(), Error> {
-        let mut results: Vec<_> =
-            Family::ALL.into_iter().map(|family| tables::delete(family, TABLE).map(drop)).collect();
+        let mut results = Vec::new();
+        for family in Family::ALL {
+            if let Err(error) = tables::delete(family, TABLE) {
+                results.push(Err(error));
+            }
+        }
         for &stack in &self.stacks {
             results.push(stacks::read(stack).and_then(|(tool, found)| tool.restore(&removal(&found))));
         }

@@ -1,144 +1,155 @@
-//! The maps and the set of our table, which hold the Services. Their layout is what `format-1` stands for.
+//! The elements of our table's maps and set, which hold the Services.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 
+use super::layout::{FORMAT_CHAIN, PROXY_PORTS, SERVICE_MAPS};
 use crate::intercept::names::TABLE;
 use crate::intercept::wanted::{Delta, ProxyPort, Wanted};
-use crate::model::{Family, Protocol, RedirectMatch};
-use crate::sys::netlink::nftables::{self, Table};
-use crate::sys::netlink::{self, Netlink};
+use crate::model::{Family, RedirectMatch};
+use crate::sys::netlink::Netlink;
+use crate::sys::netlink::nftables::{self, Destination, Table, Transaction};
 
-/// An empty chain whose name is the version of this layout.
-pub const FORMAT_CHAIN: &str = "format-1";
-pub const PROXY_PORTS: &str = "proxy-ports";
-
-pub struct Map {
-    pub name: &'static str,
-    pub outside: bool,
-    pub node_ports: bool,
-}
-
-/// In the order of lookup: an exact address beats a node port.
-pub const MAPS: [Map; 4] = [
-    Map { name: "outside-services", outside: true, node_ports: false },
-    Map { name: "services", outside: false, node_ports: false },
-    Map { name: "outside-node-ports", outside: true, node_ports: true },
-    Map { name: "node-ports", outside: false, node_ports: true },
-];
-
-/// The elements of one family's table.
+/// The elements that the kernel has in one family's table.
 #[derive(Default)]
-pub struct Contents {
+pub struct Elements {
     pub redirects: BTreeMap<RedirectMatch, u16>,
     proxy_ports: BTreeSet<ProxyPort>,
 }
 
-impl Contents {
-    /// What it would take to get from here to `wanted`.
-    pub fn delta(&self, family: Family, wanted: &Wanted) -> Delta {
+impl Elements {
+    /// Fails unless the table is in force and in this release's format.
+    pub fn read(netlink: &mut Netlink, family: Family) -> io::Result<Self> {
+        let table = Table::new(family, TABLE);
+        if nftables::is_active(netlink, &table)? != Some(true)
+            || !nftables::chains(netlink)?.iter().any(|chain| chain.table == table && chain.name == FORMAT_CHAIN)
+        {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let mut found = Self::default();
+        for map in SERVICE_MAPS {
+            for element in nftables::elements(netlink, &table, map.name)? {
+                if let Some(Destination { address, protocol, port }) = Destination::parse(&element.key)
+                    && let Some(proxy_port) = element.mapped_port()
+                {
+                    let address = SocketAddr::new(address.unwrap_or(family.unspecified()), port);
+                    found.redirects.insert(RedirectMatch { protocol, address, outside: map.outside }, proxy_port);
+                }
+            }
+        }
+        for element in nftables::elements(netlink, &table, PROXY_PORTS.name)? {
+            if let Some(Destination { protocol, port, .. }) = Destination::parse(&element.key) {
+                found.proxy_ports.insert(ProxyPort { family, protocol, port });
+            }
+        }
+        Ok(found)
+    }
+
+    /// What it takes to get from these elements to the wanted ones.
+    pub fn changes_to(&self, family: Family, wanted: &Wanted) -> ElementChanges {
         let redirects =
             wanted.redirects.keys().filter(|redirect| redirect.family() == family).chain(self.redirects.keys());
         let ports = wanted.proxy_ports.keys().filter(|port| port.family == family).chain(&self.proxy_ports);
-        Delta {
+        let delta = Delta {
             redirects: redirects.map(|redirect| (*redirect, self.redirects.get(redirect).copied())).collect(),
             proxy_ports: ports.map(|port| (*port, self.proxy_ports.contains(port))).collect(),
-        }
-    }
-}
-
-/// Fails unless the table is in force and in this release's format.
-pub fn read(family: Family) -> io::Result<Contents> {
-    let (mut netlink, table) = (Netlink::netfilter()?, Table::new(family, TABLE));
-    if nftables::is_active(&mut netlink, &table)? != Some(true)
-        || !nftables::chains(&mut netlink)?.iter().any(|chain| chain.table == table && chain.name == FORMAT_CHAIN)
-    {
-        return Err(io::ErrorKind::NotFound.into());
-    }
-    // A key is an address, unless it is a node port's, then the protocol and the port.
-    let parse = |key: &[u8]| {
-        let (ip, rest) = key.split_at_checked(key.len().checked_sub(8)?)?;
-        let address =
-            SocketAddr::new(netlink::ip(ip).unwrap_or(family.unspecified()), netlink::network_u16(&rest[4..])?);
-        Some((Protocol::from_number(rest[0])?, address))
-    };
-    let mut contents = Contents::default();
-    for map in MAPS {
-        for element in nftables::elements(&mut netlink, &table, map.name)? {
-            let redirect = parse(&element.key).map(|(protocol, address)| RedirectMatch {
-                protocol,
-                address,
-                outside: map.outside,
-            });
-            contents.redirects.extend(redirect.zip(netlink::network_u16(&element.value)));
-        }
-    }
-    for element in nftables::elements(&mut netlink, &table, PROXY_PORTS)? {
-        let port = parse(&element.key).map(|(protocol, address)| ProxyPort { family, protocol, port: address.port() });
-        contents.proxy_ports.extend(port);
-    }
-    Ok(contents)
-}
-
-/// Commands for `nft` that delete and add the elements of a family which differ between `delta` and `wanted`.
-pub fn edits(family: Family, wanted: &Wanted, delta: &Delta) -> String {
-    let mut edits: BTreeMap<(bool, &str), Vec<String>> = BTreeMap::new();
-    let mut edit = |add, set, element| edits.entry((add, set)).or_default().push(element);
-    for (redirect, old) in &delta.redirects {
-        let new = wanted.port_of(redirect);
-        let is_its_map = |map: &&Map| map.outside == redirect.outside && map.node_ports == redirect.is_node_port();
-        let Some(map) = MAPS.iter().find(is_its_map).filter(|_| redirect.family() == family && new != *old) else {
-            continue;
         };
-        let key = key(redirect.protocol.number(), redirect.address);
-        if let Some(port) = new {
-            edit(true, map.name, format!("{key} : {port}"));
-        }
-        if old.is_some() {
-            edit(false, map.name, key);
-        }
+        ElementChanges::new(family, wanted, &delta)
     }
-    for (port, was_there) in &delta.proxy_ports {
-        if port.family == family && wanted.proxy_ports.contains_key(port) != *was_there {
-            edit(!was_there, PROXY_PORTS, format!("{} . {}", port.protocol.number(), port.port));
-        }
-    }
-    let line = |((add, set), elements): ((bool, &str), Vec<String>)| {
-        let verb = if add { "add" } else { "delete" };
-        format!("{verb} element {} {TABLE} {set} {{ {} }}\n", family.keyword(), elements.join(", "))
-    };
-    edits.into_iter().map(line).collect()
 }
 
-/// The protocol is a number, because `nft` would look a name up in /etc/protocols, once for each element.
-fn key(protocol: u8, address: SocketAddr) -> String {
-    match address.ip() {
-        ip if ip.is_unspecified() => format!("{protocol} . {}", address.port()),
-        ip => format!("{ip} . {protocol} . {}", address.port()),
+/// The elements to delete and to add, by the name of their set. To give a key another port takes both.
+#[derive(Debug, Default, PartialEq)]
+pub struct ElementChanges {
+    deleted: BTreeMap<&'static str, Vec<Destination>>,
+    added: BTreeMap<&'static str, Vec<(Destination, Option<u16>)>>,
+}
+
+impl ElementChanges {
+    /// Finds the family's elements whose earlier value in `delta` is not the wanted one.
+    pub fn new(family: Family, wanted: &Wanted, delta: &Delta) -> Self {
+        let mut changes = Self::default();
+        for (redirect, old_port) in &delta.redirects {
+            let new_port = wanted.port_of(redirect);
+            if redirect.family() != family || new_port == *old_port {
+                continue;
+            }
+            let Some(map) = SERVICE_MAPS.iter().find(|map| map.holds(redirect)) else { continue };
+            let address = if map.node_ports { None } else { Some(redirect.address.ip()) };
+            let key = Destination { address, protocol: redirect.protocol, port: redirect.address.port() };
+            if old_port.is_some() {
+                changes.deleted.entry(map.name).or_default().push(key);
+            }
+            if new_port.is_some() {
+                changes.added.entry(map.name).or_default().push((key, new_port));
+            }
+        }
+        for (port, &was_there) in &delta.proxy_ports {
+            if port.family != family || wanted.proxy_ports.contains_key(port) == was_there {
+                continue;
+            }
+            let key = Destination { address: None, protocol: port.protocol, port: port.port };
+            if was_there {
+                changes.deleted.entry(PROXY_PORTS.name).or_default().push(key);
+            } else {
+                changes.added.entry(PROXY_PORTS.name).or_default().push((key, None));
+            }
+        }
+        changes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.deleted.is_empty() && self.added.is_empty()
+    }
+
+    pub fn write(self, transaction: &mut Transaction) {
+        for (set, keys) in self.deleted {
+            transaction.delete_elements(set, &keys);
+        }
+        for (set, elements) in self.added {
+            transaction.add_elements(set, &elements);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::intercept::{Batch, Target};
+    use crate::intercept::wanted::{Batch, Target};
+    use crate::model::Protocol;
+    use crate::sys::netlink::nftables::testing::listing_after;
 
     #[test]
     fn all_elements() {
-        let wanted = Wanted::example();
-        let of_family = |family| edits(family, &wanted, &Contents::default().delta(family, &wanted));
-        insta::assert_snapshot!(Family::ALL.map(of_family).concat());
+        let listing = |family| {
+            let mut transaction = Transaction::new(Table::new(family, TABLE));
+            transaction.add_table();
+            for map in SERVICE_MAPS {
+                transaction.add_set(map.spec(family));
+            }
+            transaction.add_set(PROXY_PORTS);
+            Elements::default().changes_to(family, &Wanted::example()).write(&mut transaction);
+            listing_after(transaction)
+        };
+        insta::assert_snapshot!(Family::ALL.map(listing).concat());
     }
 
     #[test]
     fn a_change_touches_only_its_elements() {
         let (mut wanted, mut delta) = (Wanted::example(), Delta::default());
-        let (redirect, target) =
-            wanted.redirects.iter().map(|(c, t)| (*c, *t)).find(|(_, target)| target.port == 61005).unwrap();
+        let (&redirect, &target) = wanted.redirects.iter().find(|(_, target)| target.port == 61005).unwrap();
         let set = vec![(redirect, Target { port: 61006, ..target })];
         wanted.apply(Batch { remove: vec![redirect], set, ..Batch::default() }, &mut delta);
-        assert_eq!(edits(Family::V6, &wanted, &delta), "");
-        insta::assert_snapshot!(edits(Family::V4, &wanted, &delta));
+        assert!(ElementChanges::new(Family::V6, &wanted, &delta).is_empty());
+
+        let frontend = Destination { address: Some([198, 51, 100, 7].into()), protocol: Protocol::Tcp, port: 80 };
+        let proxy_port = |port| Destination { address: None, protocol: Protocol::Tcp, port };
+        let expected = ElementChanges {
+            deleted: [("services", vec![frontend]), ("proxy-ports", vec![proxy_port(61005)])].into(),
+            added: [("services", vec![(frontend, Some(61006))]), ("proxy-ports", vec![(proxy_port(61006), None)])]
+                .into(),
+        };
+        assert_eq!(ElementChanges::new(Family::V4, &wanted, &delta), expected);
     }
 }

@@ -5,17 +5,18 @@ use std::ops::RangeInclusive;
 
 use super::rule::{Action, Field, Match, Rule};
 use crate::sys::netlink;
-use crate::sys::netlink::nftables::{Element, Expression, Key, Register, Verdict};
+use crate::sys::netlink::nftables::{
+    Element, Expression, Key, NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_SADDR, Register, Verdict, header,
+};
 
-const VERDICT_REGISTER: Register = 0;
-const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
-const NFTA_FIB_F_SADDR: u32 = 1;
+const VERDICT_REGISTER: Register = libc::NFT_REG_VERDICT as Register;
 
 /// How a register holds a field.
 #[derive(Clone, Copy)]
 enum Layout {
-    /// In network order, in so many bytes. A shorter value is compared with the first of them, as a prefix.
+    /// The field has so many bytes, in network order. A shorter value is compared with the first of them, as a prefix.
     Network(usize),
+    /// The field is a number in the host's byte order.
     Native,
 }
 
@@ -38,13 +39,17 @@ impl Loaded {
         }
     }
 
-    /// `length` is that of the values which the register is compared with.
+    /// The condition that the register is in one of the ranges, whose values have `length` bytes.
     fn test(&self, length: usize, ranges: Vec<RangeInclusive<u128>>, inverted: bool) -> Option<Match> {
+        if self.xor != 0 {
+            return None;
+        }
         let mask = self.mask & self.number(&vec![0xff; length]);
-        (self.xor == 0).then_some(Match::Known { field: self.field, mask, ranges, inverted })
+        Some(Match::Known { field: self.field, mask, ranges, inverted })
     }
 }
 
+/// What a register is known to hold.
 enum Content {
     Field(Loaded),
     Constant(Vec<u8>),
@@ -53,18 +58,18 @@ enum Content {
 fn load(key: Key) -> Option<Loaded> {
     let (field, layout) = match key {
         Key::Payload { base: libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length } => match (offset, length) {
-            (9, 1) | (6, 1) => (Field::Protocol, Layout::Network(1)),
-            (12, ..=4) => (Field::Source, Layout::Network(4)),
-            (16, ..=4) => (Field::Destination, Layout::Network(4)),
-            // One byte at offset 8 may be IPv4's time to live.
-            (8, 2..=16) => (Field::Source, Layout::Network(16)),
-            (24, ..=16) => (Field::Destination, Layout::Network(16)),
+            (header::IPV4_PROTOCOL | header::IPV6_NEXT_HEADER, 1) => (Field::Protocol, Layout::Network(1)),
+            (header::IPV4_SOURCE, ..=4) => (Field::Source, Layout::Network(4)),
+            (header::IPV4_DESTINATION, ..=4) => (Field::Destination, Layout::Network(4)),
+            // One byte at this offset may be IPv4's time to live.
+            (header::IPV6_SOURCE, 2..=16) => (Field::Source, Layout::Network(16)),
+            (header::IPV6_DESTINATION, ..=16) => (Field::Destination, Layout::Network(16)),
             _ => return None,
         },
         Key::Payload { base: libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset, length } => match (offset, length) {
-            (0, 2) => (Field::SourcePort, Layout::Network(2)),
-            (2, 2) => (Field::DestinationPort, Layout::Network(2)),
-            (13, 1) => (Field::TcpFlags, Layout::Network(1)),
+            (header::SOURCE_PORT, 2) => (Field::SourcePort, Layout::Network(2)),
+            (header::DESTINATION_PORT, 2) => (Field::DestinationPort, Layout::Network(2)),
+            (header::TCP_FLAGS, 1) => (Field::TcpFlags, Layout::Network(1)),
             _ => return None,
         },
         Key::Meta(libc::NFT_META_NFPROTO) => (Field::Family, Layout::Network(1)),
@@ -138,8 +143,16 @@ pub fn parse_rule(
                     put(&mut registers, into, None);
                 }
             }
-            Expression::Store { key, from } => rule.actions.extend(store(key, registers.get(&from))),
-            Expression::Verdict(verdict) => rule.actions.extend(action_of(verdict)),
+            Expression::Store { key, from } => {
+                if let Some(action) = store(key, registers.get(&from)) {
+                    rule.actions.push(action);
+                }
+            }
+            Expression::Verdict(verdict) => {
+                if let Some(action) = action_of(verdict) {
+                    rule.actions.push(action);
+                }
+            }
             Expression::Nat { kind, address } => {
                 let to = match address.and_then(|register| registers.get(&register)) {
                     Some(Content::Constant(bytes)) => netlink::ip(bytes).map(|ip| ip.to_string()).unwrap_or_default(),
@@ -154,7 +167,7 @@ pub fn parse_rule(
                 "counter" | "log" => {}
                 "limit" | "quota" | "connlimit" | "objref" | "dynset" => rule.matches.push(Match::Unknown(name)),
                 _ => {
-                    // It may have loaded any register.
+                    // This expression may have loaded any register.
                     registers.clear();
                     rule.actions.push(statement(name));
                 }
@@ -185,7 +198,8 @@ fn compare(field: Loaded, operator: i32, value: &[u8]) -> Option<Match> {
     field.test(value.len(), vec![range], inverted)
 }
 
-/// The values that each element stands for. `None` if the keys are concatenations, of which `field` is only the start.
+/// Pairs each element with the values that it stands for. Returns `None` if the keys are concatenations, of which
+/// `field` is only the start.
 fn entries(field: Loaded, mut elements: Vec<Element>) -> Option<Vec<(RangeInclusive<u128>, Element)>> {
     let width = match field.layout {
         Layout::Network(width) => width,
@@ -239,7 +253,7 @@ fn action_of(verdict: Verdict) -> Option<Action> {
         Verdict::Return => Some(Action::Return),
         Verdict::Jump(chain) => Some(Action::Jump(chain)),
         Verdict::Goto(chain) => Some(Action::Goto(chain)),
-        Verdict::Other => None,
+        Verdict::Continue => None,
     }
 }
 
@@ -260,7 +274,7 @@ fn store(key: Key, content: Option<&Content>) -> Option<Action> {
     })
 }
 
-/// `name` is that of an nftables statement or an iptables target.
+/// The action of an nftables statement or an iptables target with this name.
 fn statement(name: String) -> Action {
     match name.as_str() {
         "reject" | "REJECT" => Action::Drop,
