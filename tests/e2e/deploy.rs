@@ -155,9 +155,9 @@ fn the_manifest_gives_the_proxy_all_that_it_needs() {
     cluster.publish("manifest", objects.clone());
     let launch = as_pod(&cluster, &cluster.node, &cluster.node.ip.to_string(), find(&objects, "DaemonSet"));
 
-    for way in [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct] {
-        let proxy = launch.clone().way(way).start();
-        let web = cluster.service(&format!("{way:?}").to_lowercase()).to(&[&cluster.red]).apply();
+    for mode in [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct] {
+        let proxy = launch.clone().way(mode).start();
+        let web = cluster.service(&format!("{mode:?}").to_lowercase()).to(&[&cluster.red]).apply();
         proxy.settle();
         cluster.pod.assert_reaches(web.cluster_ips(), &[&cluster.red]);
 

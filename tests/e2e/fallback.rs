@@ -1,4 +1,4 @@
-//! `auto` ends in a way that serves, and the two families fail apart.
+//! `auto` ends in an intercept mode that serves, and the two families fail apart.
 
 use std::fs;
 
@@ -34,20 +34,20 @@ fn iptables_needs_no_table_but_nat() {
     assert_serves(&c, &proxy, &web);
 }
 
-/// What iptables-nft does on a kernel without the `mark` module.
+/// iptables-nft garbles a rule like this on a kernel without the `mark` module.
 #[test]
 fn a_match_that_is_taken_but_garbled_is_not_used() {
     let c = Cluster::new();
     let web = web(&c);
     let garbling = Programs::none().iptables("legacy").wrap("restore", "sed -i 's/-m mark --mark [^ ]*//' $input");
-    let proxy = c.proxy().programs(garbling).start();
+    let proxy = c.proxy().programs(garbling).lacking(&[Lack::Nftables]).start();
     assert_serves(&c, &proxy, &web);
     says(&c.proxy(), "doctor", 0, &["iptables (iptables-legacy) is in use", "can't keep clients' addresses"]);
     assert_eq!(proxy.metric("kube_splice_rule_repairs_total"), 0);
 }
 
 #[test]
-fn each_family_gets_the_best_way_that_works_for_it() {
+fn each_family_gets_the_best_mode_that_works_for_it() {
     let c = Cluster::new();
     let web = web(&c);
     let no_ipv6_nat = Programs::none().iptables("legacy").wrap("ip6tables", &refusing("^\\*nat"));
@@ -58,32 +58,34 @@ fn each_family_gets_the_best_way_that_works_for_it() {
     says(&c.proxy(), "doctor", 0, &["iptables does not work here for IPv6"]);
 }
 
-/// The trials pass, and only the real rules, which have Services in them, are refused.
+/// The trials pass, and only the real rules are refused.
 #[test]
-fn a_way_whose_first_install_fails_gives_place_to_the_next() {
-    let no_elements = || Programs::none().nft().wrap("nft", &refusing("add element"));
-    for way in ["iptables", "direct"] {
+fn a_mode_whose_first_install_fails_gives_place_to_the_next() {
+    for mode in ["iptables", "direct"] {
         let c = Cluster::new();
         let web = web(&c);
-        let programs = no_elements().iptables("legacy");
-        let programs =
-            if way == "direct" { programs.wrap("restore", &refusing("KUBE-SPLICE-SERVICES")) } else { programs };
+        let _owner = c.node.own_tables("table ip kube-splice { flags owner; }\ntable ip6 kube-splice { flags owner; }");
+        let mut programs = Programs::none().iptables("legacy");
+        if mode == "direct" {
+            programs = programs.wrap("restore", &refusing("KUBE-SPLICE-SERVICES"));
+        }
         let proxy = c.proxy().programs(programs).start();
         assert_serves(&c, &proxy, &web);
-        assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={way}")), 1);
+        assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={mode}")), 1);
         assert_eq!(proxy.metric("kube_splice_intercept_info"), 1);
-        says(&c.proxy(), "doctor", 0, &["nftables does not work here: nft failed"]);
-        assert_eq!(c.proxy_ports().iter().any(|(_, port)| *port >= 61_000), way == "iptables");
+        says(&c.proxy(), "doctor", 0, &["nftables does not work here: cannot change the table ip kube-splice"]);
+        assert_eq!(c.proxy_ports().iter().any(|(_, port)| *port >= 61_000), mode == "iptables");
     }
 }
 
 #[test]
-fn a_first_install_that_fails_once_keeps_its_way() {
+fn a_first_install_that_fails_once_keeps_its_mode() {
     let c = Cluster::new();
     let web = web(&c);
     fs::write("/run/busy", "").unwrap();
     let once = "if grep -q KUBE-SPLICE-SERVICES $input && rm /run/busy; then echo 'the lock is taken' >&2; exit 4; fi";
-    let proxy = c.proxy().programs(Programs::none().iptables("legacy").wrap("restore", once)).start();
+    let programs = Programs::none().iptables("legacy").wrap("restore", once);
+    let proxy = c.proxy().programs(programs).lacking(&[Lack::Nftables]).start();
     proxy.await_log(&["the lock is taken"]);
     assert_serves(&c, &proxy, &web);
     assert_eq!(proxy.logged(&["intercepting with"]).len(), 1);
@@ -91,16 +93,18 @@ fn a_first_install_that_fails_once_keeps_its_way() {
 
 #[test]
 fn a_failure_in_ipv6_leaves_ipv4_working() {
-    for (way, pattern) in [(Way::Nftables, " ip6 "), (Way::IptablesLegacy, "fd00:96")] {
-        let c = Cluster::using(way);
+    for mode in [Way::Nftables, Way::IptablesLegacy] {
+        let c = Cluster::using(mode);
         let local = |name| c.service(name).to(&[&c.red]);
         let both = local("both").load_balancer(&c.external_ips(1)).external_local().apply();
         let ipv4 = local("ipv4").ipv4_only().load_balancer(&c.external_ips(2)[..1]).external_local().apply();
         let health_checks =
             || [&both, &ipv4].map(|service| c.outside.get(c.node.ip, service.health_port(), "/").status);
+        // Each mode meets only one of these two faults.
+        let owner = c.node.own_tables("table ip6 kube-splice { flags owner; }");
         fs::write("/run/broken", "").unwrap();
-        let code = format!("if [ -e /run/broken ] && [ \"$1\" != --check ]; then {}; fi", refusing(pattern));
-        let proxy = c.proxy().programs(way.programs().wrap("", &code)).flag("--iptables-sync-period=1s").start();
+        let code = format!("if [ -e /run/broken ]; then {}; fi", refusing("fd00:96"));
+        let proxy = c.proxy().programs(mode.programs().wrap("", &code)).flag("--iptables-sync-period=1s").start();
         let late = c.service("late").to(&[&c.red]).apply();
         late.ipv4().into_iter().for_each(|target| c.pod.await_backend(target, &c.red));
         c.pod.assert_unserved(late.at(&[late.ip6]));
@@ -110,6 +114,7 @@ fn a_failure_in_ipv6_leaves_ipv4_working() {
         assert_eq!(proxy.health("/livez"), 200);
         assert_eq!(health_checks(), [503, 200]);
 
+        drop(owner);
         fs::remove_file("/run/broken").unwrap();
         late.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.red));
         eventually("the health check passes", || proxy.health("/healthz") == 200);

@@ -1,7 +1,7 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Outcome, Programs, Proxy, Service, Target, Way, daemons, each_way, ip};
+use crate::harness::{Cluster, Outcome, Service, Target, Way, daemons, each_way, ip};
 
 each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
 
@@ -85,23 +85,17 @@ impl Services {
     }
 }
 
-/// A host that has an nftables firewall has `nft`, whichever way is used.
-fn start_with_nft(c: &Cluster) -> Proxy {
-    let programs = c.way.programs_with_nft();
-    c.proxy().programs(programs).start()
-}
-
 fn a_plain_nftables_firewall_is_passed(c: &Cluster) {
     let services = Services::apply(c);
     c.node.nft(PLAIN);
-    let _proxy = start_with_nft(c);
+    let _proxy = c.start();
     services.assert_pass(c);
 }
 
 fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
     let services = Services::apply(c);
     c.node.nft(FIREWALLD);
-    let _proxy = start_with_nft(c);
+    let _proxy = c.start();
     services.assert_pass(c);
     c.node.nft(&format!("delete table inet firewalld\n{FIREWALLD}"));
     services.await_pass(c);
@@ -120,7 +114,7 @@ fn a_ufw_is_passed(c: &Cluster) {
 }
 
 #[test]
-fn a_legacy_firewall_that_comes_up_later_is_passed_by_the_nftables_way() {
+fn a_legacy_firewall_that_comes_up_later_is_passed_by_the_nftables_mode() {
     let c = Cluster::new();
     let services = Services::apply(&c);
     let _proxy = c.start();
@@ -134,11 +128,10 @@ fn a_legacy_firewall_that_comes_up_later_is_passed_by_the_nftables_way() {
 fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
     let c = Cluster::new();
     let services = Services::apply(&c);
-    c.node.nft(FIREWALLD);
-    let owned = "if echo \"$*\" | cat - $input | grep -q 'insert.*firewalld'; then echo 'Error: Operation not permitted' >&2; exit 1; fi";
-    let proxy = c.proxy().programs(Programs::none().nft().wrap("nft", owned)).start();
+    let _firewalld = c.node.own_tables(&FIREWALLD.replacen('{', "{ flags owner;", 1));
+    let proxy = c.start();
     c.node.assert_reaches(services.web.cluster_ips(), &[&c.blue]);
-    proxy.await_log(&["WARN", "firewalld", "filter_INPUT", "`"]);
+    proxy.await_log(&["WARN", "firewalld", "filter_INPUT", "not permitted", "`"]);
     proxy.settle();
     assert_eq!(proxy.logged(&["filter_INPUT"]).len(), 1);
 }
@@ -147,18 +140,23 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
 fn a_rule_that_blocks_above_ours_is_a_fault() {
     let c = Cluster::new();
     c.node.nft(PLAIN);
-    ["legacy", "nft"].iter().for_each(|flavour| load_ufw(&c, flavour));
+    load_ufw(&c, "legacy");
+    load_ufw(&c, "nft");
     let web = c.service("web").to(&[&c.red]).apply();
     let launch = c.proxy().way(Way::Auto);
     let _proxy = launch.start();
     let commands = ["doctor".to_string(), format!("explain {}", web.tcp().address)];
     let assert_passes = || {
         c.pod.assert_reaches([web.tcp()], &[&c.red]);
-        commands.iter().for_each(|command| assert!(!says(&launch, command, 0, &[]).contains("the chain")));
+        for command in &commands {
+            assert!(!says(&launch, command, 0, &[]).contains("the chain"));
+        }
     };
     let assert_blocks = |chain: &str| {
         c.pod.assert_unserved([web.tcp()]);
-        commands.iter().for_each(|command| drop(says(&launch, command, 1, &[chain])));
+        for command in &commands {
+            says(&launch, command, 1, &[chain]);
+        }
     };
     for tool in ["iptables-legacy", "iptables-nft"] {
         c.node.sh(&format!("{tool} -I INPUT -p tcp --dport 22 -m comment --comment 'not -j DROP' -j ACCEPT"));

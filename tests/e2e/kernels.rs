@@ -1,4 +1,4 @@
-//! Kernels and hosts that lack things. The proxy is given no flag, and has to find its way.
+//! Kernels and hosts that lack things. The proxy is given no flag, and has to choose its intercept mode.
 
 use std::fs;
 use std::process::Command;
@@ -9,14 +9,14 @@ use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way, ente
 
 each_way!(no_ipv6_is_needed, no_right_to_change_settings_is_needed);
 
-/// Starts the proxy and checks the basics, on which every way must deliver.
+/// Starts the proxy and checks the basics, on which every mode must deliver.
 #[track_caller]
-fn assert_serves(c: &Cluster, launch: Launch, way: &str) -> Proxy {
+fn assert_serves(c: &Cluster, launch: Launch, mode: &str) -> Proxy {
     let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
     let empty = c.service("empty").apply();
     let proxy = launch.start();
-    assert_eq!(proxy.logged(&[&format!("intercepting with {way}")]).len(), 1, "it should have chosen {way}");
-    assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={way}")), 1);
+    assert_eq!(proxy.logged(&[&format!("intercepting with {mode}")]).len(), 1, "it should have chosen {mode}");
+    assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={mode}")), 1);
     c.pod.assert_reaches(web.ipv4(), &[&c.blue]);
     c.node.assert_reaches(web.ipv4(), &[&c.blue]);
     c.outside.assert_reaches(web.node_ports(&[c.node.ip]), &[&c.blue]);
@@ -52,10 +52,10 @@ fn a_kernel_without_netfilter_gets_direct() {
 }
 
 #[test]
-fn a_host_without_programs_gets_direct() {
+fn a_host_without_nftables_or_programs_gets_direct() {
     let c = Cluster::new();
-    let proxy = assert_serves(&c, c.proxy().programs(Programs::none()), "direct");
-    proxy.await_log(&["nft", "PATH"]);
+    let proxy = assert_serves(&c, c.proxy().programs(Programs::none()).lacking(&[Lack::Nftables]), "direct");
+    proxy.await_log(&["iptables", "PATH"]);
 }
 
 #[test]
@@ -63,16 +63,18 @@ fn a_host_with_only_plain_iptables_programs_gets_iptables() {
     let c = Cluster::new();
     let names = ["iptables-save", "iptables-restore", "ip6tables-save", "ip6tables-restore"];
     let programs = names.iter().fold(Programs::none(), |all, name| all.link(name, &name.replace('-', "-legacy-")));
-    let _proxy = assert_serves(&c, c.proxy().programs(programs), "iptables");
+    let _proxy = assert_serves(&c, c.proxy().programs(programs).lacking(&[Lack::Nftables]), "iptables");
 }
 
-/// The programs run and tables can be made, but the kernel has no NAT for nftables.
+/// Tables can be made, but the kernel takes no further NAT chain: a hook holds 1024, and iptables has one of those.
 #[test]
-fn a_way_is_tried_with_real_rules() {
+fn a_mode_is_tried_with_real_rules() {
     let c = Cluster::new();
-    let no_nat = "if grep -qE 'redirect|dnat' $input; then echo 'Error: No such file or directory' >&2; exit 1; fi";
-    let programs = Programs::none().nft().wrap("nft", no_nat).iptables("legacy");
-    let _proxy = assert_serves(&c, c.proxy().programs(programs), "iptables");
+    c.node.sh("iptables-legacy -t nat -S; ip6tables-legacy -t nat -S");
+    let chains: String = (1..1024).map(|n| format!("chain c{n} {{ type nat hook output priority 0; }}\n")).collect();
+    c.node.nft(&format!("table inet full {{\n{chains}}}"));
+    let proxy = assert_serves(&c, c.proxy().programs(Programs::none().iptables("legacy")), "iptables");
+    proxy.await_log(&["nftables does not work here", "trial", "refused to add the chain \"output\""]);
     assert!(!c.node.sh("nft list tables").contains("kube-splice"), "the trial left a table");
 }
 
@@ -82,7 +84,7 @@ fn the_flavour_of_iptables_is_the_one_that_the_kubelet_uses() {
         let c = Cluster::new();
         c.node.sh(&format!("iptables-{used} -t mangle -N KUBE-IPTABLES-HINT"));
         let programs = Programs::none().iptables("legacy").iptables("nft");
-        let _proxy = assert_serves(&c, c.proxy().programs(programs), "iptables");
+        let _proxy = assert_serves(&c, c.proxy().programs(programs).flag("--intercept=iptables"), "iptables");
         assert!(c.node.sh(&format!("iptables-{used}-save -t nat")).contains("KUBE-SPLICE"));
         assert!(!c.node.sh(&format!("iptables-{other}-save -t nat")).contains("KUBE-SPLICE"));
     }
@@ -152,7 +154,7 @@ fn without_the_right_to_change_the_network_node_ports_are_served() {
 }
 
 #[test]
-fn a_way_that_is_asked_for_and_does_not_work_is_an_error() {
+fn a_mode_that_is_asked_for_and_does_not_work_is_an_error() {
     let c = Cluster::using(Way::Nftables);
     let proxy = c.proxy().lacking(&[Lack::Nftables]).spawn();
     assert!(!proxy.wait().success());

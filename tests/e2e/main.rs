@@ -28,6 +28,7 @@ mod liveness;
 mod marks;
 mod mesh;
 mod monitoring;
+mod netlink;
 mod overload;
 mod quotas;
 mod repair;

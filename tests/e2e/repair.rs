@@ -1,8 +1,12 @@
 //! Rules that someone else removes, and rule updates that fail.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
 use serde_json::json;
 
 use crate::back_doors::assert_proxy_ports_are_shut;
@@ -13,16 +17,46 @@ each_way!(netfilter: nothing_is_written_while_nothing_is_wrong, an_update_is_as_
 
 const CALLS: &str = "/run/writes";
 
-/// The way's programs, which note in [`CALLS`] all that they are given to load.
-fn recording(c: &Cluster) -> Programs {
-    fs::write(CALLS, "").unwrap();
-    c.way.programs().wrap("", &format!("cat $input >>{CALLS}"))
+/// Records what the proxy writes: the input of the programs that it runs, and in the `nftables` mode the kernel's
+/// notifications about its tables and chains.
+struct Recorder {
+    programs: Programs,
+    notifications: Option<OwnedFd>,
 }
 
-fn take_writes() -> String {
-    let writes = fs::read_to_string(CALLS).unwrap();
-    fs::write(CALLS, "").unwrap();
-    writes
+impl Recorder {
+    fn new(c: &Cluster) -> Self {
+        fs::write(CALLS, "").unwrap();
+        let programs = c.way.programs().wrap("", &format!("cat $input >>{CALLS}"));
+        let notifications = if c.way == Way::Nftables { Some(c.node.enter(subscribe_to_nftables)) } else { None };
+        Self { programs, notifications }
+    }
+
+    /// Returns what was written since the last call.
+    fn take(&self) -> String {
+        let mut writes = fs::read_to_string(CALLS).unwrap();
+        fs::write(CALLS, "").unwrap();
+        let Some(socket) = &self.notifications else { return writes };
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            let length = match net::recv(socket, &mut buffer[..], RecvFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => return writes,
+                result => result.unwrap().0,
+            };
+            let notification = String::from_utf8_lossy(&buffer[..length]);
+            if notification.contains("kube-splice") || notification.contains("KUBE-SPLICE") {
+                writes += &notification;
+            }
+        }
+    }
+}
+
+fn subscribe_to_nftables() -> OwnedFd {
+    let protocol = Some(netlink::NETFILTER);
+    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol).unwrap();
+    sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20).unwrap();
+    net::bind(&socket, &SocketAddrNetlink::new(0, 1 << (libc::NFNLGRP_NFTABLES - 1))).unwrap();
+    socket
 }
 
 /// With a sync period of an hour, only the quick check can have noticed.
@@ -76,26 +110,29 @@ fn services_come_back_after_a_partial_loss(c: &Cluster) {
 fn nothing_is_written_while_nothing_is_wrong(c: &Cluster) {
     c.node.nft("table inet host { chain input { type filter hook input priority 0; tcp dport 1 drop; }; }");
     let web = c.service("web").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply();
-    let proxy = c.proxy().programs(recording(c)).flag("--iptables-sync-period=2s").start();
+    let recorder = Recorder::new(c);
+    let proxy = c.proxy().programs(recorder.programs.clone()).flag("--iptables-sync-period=2s").start();
     proxy.settle();
-    assert_ne!(take_writes(), "");
+    assert_ne!(recorder.take(), "");
 
     // Neither other people's rules nor new endpoints are a reason.
     c.node.nft("add table ip other");
     c.node.sh("iptables-legacy -t nat -N OTHER; iptables-nft -t nat -N OTHER");
     web.to(&[&c.green, &c.blue]).apply();
     c.pod.await_backend(web.tcp(), &c.green);
-    throughout(Duration::from_secs(5), || assert_eq!(take_writes(), ""));
+    throughout(Duration::from_secs(5), || assert_eq!(recorder.take(), ""));
     assert_eq!(proxy.metric("kube_splice_rule_repairs_total"), 0);
 }
 
 fn an_update_is_as_small_as_the_change(c: &Cluster) {
     c.publish("crowd", (0..200).flat_map(|n| c.service(&format!("crowd-{n}")).to(&[&c.red]).objects()).collect());
-    let _proxy = c.proxy().programs(recording(c)).start();
-    let at_start = take_writes().len();
+    let recorder = Recorder::new(c);
+    let _proxy = c.proxy().programs(recorder.programs.clone()).start();
+    let at_start = recorder.take().len();
     let web = c.service("web").to(&[&c.green]).apply();
     web.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.green));
-    let update = take_writes();
+    let update = recorder.take();
+    assert_ne!(update, "");
     assert!(update.len() < at_start / 10, "after {at_start} bytes at the start, one Service took:\n{update}");
 }
 
@@ -107,10 +144,17 @@ fn failing_updates_fail_the_health_checks(c: &Cluster) {
         || [proxy.health("/healthz"), proxy.health("/livez"), c.outside.get(c.node.ip, web.health_port(), "/").status];
     assert_eq!(statuses(), [200; 3]);
 
-    fs::write("/run/broken", "").unwrap();
+    let mut owners = Vec::new();
+    let cause = if c.way == Way::Nftables {
+        owners.extend(["ip", "ip6"].map(|family| c.node.lock_proxy_table(family, "")));
+        "the kernel refused to add the table: Operation not permitted"
+    } else {
+        fs::write("/run/broken", "").unwrap();
+        "the disk is on fire"
+    };
     let late = c.service("late").to(&[&c.green]).apply();
     eventually("all health checks fail", || statuses() == [503; 3]);
-    proxy.await_log(&["the disk is on fire"]);
+    proxy.await_log(&[cause]);
     assert!(proxy.metric("kube_splice_rule_failures_total") > 0);
     assert_proxy_ports_are_shut(c);
     // What needs no rule goes on, and is timed.
@@ -121,7 +165,11 @@ fn failing_updates_fail_the_health_checks(c: &Cluster) {
     c.pod.await_backend(web.tcp(), &c.green);
     proxy.await_metric("kubeproxy_network_programming_duration_seconds_count", 1);
 
-    fs::remove_file("/run/broken").unwrap();
+    if c.way == Way::Nftables {
+        owners.clear();
+    } else {
+        fs::remove_file("/run/broken").unwrap();
+    }
     eventually("all health checks pass", || statuses() == [200; 3]);
     late.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.green));
 }

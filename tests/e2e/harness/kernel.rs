@@ -1,20 +1,24 @@
-//! Hosts that lack things: system calls that fail, and programs that are missing or misbehave.
+//! Hosts that lack things: system calls that fail, programs that are missing or misbehave, and tables that are locked.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
 
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
+use super::host::Host;
 use super::process::program;
+use super::wait::eventually;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
-    /// No `--intercept`, and every program of the machine.
+    /// The proxy gets no `--intercept`, and both flavours of iptables.
     Auto,
     Nftables,
     IptablesLegacy,
@@ -23,7 +27,7 @@ pub enum Way {
 }
 
 impl Way {
-    /// The value of `--intercept`.
+    /// The mode's value for `--intercept`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -38,18 +42,15 @@ impl Way {
         if self == Self::IptablesLegacy { "legacy" } else { "nft" }
     }
 
-    /// The programs of a host that has `nft` whichever way is used. The iptables way still finds only its own flavour.
+    /// The programs with which the proxy can read the host's rules. The iptables mode still finds only its own flavour.
     pub fn programs_with_nft(self) -> Programs {
-        match self {
-            Self::IptablesLegacy | Self::IptablesNft => self.programs().nft(),
-            Self::Auto | Self::Nftables | Self::Direct => Self::Auto.programs(),
-        }
+        if self == Self::Direct { Self::Auto.programs() } else { self.programs() }
     }
 
-    /// The programs of a host that has only what this way needs. A host with nftables may have iptables too.
+    /// The programs of a host that has only what this mode needs. A host with nftables may have iptables too.
     pub fn programs(self) -> Programs {
         match self {
-            Self::Auto | Self::Nftables => Programs::none().nft().iptables("legacy").iptables("nft"),
+            Self::Auto | Self::Nftables => Programs::none().iptables("legacy").iptables("nft"),
             Self::IptablesLegacy => Programs::none().iptables("legacy"),
             Self::IptablesNft => Programs::none().iptables("nft"),
             Self::Direct => Programs::none(),
@@ -57,15 +58,15 @@ impl Way {
     }
 }
 
-/// A folder to be the proxy's whole `PATH`.
+/// A directory to be the proxy's whole `PATH`.
 #[derive(Clone)]
 pub struct Programs(pub(super) PathBuf);
 
 impl Programs {
     pub fn none() -> Self {
-        let folder = PathBuf::from(format!("/run/bin-{}", rand::random::<u64>()));
-        fs::create_dir(&folder).unwrap();
-        Self(folder)
+        let directory = PathBuf::from(format!("/run/bin-{}", rand::random::<u64>()));
+        fs::create_dir(&directory).unwrap();
+        Self(directory)
     }
 
     pub fn link(self, name: &str, real: &str) -> Self {
@@ -104,15 +105,52 @@ impl Programs {
     }
 }
 
+/// An `nft` that owns tables, as firewalld can. The kernel lets others read those, but refuses their changes with
+/// `EPERM`. When this value is dropped the process ends, and the kernel deletes its tables.
+#[must_use]
+pub struct TableOwner(Child);
+
+impl Drop for TableOwner {
+    fn drop(&mut self) {
+        // Waiting closes its standard input.
+        self.0.wait().unwrap();
+    }
+}
+
+impl Host {
+    /// Loads `commands`, which must make a table with `flags owner`, from a process that stays. It takes Linux 5.13.
+    #[track_caller]
+    pub fn own_tables(&self, commands: &str) -> TableOwner {
+        let owned_tables = || self.sh("nft list ruleset").matches("flags owner").count();
+        let before = owned_tables();
+        let path = format!("/run/owned-{}.nft", rand::random::<u64>());
+        fs::write(&path, format!("{commands}\n")).unwrap();
+        let mut command = Command::new(program("nft"));
+        command.arg("--interactive").env("HOME", "/run").stdin(Stdio::piped()).stdout(Stdio::null());
+        let mut owner = TableOwner(self.enter(|| command.spawn()).unwrap());
+        writeln!(owner.0.stdin.as_mut().unwrap(), "include \"{path}\"").unwrap();
+        eventually("the tables have an owner", || owned_tables() > before);
+        owner
+    }
+
+    /// Replaces the proxy's table in the family `ip` or `ip6` by a copy that it can't change. The commands in `damage`
+    /// are part of the same transaction.
+    #[track_caller]
+    pub fn lock_proxy_table(&self, family: &str, damage: &str) -> TableOwner {
+        let copy = self.sh(&format!("nft list table {family} kube-splice")).replacen('{', "{ flags owner;", 1);
+        self.own_tables(&format!("delete table {family} kube-splice\n{copy}\n{damage}"))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lack {
-    /// Netfilter's netlink sockets, and so conntrack's too.
+    /// There are no netfilter netlink sockets, and so none for conntrack either.
     Nftables,
-    /// Legacy iptables, and the original destination of a socket.
+    /// There is no legacy iptables, and no `SO_ORIGINAL_DST`.
     Xtables,
     Ipv6,
     Splice,
-    /// `IP_TRANSPARENT`.
+    /// There is no `IP_TRANSPARENT`.
     Transparency,
     /// `/proc/sys` is read-only, as in LXC.
     Sysctls,
