@@ -24,7 +24,7 @@ nodeSelector:
 # need them; see docs/install.md.
 setSysctls: false
 
-# The node's folder for the handover and control sockets.
+# The node's directory for the handover and control sockets.
 stateDir: /run/kube-splice
 
 # How long open connections may go on when a pod stops with no successor.

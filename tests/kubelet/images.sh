@@ -21,7 +21,7 @@ make_base_system() {
 }
 
 build_images() {
-  # Name resolution may depend on /run, so only the folder that buildah writes to is replaced.
+  # Name resolution may depend on /run, so only the directory that buildah writes to is replaced.
   mount --bind "$work/lib" /var/lib
   export BUILDAH_ISOLATION=chroot STORAGE_DRIVER=overlay
   local buildah=(buildah --root /var/lib/images --runroot /var/lib/images-run) container image

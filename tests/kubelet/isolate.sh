@@ -58,7 +58,7 @@ seal_off_the_machine() {
 }
 
 mount_own_sys() {
-  local controllers folder kind
+  local controllers directory kind
   kind=$(stat --file-system --format=%T /sys/fs/cgroup)
   umount --lazy /sys
   mount -t sysfs -o ro sysfs /sys
@@ -70,11 +70,11 @@ mount_own_sys() {
   fi
   mount -t tmpfs tmpfs /sys/fs/cgroup
   while IFS=: read -r _ controllers _; do
-    folder=/sys/fs/cgroup/${controllers#name=}
+    directory=/sys/fs/cgroup/${controllers#name=}
     case $controllers in
-      "") mount --mkdir -t cgroup2 cgroup2 "${folder}unified" ;;
-      name=*) mount --mkdir -t cgroup -o "none,$controllers" cgroup "$folder" ;;
-      *) mount --mkdir -t cgroup -o "$controllers" cgroup "$folder" ;;
+      "") mount --mkdir -t cgroup2 cgroup2 "${directory}unified" ;;
+      name=*) mount --mkdir -t cgroup -o "none,$controllers" cgroup "$directory" ;;
+      *) mount --mkdir -t cgroup -o "$controllers" cgroup "$directory" ;;
     esac
   done </proc/self/cgroup
 }

@@ -91,22 +91,22 @@ remove_kube_proxy() {
 # On labelled nodes only, beside kube-proxy. It uses iptables and then no netfilter, to show that the pod's capabilities
 # do for those too.
 scenario_helm() {
-  local helm=(helm --namespace kube-system) way
+  local helm=(helm --namespace kube-system) mode
   add_kube_proxy
   system patch daemonset kube-proxy --patch-file "$repo/deploy/kubeadm/keep-off.yaml" >/dev/null
   rolled_out kube-proxy
   "${helm[@]}" install kube-splice "$repo/deploy/chart" --set "image=$image:1" --set "apiServer.host=$node_ip" \
     --set "clusterCIDR=$pod_cidr" --set nodeSelector.kube-splice/node=enabled >/dev/null
 
-  for way in iptables direct; do
+  for mode in iptables direct; do
     sysctl --quiet net.ipv4.tcp_tw_reuse=2
     "${helm[@]}" upgrade kube-splice "$repo/deploy/chart" --reuse-values --set "image=$image:1,monitoring.expose=false" \
-      --set "setSysctls=true,extraArgs={--intercept=$way,--conntrack-max-per-core=0}" >/dev/null
+      --set "setSysctls=true,extraArgs={--intercept=$mode,--conntrack-max-per-core=0}" >/dev/null
     kubectl label node node1 kube-splice/node=enabled >/dev/null
     eventually has_pods 0 k8s-app=kube-proxy
     rolled_out kube-splice
-    eventually intercepts_with kube-splice "$way"
-    step "labelled the node: kube-proxy left, and kube-splice intercepts with $way"
+    eventually intercepts_with kube-splice "$mode"
+    step "labelled the node: kube-proxy left, and kube-splice intercepts with $mode"
     [ "$(sysctl --values net.ipv4.tcp_tw_reuse)" = 1 ] || fail "the init container did not set the sysctls"
     expect_takeover
 
