@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::{Generator, Shell};
 use tracing::{error, info, warn};
 
 use crate::admin::control::report::Target;
@@ -64,7 +65,7 @@ enum Command {
     /// Show Services and their endpoints by connections, bytes and errors
     Top(output::Common),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions { shell: Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -75,14 +76,21 @@ pub fn main() -> ExitCode {
         Some(Command::Explain { target, common }) => explain::run(target, &common),
         Some(Command::Doctor(args)) => doctor::run(&args),
         Some(Command::Top(common)) => top::run(&common),
-        Some(Command::Completions { shell }) => {
-            // Into memory first, because the generator panics on a closed pipe.
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
-            // For bash, clap_complete spells a name with a hyphen in two ways, and then finds no subcommand.
-            print(String::from_utf8_lossy(&script).replace("kube__subcmd__splice", "kube__splice").as_bytes())
-        }
+        Some(Command::Completions { shell }) => print(&completion_script(shell)),
     }
+}
+
+fn completion_script(shell: Shell) -> Vec<u8> {
+    let mut command = Cli::command();
+    // clap_complete's bash script spells a hyphen in the program's name as `__` where it detects a subcommand, and as
+    // `__subcmd__` where it completes one. The two agree if the subcommands get their names from the first spelling.
+    command.set_bin_name(if shell == Shell::Bash { "kube__splice" } else { NAME });
+    command.build();
+    command.set_bin_name(NAME);
+    // The script goes into memory first, because the generator panics on a closed pipe.
+    let mut script = Vec::new();
+    shell.generate(&command, &mut script);
+    script
 }
 
 fn parse(args: impl IntoIterator<Item = OsString>) -> Result<Cli, clap::Error> {

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Launch, PATIENCE, Programs, Service, Way, each_way, eventually};
+use crate::harness::{Cluster, Launch, PATIENCE, Service, Way, each_way, eventually};
 
 each_way!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
 each_way!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
@@ -161,12 +161,11 @@ fn a_contested_address_names_its_winner() {
 fn rules_that_are_gone_and_cannot_be_written_are_a_fault() {
     let c = Cluster::using(Way::Nftables);
     let web = c.service("web").to(&[&c.red]).apply();
-    let launch = c.proxy().programs(Programs::none().nft().wrap("nft", "[ ! -e /run/broken ] || exit 1"));
+    let launch = c.proxy();
     let proxy = launch.start();
-    fs::write("/run/broken", "").unwrap();
-    c.node.nft("flush ruleset");
+    let _owner = c.node.own_tables("flush ruleset\ntable ip kube-splice { flags owner; }");
     proxy.await_log(&["cannot update the rules"]);
-    says(&launch, &explain(&web), 1, &["is missing", "nft failed"]);
+    says(&launch, &explain(&web), 1, &["is missing", "the kernel refused"]);
     says(&launch, "doctor", 1, &["the rules can't be updated"]);
 }
 
@@ -176,16 +175,21 @@ fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
     let launch = c.proxy().programs(c.way.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
     let _proxy = launch.start();
     says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It works"]);
-    let flavour = c.way.flavour();
-    let (flush, chains) = match c.way {
-        Way::Nftables => ("nft flush chain ip kube-splice".into(), ["prerouting", "output", "to-node-address"]),
-        _ => (format!("iptables-{flavour} -t nat -F"), ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"]),
+    let chains = match c.way {
+        Way::Nftables => ["prerouting", "output", "to-node-address"],
+        _ => ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"],
     };
     for chain in chains {
         fs::write("/run/broken", "").unwrap();
-        c.node.sh(&format!("{flush} {chain}"));
+        let owner = if c.way == Way::Nftables {
+            Some(c.node.lock_proxy_table("ip", &format!("flush chain ip kube-splice {chain}")))
+        } else {
+            c.node.sh(&format!("iptables-{} -t nat -F {chain}", c.way.flavour()));
+            None
+        };
         says(&launch, &explain(&web), 1, &["is missing"]);
         says(&launch, &format!("explain {}", web.cluster_ips().last().unwrap().address), 0, &["is in place"]);
+        drop(owner);
         fs::remove_file("/run/broken").unwrap();
         eventually("the rules are back", || launch.command(&["explain", &web.tcp().address.to_string()]).0.success());
     }

@@ -200,7 +200,7 @@ fn stale_rules_that_cannot_be_removed_lose_to_ours() {
         &format!("*nat\n:KUBE-SERVICES - [0:0]\n-A PREROUTING -j KUBE-SERVICES\n{stale}\nCOMMIT\n"),
     );
     c.pod.assert_reaches([web.tcp()], &[&c.blue]);
-    let proxy = c.proxy().programs(crate::harness::Programs::none().nft()).start();
+    let proxy = c.proxy().programs(crate::harness::Programs::none()).start();
     c.pod.assert_reaches([web.tcp()], &[&c.red]);
     says(&c.proxy(), "doctor", 1, &["could not be removed"]);
     proxy.stop();

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::Uid;
 use serde_json::json;
 
-use crate::harness::{Cluster, Launch, Programs, Way, eventually, ip, throughout};
+use crate::harness::{Cluster, Launch, Way, eventually, ip, throughout};
 
 /// Shell code that waits for [`release`], and makes `/run/held` when it begins to.
 const HOLD: &str = ": >/run/held; until [ -e /run/released ]; do /bin/sleep 0.05; done";
@@ -24,9 +24,9 @@ fn release() {
     fs::write("/run/released", "").unwrap();
 }
 
-/// Its first call of `nft` waits for [`release`].
-fn with_held_nft(c: &Cluster) -> Launch {
-    c.proxy().programs(Programs::none().nft().wrap("nft", HOLD))
+/// The proxy's first call of iptables waits for [`release`].
+fn with_held_iptables(c: &Cluster) -> Launch {
+    c.proxy().programs(c.way.programs().wrap("restore", HOLD))
 }
 
 /// `None` while nothing listens.
@@ -37,9 +37,9 @@ fn status(c: &Cluster, port: u16, path: &str) -> Option<u16> {
 /// The ready file is a FIFO, so the main thread blocks on it until the test reads it.
 #[test]
 fn a_stuck_main_loop_delays_no_check_and_fails_them_all_in_the_end() {
-    let c = Cluster::new();
+    let c = Cluster::using(Way::IptablesLegacy);
     let web = c.service("web").load_balancer(&[]).external_local().to(&[&c.red]).apply();
-    let _proxy = with_held_nft(&c)
+    let _proxy = with_held_iptables(&c)
         .flag("--iptables-sync-period=1s")
         .through("sh", &["-c", r#"exec "$0" "$@" --ready-file=/run/fifo"#])
         .spawn();
@@ -88,10 +88,10 @@ fn healthz_fails_while_nothing_is_served_and_not_when_the_api_server_leaves_late
 
 #[test]
 fn a_health_check_node_port_fails_until_the_first_rules_are_in_force() {
-    let c = Cluster::new();
+    let c = Cluster::using(Way::IptablesLegacy);
     let web = c.service("web").load_balancer(&[]).external_local().to(&[&c.red]).apply();
     let hold_the_services_rules = format!("if grep -qF {} $input; then {HOLD}; fi", web.ip);
-    let proxy = c.proxy().programs(Programs::none().nft().wrap("nft", &hold_the_services_rules)).spawn();
+    let proxy = c.proxy().programs(c.way.programs().wrap("restore", &hold_the_services_rules)).spawn();
     await_held();
     assert_eq!(status(&c, web.health_port(), "/"), Some(503));
     release();

@@ -299,7 +299,7 @@ fn legacy_rules_that_no_program_can_read_are_reported() {
 #[test]
 fn a_hosts_own_legacy_rules_fail_nothing_without_a_program() {
     let c = Cluster::new();
-    let launch = c.proxy().programs(Programs::none().nft());
+    let launch = c.proxy().programs(Programs::none());
     let warnings_after = |rules: &str| {
         c.node.feed("iptables-legacy-restore --noflush", rules);
         ["doctor", "--cleanup"].map(|command| {

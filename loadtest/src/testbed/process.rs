@@ -63,7 +63,7 @@ impl Process {
         self.wait_until("exit on SIGTERM", || self.has_ended())
     }
 
-    /// Seconds in user and kernel mode, with those of programs that it has run, such as `nft`.
+    /// Seconds in user and kernel mode, with those of programs that it has run, such as `iptables-restore`.
     pub fn cpu(&self) -> Result<f64> {
         let own = Duration::from(clock_getcpuclockid(self.pid())?.now()?);
         let children = children_ticks(&self.read("stat")?).context("unexpected text in /proc/PID/stat")?;
