@@ -22,7 +22,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     loop {
         let (number, tail) = rest.split_at(rest.find(|c| !is_number(c)).ok_or(DurationError::Syntax)?);
         let (unit, tail) = tail.split_at(tail.find(is_number).unwrap_or(tail.len()));
-        nanos += scaled(number, unit)?;
+        nanos += term_in_nanos(number, unit)?;
         if nanos > i64::MAX as u128 {
             return Err(DurationError::TooLong);
         }
@@ -37,7 +37,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     Ok(Duration::from_nanos(nanos as u64))
 }
 
-fn scaled(number: &str, unit: &str) -> Result<u128, DurationError> {
+/// Converts one term, such as `1.5` and `h`, to nanoseconds.
+fn term_in_nanos(number: &str, unit: &str) -> Result<u128, DurationError> {
     let unit: u128 = match unit {
         "ns" => 1,
         "us" | "\u{b5}s" | "\u{3bc}s" => 1_000,

@@ -15,16 +15,16 @@ pub struct Marks(u32);
 pub struct InvalidMask;
 
 impl Default for Marks {
-    /// Clear of the bits of kube-proxy, the kubelet, portmap, Calico, Tailscale and the AWS plugin. Release 0.1.0 tests
-    /// 0x10 for a dial and 0x20 for a reply, so it carries our connections on after a rollback. The other two bits keep
-    /// the values away from the small numbers that people choose.
+    /// The default mask avoids the bits of kube-proxy, the kubelet, portmap, Calico, Tailscale and the AWS plugin.
+    /// Release 0.1.0 tests 0x10 for a dial and 0x20 for a reply, so it carries our connections on after a rollback. The
+    /// other two bits keep the values away from the small numbers that people choose.
     fn default() -> Self {
         Self(0x1070)
     }
 }
 
 impl Marks {
-    /// `None` with fewer than two bits.
+    /// Returns `None` if the mask has fewer than two bits.
     pub fn from_mask(mask: u32) -> Option<Self> {
         (mask.count_ones() >= 2).then_some(Self(mask))
     }
@@ -41,17 +41,18 @@ impl Marks {
         1 << (self.0 ^ self.lowest_bit()).trailing_zeros()
     }
 
-    /// On a socket to an endpoint that our rules must recognise, and on its conntrack entry.
+    /// The mark on a socket to an endpoint that our rules must recognise, and on its conntrack entry.
     pub fn dial(self) -> u32 {
         self.0 ^ self.second_bit()
     }
 
-    /// On an incoming reply to such a socket, so that it is routed to us even if it is addressed to the client.
+    /// The mark on an incoming reply to a marked dial. It routes the reply to us even if that is addressed to the
+    /// client.
     pub fn reply(self) -> u32 {
         self.0 ^ self.lowest_bit()
     }
 
-    /// The same for the reply of an endpoint on the node's own network.
+    /// The mark that does the same for the reply of an endpoint on the node's own network.
     pub fn local_reply(self) -> u32 {
         self.0
     }
@@ -60,11 +61,11 @@ impl Marks {
         [self.dial(), self.reply(), self.local_reply()]
     }
 
-    /// A mask of four bits that avoids those `in_use`, and those that common programs may take later.
+    /// Proposes a mask of up to four bits that avoids the bits `in_use`, and those that common programs may take later.
     pub fn avoiding(in_use: u32) -> Option<Self> {
         const WELL_KNOWN: u32 = 0x00ff_ef80;
         let free: Vec<u32> = (0..32).map(|bit| 1 << bit).filter(|bit| bit & (in_use | WELL_KNOWN) == 0).collect();
-        (free.len() >= 2).then(|| Self(free.iter().take(4).sum()))
+        Self::from_mask(free.iter().take(4).sum())
     }
 }
 

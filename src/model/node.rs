@@ -5,15 +5,16 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{Family, any_contains};
+use super::ip::{Family, any_contains};
 
+/// What the proxy uses of this node's API object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     /// The primary IP, then the first of the other family.
     pub ips: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
     pub zone: Option<String>,
-    /// Being deleted or scaled down, so load balancers should look elsewhere.
+    /// The node is being deleted or scaled down, so load balancers should look elsewhere.
     pub leaving: bool,
 }
 
@@ -23,29 +24,29 @@ pub struct Address {
     pub ip: IpAddr,
     pub subnet: IpNet,
     pub interface: u32,
-    /// Of global scope and past duplicate address detection, so other hosts can be sent to it.
+    /// The address has global scope and is past duplicate address detection, so other hosts can be sent to it.
     pub routable: bool,
 }
 
-/// `nodePortAddresses`.
+/// The setting `nodePortAddresses`: which addresses of the node serve node ports.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum NodePortAddresses {
     #[default]
     All,
-    /// The Node's IPs if `primary`, and the addresses in `cidrs`. Without `primary`, a family that has no CIDR is open
-    /// on all its addresses.
+    /// The addresses in `cidrs` serve, and with `primary` the Node's IPs too. Without `primary`, a family that has no
+    /// CIDR serves on all its addresses.
     Listed { primary: bool, cidrs: Vec<IpNet> },
 }
 
-/// `detectLocalMode`, with its argument.
+/// The setting `detectLocalMode` with its argument: how a pod's traffic is told from an external client's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum PodDetection {
     #[default]
     ClusterCidr,
     NodeCidr,
-    /// Holds only ASCII letters, digits and `_.-`, at most 15 of them: it goes into rules.
+    /// The name goes into rules, so it holds only ASCII letters, digits and `_.-`, at most 15 of them.
     BridgeInterface(String),
-    /// Likewise, at most 14, and a literal `+` too.
+    /// The prefix goes into rules, so it holds only ASCII letters, digits and `_.-+`, at most 14 of them.
     InterfaceNamePrefix(String),
 }
 
@@ -57,19 +58,22 @@ pub struct Host {
     pub node_ips: Vec<IpAddr>,
     /// The local addresses that serve node ports. Loopback may be a whole range.
     pub node_port_nets: Vec<IpNet>,
-    /// Source ranges that count as pods. With `pod_interface`, only a guess for those who can't see interfaces.
+    /// The source ranges that `detectLocalMode` counts as pods. With a `pod_interface` they are only a guess, for code
+    /// that can't see which interface a packet came in on.
     pub pod_cidrs: Vec<IpNet>,
     /// The interface that pods' traffic arrives on. A final `*` stands for any ending.
     pub pod_interface: Option<String>,
+    /// The setting `clusterCIDR`: the ranges of the pods of all nodes.
     pub cluster_cidrs: Vec<IpNet>,
 }
 
 impl Host {
+    /// Whether `ip` is one of the node's own addresses.
     pub fn owns(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || self.addresses.iter().any(|address| address.ip == ip)
     }
 
-    /// Everything that the node answers on in one family, each once.
+    /// Returns the node's own addresses in one family, each once, with loopback as a whole range.
     pub fn local_nets(&self, family: Family) -> Vec<IpNet> {
         let ips = self.addresses.iter().map(|address| address.ip).filter(|ip| !ip.is_loopback());
         let mut nets: Vec<_> = ips.map(IpNet::from).filter(|net| family.holds(net)).collect();
@@ -90,8 +94,8 @@ impl Host {
     }
 
     pub fn stable_address(&self, family: Family) -> Option<&Address> {
-        let routable = || self.addresses.iter().filter(|a| a.routable && Family::of(a.ip) == family);
-        routable().find(|a| self.node_ips.contains(&a.ip)).or_else(|| routable().next())
+        let routable = || self.addresses.iter().filter(|address| address.routable && Family::of(address.ip) == family);
+        routable().find(|address| self.node_ips.contains(&address.ip)).or_else(|| routable().next())
     }
 
     /// The IPv4 addresses that are the only ones on their interfaces, so that REDIRECT can't take another. In IPv6
@@ -105,8 +109,44 @@ impl Host {
         ipv4().filter(move |address| family == Family::V4 && address.routable && counts[&address.interface] == 1)
     }
 
-    /// Whether the address is in a range that is known to hold pods.
+    /// Whether `ip` is in a range that is known to hold pods, of this node or of any other.
     pub fn is_pod(&self, ip: IpAddr) -> bool {
         any_contains(&self.cluster_cidrs, ip) || any_contains(&self.pod_cidrs, ip)
+    }
+
+    /// Whether our rules treat `client` as external, for `externalTrafficPolicy`. That is not the opposite of
+    /// [`Self::is_pod`]: under `detectLocalMode: NodeCIDR`, the pods of other nodes are external too.
+    ///
+    /// Returns `None` if the rules go by the interface that a packet came in on, so that the address does not tell.
+    pub fn is_external_client(&self, client: IpAddr) -> Option<bool> {
+        if self.owns(client) {
+            Some(false)
+        } else if self.pod_interface.is_some() {
+            None
+        } else {
+            Some(!any_contains(&self.pod_cidrs, client))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_of_another_node_is_external_if_only_this_nodes_range_is_detected() {
+        let host = Host {
+            cluster_cidrs: vec!["10.244.0.0/16".parse().unwrap()],
+            pod_cidrs: vec!["10.244.1.0/24".parse().unwrap()],
+            ..Host::default()
+        };
+        let [own_pod, other_pod, node] = ["10.244.1.5", "10.244.2.5", "127.0.0.1"].map(|ip| ip.parse().unwrap());
+        assert!(host.is_pod(own_pod) && host.is_pod(other_pod));
+        assert_eq!(host.is_external_client(own_pod), Some(false));
+        assert_eq!(host.is_external_client(other_pod), Some(true));
+
+        let by_interface = Host { pod_interface: Some("cni0".into()), ..host };
+        assert_eq!(by_interface.is_external_client(own_pod), None);
+        assert_eq!(by_interface.is_external_client(node), Some(false));
     }
 }

@@ -1,0 +1,137 @@
+//! A Service port as the proxy serves it: its frontends, its policies and its endpoints.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::ip::Family;
+use super::names::PortKey;
+
+/// The kinds are in order of precedence, for when two Services claim one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum FrontendKind {
+    ClusterIp,
+    LoadBalancerIp,
+    ExternalIp,
+    NodePort,
+}
+
+impl fmt::Display for FrontendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::ClusterIp => "cluster IP",
+            Self::LoadBalancerIp => "load-balancer IP",
+            Self::ExternalIp => "external IP",
+            Self::NodePort => "node port",
+        })
+    }
+}
+
+/// An address at which clients reach a Service port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Frontend {
+    pub kind: FrontendKind,
+    /// A node port has its family's unspecified address.
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TrafficPolicy {
+    #[default]
+    Cluster,
+    Local,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Algorithm {
+    #[default]
+    RoundRobin,
+    LeastConnections,
+    Random,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: SocketAddr,
+    /// The endpoint is on this node.
+    pub local: bool,
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+    /// The endpoint takes new connections under the Cluster traffic policy.
+    pub in_cluster_set: bool,
+    /// The endpoint takes new connections under the Local traffic policy.
+    pub in_local_set: bool,
+}
+
+impl Endpoint {
+    pub fn in_set(&self, policy: TrafficPolicy) -> bool {
+        match policy {
+            TrafficPolicy::Cluster => self.in_cluster_set,
+            TrafficPolicy::Local => self.in_local_set,
+        }
+    }
+}
+
+/// The settings of a Service that apply to all its ports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Policies {
+    /// The value of `internalTrafficPolicy`.
+    pub internal: TrafficPolicy,
+    /// The value of `externalTrafficPolicy`.
+    pub external: TrafficPolicy,
+    /// The timeout of ClientIP affinity, if that is on.
+    pub affinity: Option<Duration>,
+    pub algorithm: Algorithm,
+    /// How long a connection may outlive its endpoint.
+    pub drain_timeout: Option<Duration>,
+}
+
+/// One port of one Service in one family, with all that it takes to serve it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    pub key: PortKey,
+    pub port: u16,
+    /// The frontends of the port, without those to which another Service has a better claim.
+    pub frontends: Vec<Frontend>,
+    /// The addresses at which another Service has claimed the number of this node port. An exact match wins.
+    pub node_port_taken_on: Vec<IpAddr>,
+    /// The clients that may use the load-balancer IPs. `None` admits everyone.
+    pub source_ranges: Option<Arc<[IpNet]>>,
+    pub policies: Policies,
+    /// All endpoints, including unusable ones, sorted by address.
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl ServicePort {
+    /// Whether the port has external clients under `externalTrafficPolicy: Local`, whose addresses endpoints should
+    /// see.
+    pub fn shows_outsiders(&self) -> bool {
+        self.policies.external == TrafficPolicy::Local
+            && self.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp)
+    }
+
+    /// The `port` label of the port's metrics.
+    pub fn label(&self) -> Arc<str> {
+        if self.key.name.is_empty() { self.port.to_string().into() } else { self.key.name.clone() }
+    }
+
+    pub fn has_endpoints(&self, policy: TrafficPolicy) -> bool {
+        self.endpoints.iter().any(|endpoint| endpoint.in_set(policy))
+    }
+}
+
+/// What a Service's `healthCheckNodePort` reports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub node_port: u16,
+    /// The families in which the Service has ports.
+    pub families: Vec<Family>,
+    pub local_endpoints: usize,
+}
