@@ -1,47 +1,53 @@
-//! Works out whether other programs' rules leave ours any effect. It only reads, and sends no packet.
+//! Works out whether other programs' rules leave ours any effect.
+//!
+//! An audit reads all netfilter rules of the node, and works out what they would do to the first packet of a client's
+//! connection, to that of our dial, and to the replies. It only reads, and sends no packet.
 
+mod bypass;
 mod clients;
 mod connections;
 mod mark_users;
 mod obstruction;
 mod packet;
+mod results;
 mod routing_rules;
+mod stop;
 mod subject;
 mod trace;
 
-use std::collections::BTreeMap;
 use std::io;
 
 pub use clients::Client;
 use clients::Routes;
-use connections::Connection;
 use connections::Follower;
 pub use connections::Leg;
 use mark_users::MarkUsers;
 pub use mark_users::{MarkUser, Overlap};
 pub use obstruction::Obstruction;
+use results::Results;
 pub use routing_rules::Outranked;
-pub use subject::{Endpoint, Frontend, MAX_AUDITED, Subject};
-pub use trace::Effect;
-use trace::Stop;
+pub use stop::Effect;
+pub use subject::{AuditedEndpoint as Endpoint, AuditedFrontend as Frontend}; // SHIM: AuditedEndpoint, AuditedFrontend
+pub use subject::{MAX_AUDITED, Subject};
 
 use super::modes::{Capabilities, InterceptModes};
 use super::names::TABLE;
-use super::ruleset::{Ruleset, Scope};
+use super::ruleset::{ChainPath, Ruleset, Scope};
 use super::{mesh, tables};
 use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::Netlink;
 
-/// Every frontend is tried from one pod, and every pod with so many frontends. Trying all pairs would not scale.
-const FRONTENDS_FOR_EACH_CLIENT: usize = 8;
-/// Rules looked at for each frontend or endpoint that may be followed. With longer chains, fewer are followed.
-const STEPS_FOR_EACH: usize = 2000;
-/// More chains than this are not listed, so that a plugin with a chain for each pod can't fill the log.
-const MAX_OBSTRUCTIONS: usize = 16;
+/// Every frontend is tried from one pod, and every other pod with this many frontends. Trying all pairs would not
+/// scale.
+const FRONTENDS_PER_CLIENT: usize = 8;
+/// This many rules may be looked at, on average, for each connection. With longer chains, fewer connections are
+/// followed.
+const STEPS_PER_CONNECTION: usize = 2000;
 
+/// What an audit has found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Audit {
-    /// The certain ones come first.
+    /// The foreign chains that stop traffic, or may. Those that are certain to come first.
     pub obstructions: Vec<Obstruction>,
     pub outranked: Vec<Outranked>,
     pub open_meshes: Vec<OpenMesh>,
@@ -51,54 +57,11 @@ pub struct Audit {
     pub blocks_all_dials: bool,
 }
 
-/// A chain of a mesh that takes our dials for probes, with the way that can't prevent it.
+/// A chain of a mesh that takes our dials for probes, with the intercept mode that can't prevent it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OpenMesh {
-    pub chain: String,
+    pub chain: ChainPath,
     pub mode: InterceptMode,
-}
-
-/// How many connections of one kind were followed, and how many of them are certain to be stopped.
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    followed: usize,
-    stopped: usize,
-}
-
-impl Tally {
-    fn is_all_stopped(self) -> bool {
-        self.followed > 0 && self.stopped == self.followed
-    }
-}
-
-#[derive(Default)]
-struct Results {
-    /// By chain, and by whether it stops dials. The example is the first, or the first that is certain.
-    obstructions: BTreeMap<(String, bool), Obstruction>,
-    pods: Tally,
-    outsiders: Tally,
-    dials: Tally,
-}
-
-impl Results {
-    fn add(&mut self, connection: Connection, stops: &[Stop]) {
-        let tally = match connection.leg {
-            Leg::First(Client::Pod(_)) => Some(&mut self.pods),
-            Leg::First(Client::Outsider) => Some(&mut self.outsiders),
-            Leg::Dial => Some(&mut self.dials),
-            Leg::First(Client::Neighbour(_) | Client::Node) | Leg::DialAsClient => None,
-        };
-        if let Some(tally) = tally {
-            tally.followed += 1;
-            tally.stopped += usize::from(stops.iter().any(|stop| stop.is_certain));
-        }
-        for stop in stops {
-            let key = (obstruction::entry_of(stop), connection.leg == Leg::Dial);
-            if self.obstructions.get(&key).is_none_or(|known| stop.is_certain && !known.is_certain) {
-                self.obstructions.insert(key, Obstruction::new(stop, connection));
-            }
-        }
-    }
 }
 
 /// `netfilter` is `None` on a kernel without nf_tables.
@@ -108,21 +71,19 @@ pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Resu
     let mut follower = Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), steps_left: 0 };
     let mut results = Results::default();
     let has_foreign_rules = ruleset.tables.iter().any(|table| table.id.name != TABLE);
-    for capabilities in subject.modes.all().filter(|_| has_foreign_rules) {
-        follow_clients(&mut follower, capabilities.family, &mut results);
-        follow_dials(&mut follower, capabilities, &mut results);
+    if has_foreign_rules {
+        for capabilities in subject.modes.all() {
+            follow_clients(&mut follower, capabilities.family, &mut results);
+            follow_dials(&mut follower, capabilities, &mut results);
+        }
     }
-    let mut obstructions: Vec<_> = results.obstructions.into_values().collect();
-    obstructions.sort_by_key(|obstruction| !obstruction.is_certain);
-    obstructions.truncate(MAX_OBSTRUCTIONS);
     Ok(Audit {
-        obstructions,
+        blocks_all_clients: results.blocks_all_clients(),
+        blocks_all_dials: results.blocks_all_dials(),
+        obstructions: results.into_obstructions(),
         outranked: subject.modes.all().filter_map(|capabilities| routing_rules::find(subject, capabilities)).collect(),
         open_meshes: open_meshes(&ruleset, &subject.modes),
         mark_users: mark_users::find(&ruleset, subject.marks),
-        blocks_all_clients: if results.outsiders.followed > 0 { results.outsiders } else { results.pods }
-            .is_all_stopped(),
-        blocks_all_dials: results.dials.is_all_stopped(),
     })
 }
 
@@ -137,16 +98,15 @@ fn follow_clients(follower: &mut Follower, family: Family, results: &mut Results
     let clients = clients::find(follower.ruleset, family, &subject.host, &pods, &mut follower.routes);
     for (index, client) in clients.into_iter().enumerate() {
         let tries_all = index == 0 || matches!(client, Client::Outsider | Client::Node);
-        let limit = if tries_all { MAX_AUDITED } else { FRONTENDS_FOR_EACH_CLIENT };
-        follower.steps_left = limit * STEPS_FOR_EACH;
+        let limit = if tries_all { MAX_AUDITED } else { FRONTENDS_PER_CLIENT };
+        follower.steps_left = limit * STEPS_PER_CONNECTION;
         let followed = frontends.iter().filter_map(|frontend| Some((frontend, follower.first_leg(client, frontend)?)));
         for (frontend, (connection, mut stops)) in followed.take(limit) {
-            // NodeLocal DNSCache takes a cluster IP over in this way, and answers on it itself.
+            // NodeLocal DNSCache adds a cluster IP to the node, untracks its traffic, and answers on it itself.
             if frontend.is_cluster_ip && subject.host.owns(connection.to.ip()) {
-                stops
-                    .iter_mut()
-                    .filter(|stop| stop.effect == Effect::Untracks)
-                    .for_each(|stop| stop.is_certain = false);
+                for stop in stops.iter_mut().filter(|stop| stop.effect == Effect::Untracks) {
+                    stop.is_certain = false;
+                }
             }
             results.add(connection, &stops);
         }
@@ -154,7 +114,7 @@ fn follow_clients(follower: &mut Follower, family: Family, results: &mut Results
 }
 
 fn follow_dials(follower: &mut Follower, capabilities: &Capabilities, results: &mut Results) {
-    follower.steps_left = MAX_AUDITED * STEPS_FOR_EACH;
+    follower.steps_left = MAX_AUDITED * STEPS_PER_CONNECTION;
     let endpoints = follower.subject.endpoints.iter();
     for endpoint in endpoints.filter(|endpoint| Family::of(endpoint.address.ip()) == capabilities.family) {
         let Some((connection, stops)) = follower.dial(Leg::Dial, endpoint) else { continue };
@@ -172,10 +132,13 @@ fn follow_dials(follower: &mut Follower, capabilities: &Capabilities, results: &
 fn open_meshes(ruleset: &Ruleset, modes: &InterceptModes) -> Vec<OpenMesh> {
     let mut open = Vec::new();
     for capabilities in modes.all() {
-        let exemptions = mesh::find(ruleset, capabilities.family).into_iter();
-        let uncovered = exemptions.filter(|exemption| !capabilities.can_precede(exemption.writer));
-        open.extend(uncovered.map(|exemption| OpenMesh { chain: exemption.chain, mode: capabilities.mode }));
+        for exemption in mesh::find(ruleset, capabilities.family) {
+            if !capabilities.can_precede(exemption.chain.writer) {
+                open.push(OpenMesh { chain: exemption.chain, mode: capabilities.mode });
+            }
+        }
     }
+    // A chain of an `inet` table is found once for each family.
     open.dedup();
     open
 }

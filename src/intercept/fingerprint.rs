@@ -1,4 +1,4 @@
-//! Tells whether anyone has changed a netfilter rule, for a few system calls.
+//! Tells whether anyone has changed a netfilter rule, at the cost of a few system calls.
 
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
@@ -6,8 +6,9 @@ use crate::sys::netlink::{Netlink, nftables};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Fingerprint {
+    /// nf_tables counts its transactions in this number.
     generation: Option<u32>,
-    legacy: Vec<u64>,
+    legacy_digests: Vec<u64>,
 }
 
 impl Fingerprint {
@@ -15,11 +16,11 @@ impl Fingerprint {
     pub fn take(netfilter: Option<&mut Netlink>) -> Self {
         Self {
             generation: netfilter.and_then(|netlink| nftables::generation(netlink).ok()),
-            legacy: Family::ALL.into_iter().flat_map(LegacyTable::loaded).map(|table| table.digest()).collect(),
+            legacy_digests: Family::ALL.into_iter().flat_map(LegacyTable::loaded).map(|table| table.digest()).collect(),
         }
     }
 
-    /// Expects so many nf_tables transactions of our own, so that they don't count as somebody's change.
+    /// Takes note of this many nf_tables transactions of our own, so that they don't count as somebody's change.
     pub(super) fn expect(&mut self, transactions: u32) {
         self.generation = self.generation.map(|generation| generation.wrapping_add(transactions));
     }

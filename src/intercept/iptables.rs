@@ -1,36 +1,42 @@
-//! The `iptables` way: chains of our own, written with `iptables-restore --noflush`.
+//! The `iptables` mode: chains of our own, written with `iptables-restore --noflush`.
 
+mod chains;
 mod layout;
+mod marks;
 mod position;
 mod probe;
+mod read_back;
 
 use std::collections::BTreeMap;
 
-pub use layout::redirects_in;
 use layout::{Features, Layout};
+pub use read_back::redirects_in;
 
 use super::error::Error;
 use super::modes::{AddressSupport, Capabilities};
 use super::nat_rules::{Condition, NatRules};
-use super::wanted::{Delta, Wanted};
-use super::xtables::{Chains, Xtables, reached};
+use super::ruleset::{ChainPath, Writer};
+use super::wanted::{Delta, Rank, Wanted};
+use super::xtables::{Chains, Xtables, reachable_chains};
 use crate::model::{Family, InterceptMode, RedirectMatch};
+use crate::sys::netlink::nftables::Table;
 
 pub struct Iptables {
     capabilities: Capabilities,
     tool: Xtables,
     features: Features,
-    /// What was last written.
+    /// The chains and jumps that were last written.
     written: Layout,
 }
 
 impl Iptables {
+    /// Tries the flavours of iptables with real rules, and leaves none of them behind.
     pub fn probe(family: Family) -> Result<Self, Error> {
         let (tool, features) = probe::best_flavour(family)?;
         let capabilities = Capabilities {
             family,
             mode: InterceptMode::Iptables,
-            detail: Xtables { family: Family::V4, ..tool }.program(),
+            detail: Xtables { family: Family::V4, ..tool }.to_string(),
             address_support: AddressSupport::Ports,
             bypass: features.marks,
             keep_source: features.keep_source,
@@ -39,7 +45,7 @@ impl Iptables {
         Ok(Self { capabilities, tool, features, written: Layout::default() })
     }
 
-    /// Our chains are in `nat`, and in `mangle` where the kernel has connection marks.
+    /// Reads the tables that can hold our chains: `nat`, and `mangle` where the kernel has connection marks.
     fn read(&self) -> Result<Chains, Error> {
         let mut found = self.tool.save(Some("nat"))?.chains;
         if self.features.connection_marks {
@@ -48,12 +54,21 @@ impl Iptables {
         Ok(found)
     }
 
-    fn write(&mut self, wanted: &Wanted, afresh: bool) -> Result<(), Error> {
-        let layout = Layout::new(self.tool.family, self.features, wanted);
-        let found = if afresh || layout.jumps != self.written.jumps { Some(self.read()?) } else { None };
-        self.tool.restore(&layout.script(&self.written, found.as_ref(), wanted.rank))?;
+    fn full_sync(&mut self, layout: Layout, rank: Rank) -> Result<(), Error> {
+        self.tool.restore(&layout.full_sync_script(&self.read()?, rank))?;
         self.written = layout;
         Ok(())
+    }
+
+    /// Finds a foreign chain that has come above a jump of ours that must be first.
+    fn displacer(&self, found: &Chains) -> Option<ChainPath> {
+        self.written.jumps.iter().find_map(|jump| {
+            Some(ChainPath {
+                chains: position::displacer(*jump, found)?,
+                writer: Writer::Iptables(self.tool),
+                table: Table::new(self.tool.family, jump.table),
+            })
+        })
     }
 }
 
@@ -67,37 +82,41 @@ impl NatRules for Iptables {
     }
 
     fn in_force(&mut self, wanted: &Wanted) -> BTreeMap<RedirectMatch, u16> {
-        let (family, found) = (self.tool.family, self.tool.save(Some("nat")).unwrap_or_default().chains);
-        let [incoming, own] = ["PREROUTING", "OUTPUT"].map(|hook| redirects_in(family, &reached(&found, "nat", hook)));
+        let family = self.tool.family;
+        let found = self.tool.save(Some("nat")).unwrap_or_default().chains;
+        let from_prerouting = redirects_in(family, &reachable_chains(&found, "nat", "PREROUTING"));
+        let from_output = redirects_in(family, &reachable_chains(&found, "nat", "OUTPUT"));
         // Nothing is meant to lead to the node ports of a family that nodePortAddresses leaves out.
         let has_node_ports = wanted.host.node_port_nets.iter().any(|net| family.holds(net));
         let mut redirects = redirects_in(family, &found);
         redirects.retain(|redirect, _| {
-            (incoming.contains_key(redirect) && (redirect.outside || own.contains_key(redirect)))
-                || (redirect.is_node_port() && !has_node_ports)
+            let is_reached =
+                from_prerouting.contains_key(redirect) && (redirect.outside || from_output.contains_key(redirect));
+            is_reached || (redirect.is_node_port() && !has_node_ports)
         });
         redirects
     }
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
-        self.write(wanted, true)
+        self.full_sync(Layout::new(self.tool.family, self.features, wanted), wanted.rank)
     }
 
-    /// How many transactions iptables-nft makes of a script is its own affair.
+    /// It reports no transaction, as we can't know how many iptables-nft makes of a script.
     fn update(&mut self, wanted: &Wanted, _: &Delta) -> Result<u32, Error> {
-        self.write(wanted, false).map(|()| 0)
+        let layout = Layout::new(self.tool.family, self.features, wanted);
+        if layout.jumps == self.written.jumps {
+            self.tool.restore(&layout.update_script(&self.written))?;
+            self.written = layout;
+        } else {
+            self.full_sync(layout, wanted.rank)?;
+        }
+        Ok(0)
     }
 
     fn check(&mut self, _: &Wanted) -> Condition {
         let Some(found) = self.read().ok().filter(|found| self.written.is_in(found)) else { return Condition::Damaged };
-        let displaced = self.written.jumps.iter().find_map(|jump| Some((jump, position::displacer(*jump, &found)?)));
-        match displaced {
-            Some((jump, chain)) => Condition::Displaced(format!(
-                "{} of {} (table {})",
-                chain.escape_debug(),
-                self.tool.program(),
-                jump.table
-            )),
+        match self.displacer(&found) {
+            Some(path) => Condition::Displaced(path.to_string()), // SHIM: Condition::Displaced(ChainPath)
             None => Condition::Intact,
         }
     }

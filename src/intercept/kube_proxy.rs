@@ -1,36 +1,45 @@
 //! Lives with kube-proxy: leaves its rules alone while it runs, and removes them once it has gone.
 
 mod detector;
+mod ipvs;
 mod presence;
 mod rules;
 
 use std::time::Instant;
 
 pub use detector::{Detector, Evidence};
+pub use ipvs::ipvs_warning;
 pub use presence::Presence;
-use presence::{Sighting, TIME_TO_SHOW_ITSELF};
+use presence::{DETECTION_TIMEOUT, Observation};
 pub use rules::{TABLE, Traces, steers_services};
 
 use super::{stacks, tables};
-use crate::sys::netlink::{Netlink, route};
 
+/// Follows whether kube-proxy runs on this node, and where it has rules.
 pub struct Watch {
     detector: Detector,
     presence: Presence,
+    /// Where kube-proxy had rules when they were last read.
     traces: Traces,
-    /// What a removal has left: chains that others refer to are only emptied.
-    remains: Traces,
-    removed_unseen: bool,
+    /// What our last removal has left, which does not count as rules: chains that others refer to are only emptied.
+    left_by_removal: Traces,
+    /// We have removed rules that appeared while we served, and no kube-proxy has been detected since.
+    removed_undetected: bool,
 }
 
 impl Watch {
     pub fn new(detector: Detector) -> Self {
-        let presence = Presence::Unknown;
-        Self { detector, presence, traces: Traces::default(), remains: Traces::default(), removed_unseen: false }
+        Self {
+            detector,
+            presence: Presence::Unknown,
+            traces: Traces::default(),
+            left_by_removal: Traces::default(),
+            removed_undetected: false,
+        }
     }
 
-    /// A predecessor of ours would have removed stale rules, and has held the ports by which kube-proxy shows itself.
-    /// So any rules count as new.
+    /// Takes note that a running proxy has handed over to us. It would have removed stale rules, and it has held the
+    /// ports by which kube-proxy is detected. So any rules count as new.
     pub fn follows_predecessor(&mut self) {
         self.presence = Presence::Absent;
     }
@@ -39,7 +48,7 @@ impl Watch {
         self.presence
     }
 
-    /// `traces` is `None` if no rule has changed since the last call.
+    /// Updates the presence. `traces` is `None` if no rule has changed since the last call.
     pub fn look(&mut self, traces: Option<Traces>) {
         let is_expected_to_change = matches!(self.presence, Presence::Running(_) | Presence::Suspected(_));
         match traces {
@@ -47,18 +56,21 @@ impl Watch {
             None if is_expected_to_change => {}
             None => return,
         }
-        let has_rules = !self.traces.is_empty() && self.traces != self.remains;
-        let last = if let Presence::Running(evidence) = self.presence { Some(evidence) } else { None };
-        let evidence = if has_rules { self.detector.look(last) } else { None };
-        let next = self.presence.after(Sighting {
+        let has_rules = !self.traces.is_empty() && self.traces != self.left_by_removal;
+        let last_evidence = match self.presence {
+            Presence::Running(evidence) => Some(evidence),
+            _ => None,
+        };
+        let evidence = if has_rules { self.detector.detect(last_evidence) } else { None };
+        let next = self.presence.after(Observation {
             has_rules,
             evidence,
-            removed_unseen: self.removed_unseen,
+            removed_undetected: self.removed_undetected,
             now: Instant::now(),
         });
         match (self.presence, next) {
-            (Presence::Suspected(_), Presence::Stopped) => self.removed_unseen = true,
-            (_, Presence::Running(_)) => self.removed_unseen = false,
+            (Presence::Suspected(_), Presence::Stopped) => self.removed_undetected = true,
+            (_, Presence::Running(_)) => self.removed_undetected = false,
             _ => {}
         }
         if std::mem::discriminant(&next) != std::mem::discriminant(&self.presence) {
@@ -76,7 +88,7 @@ impl Watch {
             ),
             Presence::Suspected(_) => tracing::warn!(
                 "kube-proxy's rules have appeared in {places}; leaving our metrics port to it for \
-                 {TIME_TO_SHOW_ITSELF:?}, to learn whether it runs"
+                 {DETECTION_TIMEOUT:?}, to learn whether it runs"
             ),
             Presence::Hidden => tracing::warn!(
                 "kube-proxy's rules are back in {places}, so it runs here where we can't see it, and they stay; stop \
@@ -86,7 +98,8 @@ impl Watch {
         }
     }
 
-    /// Call it only while our own rules are in place. Returns whether it had anything to do.
+    /// Removes the rules of a kube-proxy that has stopped, and returns whether there were any. Call it only while our
+    /// own rules are in place.
     pub fn remove_stale_rules(&mut self) -> bool {
         if self.presence != Presence::Stopped {
             return false;
@@ -97,7 +110,7 @@ impl Watch {
                 tracing::info!("removed the rules of kube-proxy from {places}, as it does not run");
                 self.presence = Presence::Absent;
                 let chains = tables::chains();
-                self.remains = Traces::find(&chains, &stacks::chain_names(&chains));
+                self.left_by_removal = Traces::find(&chains, &stacks::chain_names(&chains));
             }
             Err(error) => {
                 tracing::warn!(
@@ -108,11 +121,4 @@ impl Watch {
         }
         true
     }
-}
-
-pub fn ipvs_warning() -> Option<&'static str> {
-    route::interface_index(&mut Netlink::route().ok()?, "kube-ipvs0").map(|_| {
-        "kube-proxy's IPVS mode has left the interface kube-ipvs0, which makes Service IPs local addresses; \
-         once it has stopped, run `kube-proxy --cleanup`, or `ipvsadm --clear; ip link delete kube-ipvs0`"
-    })
 }

@@ -2,46 +2,61 @@
 //!
 //! Istio's ambient mode gives every TCP connection from a socket of the node to one of its pods a special source
 //! address, and the pod lets that address past mTLS and authorization. Our dials are such connections, whoever the
-//! client is. The cure is to settle their source NAT first, as "no change", which only the rules of a way can do.
+//! client is. The fix is a NAT rule of ours that comes first and leaves the source of a dial as it is, which the
+//! `direct` mode can't have.
 
-use super::ruleset::{Action, Field, Match, Rule, Ruleset, Table, Writer};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use super::ruleset::{Action, ChainPath, Field, Match, NetfilterRule, Ruleset, Table, Writer};
 use crate::model::Family;
 
 /// Istio's chain in iptables. It counts even while it is empty, or can't be read.
 pub const ISTIO_CHAIN: &str = "ISTIO_POSTRT";
-/// How the name of its table begins in nftables.
-const ISTIO_TABLE: &str = "istio-ambient";
-const PROBE_ADDRESSES: [&str; 2] = ["169.254.7.127", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff"];
+/// The name of Istio's table in nftables begins with this.
+const ISTIO_TABLE_PREFIX: &str = "istio-ambient";
+/// The source addresses that Istio gives to probes by default.
+const PROBE_ADDRESSES: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 7, 127)),
+    IpAddr::V6(Ipv6Addr::new(0xfd16, 0x9254, 0x7127, 0x1337, 0xffff, 0xffff, 0xffff, 0xffff)),
+];
+/// The kernel's name for iptables' `-m owner`. Netlink tells no more than that name of a match that iptables-nft wrote.
+const OWNER_EXTENSION: &str = "owner";
 
-/// A chain that exempts probes.
+/// A chain that exempts probes from a mesh.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProbeExemption {
-    pub writer: Writer,
-    pub chain: String,
+    pub writer: Writer, // SHIM: chain.writer
+    pub chain: ChainPath,
 }
 
-pub fn exempts_probes(rule: &Rule) -> bool {
-    let tests_socket = |condition: &Match| match condition {
-        // Any owner at all: the rule asks only whether a socket of the node sends the packet.
-        Match::Known { field: Field::User, mask: 0, inverted: false, .. } => true,
-        Match::Known { .. } => false,
-        Match::Unknown(words) => words == "owner",
-    };
+/// Whether the rule does source NAT to Istio's address for probes, or for every socket of the node.
+pub fn exempts_probes(rule: &NetfilterRule) -> bool {
+    let is_probe_address = |source: &str| source.parse().is_ok_and(|ip| PROBE_ADDRESSES.contains(&ip));
     rule.actions.iter().any(|action| match action {
-        Action::SourceNat(to) => PROBE_ADDRESSES.contains(&to.as_str()) || rule.matches.iter().any(tests_socket),
+        Action::SourceNat(source) => is_probe_address(source) || rule.matches.iter().any(tests_for_a_socket),
         _ => false,
     })
 }
 
-fn in_table(table: &Table) -> Option<ProbeExemption> {
-    let is_istios = table.id.name.starts_with(ISTIO_TABLE);
-    let (name, _) = table.chains.iter().find(|(name, chain)| {
-        let is_source_nat = chain.base.is_some_and(|base| base.is_nat);
-        *name == ISTIO_CHAIN || (is_istios && is_source_nat) || chain.rules.iter().any(exempts_probes)
-    })?;
-    Some(ProbeExemption { writer: table.writer, chain: table.name_of(name) })
+fn tests_for_a_socket(condition: &Match) -> bool {
+    match condition {
+        // With a mask of 0 any owner will do, so the rule asks only whether a socket of the node sends the packet.
+        Match::Known { field: Field::User, mask: 0, inverted: false, .. } => true,
+        Match::Known { .. } => false,
+        Match::Unknown(extension) => extension == OWNER_EXTENSION,
+    }
 }
 
+fn find_in_table(table: &Table) -> Option<ProbeExemption> {
+    let is_istio_table = table.id.name.starts_with(ISTIO_TABLE_PREFIX);
+    let (name, _) = table.chains.iter().find(|(name, chain)| {
+        let is_nat = chain.base.is_some_and(|base| base.is_nat);
+        *name == ISTIO_CHAIN || (is_istio_table && is_nat) || chain.rules.iter().any(exempts_probes)
+    })?;
+    Some(ProbeExemption { writer: table.writer, chain: table.path(&[name]) })
+}
+
+/// Returns at most one chain for each table.
 pub fn find(ruleset: &Ruleset, family: Family) -> Vec<ProbeExemption> {
-    ruleset.tables.iter().filter(|table| table.serves(family)).filter_map(in_table).collect()
+    ruleset.tables.iter().filter(|table| table.serves(family)).filter_map(find_in_table).collect()
 }

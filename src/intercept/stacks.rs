@@ -1,52 +1,62 @@
-//! The four stacks of iptables, two flavours in two families: which hold what, and whether they can be read.
+//! Surveys iptables' four rule stores, which are its two flavours in two families: which chains each holds, and
+//! whether it can be read.
 
-use super::error::Error;
+use super::error::{Error, UnreadNatTable};
 use super::xtables::{Chains, Flavour, Xtables};
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::nftables::{Chain, Hook};
 
-pub const UNREAD_REMEDY: &str = "if kube-proxy or an earlier kube-splice left them, they may steer Services' traffic: \
-    install the iptables programs and restart kube-splice, which removes them";
+pub const UNREAD_REMEDY: &str = UnreadNatTable::REMEDY; // SHIM: UnreadNatTable::REMEDY
 
-/// The name of each chain in iptables-legacy, and of each in `nft_chains` that iptables-nft could have made, with its
-/// stack. It runs no program.
+const IPTABLES_TABLES: [&str; 4] = ["raw", "mangle", "nat", "filter"];
+
+/// Returns the name of each chain in iptables-legacy, and of each in `nft_chains` that iptables-nft could have made,
+/// with the store that holds it. It runs no program.
 pub fn chain_names(nft_chains: &[Chain]) -> Vec<(Xtables, String)> {
     let mut names = Vec::new();
-    for chain in
-        nft_chains.iter().filter(|chain| ["raw", "mangle", "nat", "filter"].contains(&chain.table.name.as_str()))
-    {
-        names.extend(chain.table.family.map(|family| (Xtables { flavour: Flavour::Nft, family }, chain.name.clone())));
+    for chain in nft_chains {
+        if IPTABLES_TABLES.contains(&chain.table.name.as_str())
+            && let Some(family) = chain.table.family
+        {
+            names.push((Xtables { flavour: Flavour::Nft, family }, chain.name.clone()));
+        }
     }
     for table in Family::ALL.into_iter().flat_map(LegacyTable::loaded) {
-        let tool = Xtables { flavour: Flavour::Legacy, family: table.family };
-        names.extend(table.chain_names().into_iter().map(|name| (tool, name)));
+        let store = Xtables { flavour: Flavour::Legacy, family: table.family };
+        names.extend(table.chain_names().into_iter().map(|name| (store, name)));
     }
     names
 }
 
-/// The stacks that have a chain for which `of_interest` holds.
-pub fn having(names: &[(Xtables, String)], of_interest: impl Fn(&str) -> bool) -> Vec<Xtables> {
-    let mut stacks: Vec<_> = names.iter().filter(|(_, name)| of_interest(name)).map(|(tool, _)| *tool).collect();
-    stacks.sort();
-    stacks.dedup();
-    stacks
+/// Returns the stores that have a chain for whose name `is_wanted` holds.
+pub fn having(names: &[(Xtables, String)], is_wanted: impl Fn(&str) -> bool) -> Vec<Xtables> {
+    let mut stores: Vec<_> = names.iter().filter(|(_, name)| is_wanted(name)).map(|(store, _)| *store).collect();
+    stores.sort();
+    stores.dedup();
+    stores
 }
 
-/// A stack's chains, and the programs that read them.
-pub fn read(tool: Xtables) -> Result<(Xtables, Chains), Error> {
-    match tool.save_or_plain(None) {
+/// Returns the programs that can read a store, which may be the plain ones, and the store's chains.
+pub fn read(store: Xtables) -> Result<(Xtables, Chains), Error> {
+    match store.save_or_plain(None) {
         Ok((tool, saved)) => Ok((tool, saved.chains)),
-        Err(Error::Missing(_)) if tool.flavour == Flavour::Legacy => Err(Error::Unread(tool.program())),
+        Err(Error::Missing(_)) if store.flavour == Flavour::Legacy => Err(Error::Unread(UnreadNatTable(store))),
         Err(error) => Err(error),
     }
 }
 
-/// An error for each family whose legacy rules may change destinations and have no program to read them. The legacy
-/// tables are often loaded and empty, or hold only a firewall.
-pub fn unread_nat_tables() -> Vec<Error> {
-    let steers = |nat: &LegacyTable| nat.has_rules(Hook::Prerouting) || nat.has_rules(Hook::Output);
-    let tables = Family::ALL.into_iter().filter_map(|family| LegacyTable::named(family, "nat")).filter(steers);
-    let errors = tables.filter_map(|nat| read(Xtables { flavour: Flavour::Legacy, family: nat.family }).err());
-    errors.filter(|error| matches!(error, Error::Unread(_))).collect()
+/// Finds the legacy `nat` tables that may change destinations, and that no installed program can read. Other legacy
+/// tables are no cause for concern: they are often loaded and empty, or hold only a firewall.
+pub fn unread_nat_tables() -> Vec<UnreadNatTable> {
+    let mut unread = Vec::new();
+    for family in Family::ALL {
+        let Some(nat) = LegacyTable::named(family, "nat") else { continue };
+        if (nat.has_rules(Hook::Prerouting) || nat.has_rules(Hook::Output))
+            && let Err(Error::Unread(table)) = read(Xtables { flavour: Flavour::Legacy, family })
+        {
+            unread.push(table);
+        }
+    }
+    unread
 }

@@ -1,80 +1,112 @@
-//! Deletes conntrack entries that contradict the rules. A UDP flow that never pauses would keep its entry for ever.
+//! Deletes conntrack entries that contradict the rules.
+//!
+//! NAT rules see only the first packet of a flow, and its entry decides for all others. So a UDP flow that never pauses
+//! would keep its old destination for ever.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::modes::InterceptModes;
 use super::wanted::{ProxyPort, Rank, Wanted};
-use crate::model::{Family, Host, Protocol, RedirectMatch, any_contains};
-use crate::sys::netlink::conntrack::{self, Flow};
+use crate::model::{Family, Protocol, RedirectMatch, any_contains};
+use crate::sys::netlink::conntrack::{self, ConntrackEntry};
 
-/// What has changed in the rules since the last sweep.
+/// What has changed in the rules since stale entries were last deleted.
 #[derive(Default)]
 pub struct Debts {
-    /// Captures that came, went or moved. An entry does not always show which of two listeners is its client's.
+    /// The frontends whose redirects were added, removed or moved to another port. They have to be remembered, as an
+    /// entry does not always show which of a frontend's two listeners is the right one for its client.
     pub redirects: BTreeSet<(Protocol, SocketAddr)>,
+    /// The proxy ports that no rule leads to any more.
     pub retired_ports: BTreeSet<ProxyPort>,
 }
 
-fn reached_port(flow: &Flow) -> ProxyPort {
-    ProxyPort { family: Family::of(flow.reached.ip()), protocol: flow.protocol, port: flow.reached.port() }
+fn reached_port(entry: &ConntrackEntry) -> ProxyPort {
+    ProxyPort { family: Family::of(entry.reached.ip()), protocol: entry.protocol, port: entry.reached.port() }
 }
 
-/// An established TCP connection has a socket of its own, whoever listens on the port now.
-fn can_stray(flow: &Flow) -> bool {
-    flow.protocol == Protocol::Udp || !flow.answered
+/// Whether the entry's packets go to whichever listener has its port now. Those of an established TCP connection don't,
+/// as it has a socket of its own.
+fn depends_on_listener(entry: &ConntrackEntry) -> bool {
+    entry.protocol == Protocol::Udp || !entry.has_seen_reply
 }
 
-/// `None` where it depends on the interface, which an entry does not record.
-fn is_outsider(client: IpAddr, host: &Host) -> Option<bool> {
-    match host.owns(client) {
-        true => Some(false),
-        false => host.pod_interface.is_none().then(|| !any_contains(&host.pod_cidrs, client)),
+/// Whether a new listener on the entry's [`reached_port`] would get its packets.
+fn pins_port(entry: &ConntrackEntry) -> bool {
+    depends_on_listener(entry) && entry.is_translated()
+}
+
+/// The proxy ports to which the rules send the clients of one frontend.
+struct Redirect {
+    frontend: SocketAddr,
+    port: u16,
+    /// External clients have a listener of their own under `externalTrafficPolicy: Local`.
+    external_port: Option<u16>,
+}
+
+/// Finds the redirect for the address that the entry's client has dialled. An exact match comes before a node port.
+fn redirect_for(entry: &ConntrackEntry, wanted: &Wanted) -> Option<Redirect> {
+    let redirect_at = |address| {
+        let port_for = |outside| wanted.port_of(&RedirectMatch { protocol: entry.protocol, address, outside });
+        Some(Redirect { frontend: address, port: port_for(false)?, external_port: port_for(true) })
+    };
+    let ip = entry.dialled.ip();
+    match redirect_at(entry.dialled) {
+        None if any_contains(&wanted.host.node_port_nets, ip) => {
+            redirect_at(SocketAddr::new(Family::of(ip).unspecified(), entry.dialled.port()))
+        }
+        exact => exact,
     }
 }
 
-fn is_stale(flow: &Flow, wanted: &Wanted, debts: &Debts, redirects: bool) -> bool {
-    let host = &wanted.host;
-    let redirect = |address, outside| wanted.port_of(&RedirectMatch { protocol: flow.protocol, address, outside });
-    let node_port = SocketAddr::new(Family::of(flow.asked.ip()).unspecified(), flow.asked.port());
-    let node_port = any_contains(&host.node_port_nets, flow.asked.ip()).then_some(node_port);
-    let frontend = [flow.asked].into_iter().chain(node_port).find(|address| redirect(*address, false).is_some());
-    let (translated, port) = (flow.asked != flow.reached, reached_port(flow));
-    // Our own dial to an address that is a frontend too. Its entry is what leads the replies back to us.
-    let is_dial = wanted.dial_marks().any(|mark| mark == flow.mark);
+/// `uses_nat` says that the intercept mode of the entry's family redirects to proxy ports.
+fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &Debts, uses_nat: bool) -> bool {
+    // A marked dial may go to an address that is a frontend too. Its entry is what leads the replies back to us.
+    let is_our_dial = wanted.dial_marks().any(|mark| mark == entry.mark);
+    if is_our_dial || !depends_on_listener(entry) {
+        return false;
+    }
+    let reaches_node = wanted.host.owns(entry.reached.ip());
+    let reaches_port_in_use = reaches_node && wanted.proxy_ports.contains_key(&reached_port(entry));
+    let reaches_retired_port = reaches_node && changes.retired_ports.contains(&reached_port(entry));
+    let leads_to_us = uses_nat && (reaches_port_in_use || reaches_retired_port);
     // A running kube-proxy looks after its own flows.
-    let leads_to_us =
-        host.owns(flow.reached.ip()) && (wanted.proxy_ports.contains_key(&port) || debts.retired_ports.contains(&port));
-    let is_kube_proxys = wanted.rank == Rank::AfterRunningKubeProxy && translated && !(redirects && leads_to_us);
-    can_stray(flow)
-        && !is_dial
-        && !is_kube_proxys
-        && match frontend {
-            Some(_) if !redirects => translated,
-            Some(address) => {
-                let [inside, outside] = [false, true].map(|outside| redirect(address, outside));
-                let may_be_right = host.owns(flow.reached.ip()) && [inside, outside].contains(&Some(port.port));
-                let is_right = outside.is_none() || is_outsider(flow.client, host) == Some(outside == Some(port.port));
-                let has_changed = flow.protocol == Protocol::Udp && debts.redirects.contains(&(flow.protocol, address));
-                !may_be_right || (has_changed && !is_right)
-            }
-            None => {
-                let is_ours = (redirects && wanted.proxy_ports.contains_key(&port))
-                    || (translated && debts.retired_ports.contains(&port));
-                is_ours && host.owns(flow.reached.ip())
-            }
-        }
+    if wanted.rank == Rank::AfterRunningKubeProxy && entry.is_translated() && !leads_to_us {
+        return false;
+    }
+    match redirect_for(entry, wanted) {
+        // The listener is bound to the frontend itself, so any translation is left from other rules.
+        Some(_) if !uses_nat => entry.is_translated(),
+        Some(redirect) => !reaches_node || reaches_wrong_listener(entry, &redirect, wanted, changes),
+        // The client has dialled no Service of ours, so it must not get to one.
+        None => (uses_nat && reaches_port_in_use) || (entry.is_translated() && reaches_retired_port),
+    }
 }
 
-/// Returns the local ports to which entries that we could not or may not delete still lead.
-/// It leaves alone the families whose rules are `behind`, as their entries may be right for the rules that are in force.
-pub fn sweep(wanted: &Wanted, debts: &Debts, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
+fn reaches_wrong_listener(entry: &ConntrackEntry, redirect: &Redirect, wanted: &Wanted, changes: &Debts) -> bool {
+    let reaches_external_port = redirect.external_port == Some(entry.reached.port());
+    if entry.reached.port() != redirect.port && !reaches_external_port {
+        return true;
+    }
+    // The rules chose between the two listeners, so their choice stands until they change. After that, a flow stays
+    // only if its client's address shows that they would choose the same again.
+    let has_changed =
+        entry.protocol == Protocol::Udp && changes.redirects.contains(&(entry.protocol, redirect.frontend));
+    has_changed
+        && redirect.external_port.is_some()
+        && wanted.host.is_external_client(entry.client) != Some(reaches_external_port)
+}
+
+/// Deletes the stale entries, and returns the local ports to which entries that we could not or may not delete still
+/// lead. It leaves alone the families whose rules are `behind` the wanted ones, as their entries may be right for the
+/// rules that are in force.
+pub fn sweep(wanted: &Wanted, changes: &Debts, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
     let mut pinned = BTreeSet::new();
-    let deleted = conntrack::delete_where(|flow| {
-        let family = Family::of(flow.asked.ip());
-        let stale = !behind.contains(&family) && is_stale(flow, wanted, debts, modes.uses_nat(family));
-        if !stale && can_stray(flow) && flow.asked != flow.reached && wanted.host.owns(flow.reached.ip()) {
-            pinned.insert(reached_port(flow));
+    let deleted = conntrack::delete_where(|entry| {
+        let family = Family::of(entry.dialled.ip());
+        let stale = !behind.contains(&family) && is_stale(entry, wanted, changes, modes.uses_nat(family));
+        if !stale && pins_port(entry) && wanted.host.owns(entry.reached.ip()) {
+            pinned.insert(reached_port(entry));
         }
         stale
     });
@@ -82,38 +114,53 @@ pub fn sweep(wanted: &Wanted, debts: &Debts, modes: &InterceptModes, behind: &[F
     if deleted.is_err() {
         pinned = translated_ports();
     }
-    pinned.extend(debts.retired_ports.iter().filter(|port| behind.contains(&port.family)));
+    pinned.extend(changes.retired_ports.iter().filter(|port| behind.contains(&port.family)));
     pinned
 }
 
-/// Every port that an entry is translated to. A new listener on one of them would get another Service's flows.
+/// Returns every port that an entry is translated to. A new listener on one of them would get another Service's flows.
 pub fn translated_ports() -> BTreeSet<ProxyPort> {
     let mut ports = BTreeSet::new();
-    // A kernel that can't list its entries leaves us with the rules alone.
-    let _ = conntrack::for_each(|flow| {
-        ports.extend((can_stray(flow) && flow.asked != flow.reached).then(|| reached_port(flow)))
+    // If the kernel can't list its entries, the caller has only the rules to go by.
+    let _ = conntrack::for_each(|entry| {
+        if pins_port(entry) {
+            ports.insert(reached_port(entry));
+        }
     });
     ports
 }
 
-/// Frees the flows that lead to these ports for whichever proxy comes next.
+/// Deletes the entries that lead to these ports, so that whichever proxy comes next gets their flows.
 pub fn forget(ports: &BTreeSet<ProxyPort>) {
     if !ports.is_empty() {
-        let _ = conntrack::delete_where(|flow| {
-            can_stray(flow) && flow.asked != flow.reached && ports.contains(&reached_port(flow))
-        });
+        let _ = conntrack::delete_where(|entry| pins_port(entry) && ports.contains(&reached_port(entry)));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::intercept::wanted::Target;
+
+    const POD: [u8; 4] = [10, 244, 1, 9];
+
+    fn udp_entry(client: [u8; 4], dialled: &str, reached: &str) -> ConntrackEntry {
+        ConntrackEntry {
+            protocol: Protocol::Udp,
+            client: client.into(),
+            dialled: dialled.parse().unwrap(),
+            reached: reached.parse().unwrap(),
+            has_seen_reply: true,
+            mark: 0,
+        }
+    }
 
     #[test]
     fn only_entries_that_contradict_the_rules_are_stale() {
+        let wanted = Wanted::example();
         let retired = ProxyPort { family: Family::V4, protocol: Protocol::Udp, port: 61009 };
-        let (wanted, debts) = (Wanted::example(), Debts { retired_ports: [retired].into(), ..Debts::default() });
-        for (what, protocol, asked, reached, answered, stale) in [
+        let changes = Debts { retired_ports: [retired].into(), ..Debts::default() };
+        for (what, protocol, dialled, reached, has_seen_reply, stale) in [
             ("as the rules say", Protocol::Udp, "10.96.0.10:53", "10.244.1.1:61000", true, false),
             ("older than its Service", Protocol::Udp, "10.96.0.10:53", "10.96.0.10:53", false, true),
             ("kube-proxy's flow", Protocol::Udp, "10.96.0.10:53", "10.244.1.5:53", true, true),
@@ -124,14 +171,31 @@ mod tests {
             ("an outsider's dial", Protocol::Tcp, "192.0.2.1:30080", "192.0.2.1:61001", false, false),
             ("a host port", Protocol::Udp, "192.0.2.1:5353", "10.244.1.5:61000", true, false),
         ] {
-            let (client, asked, reached) = ([10, 244, 1, 9].into(), asked.parse().unwrap(), reached.parse().unwrap());
-            let flow = Flow { protocol, client, asked, reached, answered, mark: 0 };
-            assert!(
-                !is_stale(&Flow { mark: wanted.marks.dial(), ..flow }, &wanted, &debts, true),
-                "{what}, as our dial"
-            );
-            assert_eq!(is_stale(&flow, &wanted, &debts, true), stale, "{what}");
-            assert_eq!(is_stale(&Flow { mark: u32::MAX, ..flow }, &wanted, &debts, true), stale, "{what}, marked");
+            let entry = ConntrackEntry { protocol, has_seen_reply, ..udp_entry(POD, dialled, reached) };
+            let is_stale_with = |mark| is_stale(&ConntrackEntry { mark, ..entry }, &wanted, &changes, true);
+            assert_eq!(is_stale_with(0), stale, "{what}");
+            assert_eq!(is_stale_with(u32::MAX), stale, "{what}, marked");
+            assert!(!is_stale_with(wanted.marks.dial()), "{what}, as our dial");
+        }
+    }
+
+    #[test]
+    fn a_flow_to_the_other_listener_is_stale_once_its_redirect_has_changed() {
+        let mut wanted = Wanted::example();
+        let address = "10.96.0.10:53".parse().unwrap();
+        let target: Target = wanted.redirects[&RedirectMatch { protocol: Protocol::Udp, address, outside: false }];
+        let external = RedirectMatch { protocol: Protocol::Udp, address, outside: true };
+        wanted.redirects.insert(external, Target { port: 61002, ..target });
+        let changes = Debts { redirects: [(Protocol::Udp, address)].into(), ..Debts::default() };
+        for (client, reached, stale) in [
+            (POD, "192.0.2.1:61000", false),
+            (POD, "192.0.2.1:61002", true),
+            ([198, 51, 100, 1], "192.0.2.1:61000", true),
+            ([198, 51, 100, 1], "192.0.2.1:61002", false),
+        ] {
+            let entry = udp_entry(client, "10.96.0.10:53", reached);
+            assert_eq!(is_stale(&entry, &wanted, &changes, true), stale, "{entry:?}");
+            assert!(!is_stale(&entry, &wanted, &Debts::default(), true), "{entry:?}, with no change");
         }
     }
 }

@@ -1,13 +1,69 @@
-//! Kernel settings: kube-proxy's, and one of our own. None of them is needed, so none is fatal.
+//! Kernel settings: kube-proxy's, and one of our own. None of them is needed, so no failure to set one is fatal.
 
 use std::fs;
 
 use crate::config::Conntrack;
 
 const TIME_WAIT_REUSE: &str = "/proc/sys/net/ipv4/tcp_tw_reuse";
+const REUSE_EVERYWHERE: u64 = 1;
+/// This is the kernel's default.
+const REUSE_ON_LOOPBACK_ONLY: u64 = 2;
 
+/// Whether a dial may take the source port of a connection that is in `TIME_WAIT`.
 pub fn reuses_time_wait() -> bool {
-    fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "1")
+    read_number(TIME_WAIT_REUSE) == Some(REUSE_EVERYWHERE)
+}
+
+/// Returns the number of conntrack entries and the most there can be, if conntrack is loaded.
+pub fn conntrack_use() -> Option<(usize, usize)> {
+    let read = |name| read_number(&conntrack_path(name))?.try_into().ok();
+    Some((read("count")?, read("max")?))
+}
+
+pub fn set_oom_score(adjustment: i32) {
+    write("/proc/self/oom_score_adj", adjustment);
+}
+
+/// Call it after our first rules are written: they load conntrack, whose settings don't exist before that.
+pub fn apply(settings: &Conntrack) {
+    // All dials come from one address, and a closed one holds its port for a minute. Without reuse, an endpoint can
+    // take about 470 connections a second. Only the default is changed, as a 0 is somebody's choice.
+    if read_number(TIME_WAIT_REUSE) == Some(REUSE_ON_LOOPBACK_ONLY) {
+        write(TIME_WAIT_REUSE, REUSE_EVERYWHERE);
+    }
+    if settings.max_per_core > 0 {
+        let wanted = (u64::from(settings.max_per_core) * node_cores()).max(settings.min.into());
+        // Each proxied connection takes two entries, so a table that is larger already is not made smaller.
+        if read_number(&conntrack_path("max")).is_some_and(|max| max < wanted) {
+            write(&conntrack_path("max"), wanted);
+        }
+    }
+    for (name, value) in [
+        ("tcp_timeout_established", settings.tcp_established_timeout.as_secs()),
+        ("tcp_timeout_close_wait", settings.tcp_close_wait_timeout.as_secs()),
+        ("udp_timeout", settings.udp_timeout.as_secs()),
+        ("udp_timeout_stream", settings.udp_stream_timeout.as_secs()),
+        ("tcp_be_liberal", settings.tcp_be_liberal.into()),
+    ] {
+        // As in kube-proxy, 0 means that the setting stays as it is.
+        if value > 0 {
+            write(&conntrack_path(name), value);
+        }
+    }
+}
+
+/// Counts all cores of the node, whatever CPU limit our container has.
+fn node_cores() -> u64 {
+    // The first line is the sum of all cores, and each further line that begins with `cpu` is one core.
+    fs::read_to_string("/proc/stat").unwrap_or_default().matches("\ncpu").count().max(1) as u64
+}
+
+fn conntrack_path(name: &str) -> String {
+    format!("/proc/sys/net/netfilter/nf_conntrack_{name}")
+}
+
+fn read_number(path: &str) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 fn write(path: &str, value: impl ToString) {
@@ -18,34 +74,4 @@ fn write(path: &str, value: impl ToString) {
     if let Err(error) = fs::write(path, &value) {
         tracing::info!("{path} stays as it is, and is not set to {value}: {error}");
     }
-}
-
-pub fn set_oom_score(adjustment: i32) {
-    write("/proc/self/oom_score_adj", adjustment);
-}
-
-/// Conntrack's files exist once it is loaded, which our first rules see to.
-pub fn apply(settings: &Conntrack) {
-    // All dials come from one address, and a closed one holds its port for a minute: without this, an endpoint can
-    // take about 470 connections a second. 2 is the default, for loopback only; a 0 is somebody's choice.
-    if fs::read_to_string(TIME_WAIT_REUSE).is_ok_and(|value| value.trim() == "2") {
-        write(TIME_WAIT_REUSE, 1);
-    }
-    // The node's, whatever share of them our container has.
-    let cores = fs::read_to_string("/proc/stat").unwrap_or_default().matches("\ncpu").count().max(1) as u64;
-    let path = |name| format!("/proc/sys/net/netfilter/nf_conntrack_{name}");
-    let wanted = (u64::from(settings.max_per_core) * cores).max(settings.min.into());
-    // Each connection takes two entries here, so a table that is larger already is left so.
-    let is_smaller = |old: String| old.trim().parse().is_ok_and(|old: u64| old < wanted);
-    if settings.max_per_core > 0 && fs::read_to_string(path("max")).is_ok_and(is_smaller) {
-        write(&path("max"), wanted);
-    }
-    let values = [
-        ("tcp_timeout_established", settings.tcp_established_timeout.as_secs()),
-        ("tcp_timeout_close_wait", settings.tcp_close_wait_timeout.as_secs()),
-        ("udp_timeout", settings.udp_timeout.as_secs()),
-        ("udp_timeout_stream", settings.udp_stream_timeout.as_secs()),
-        ("tcp_be_liberal", settings.tcp_be_liberal.into()),
-    ];
-    values.into_iter().filter(|(_, value)| *value > 0).for_each(|(name, value)| write(&path(name), value));
 }

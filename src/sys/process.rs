@@ -1,29 +1,31 @@
-//! This process's limits and use of resources.
+//! This process's limits, privileges and use of resources.
 
 use std::fs::{self, File};
 use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
-/// Container runtimes may allow a billion; the kernel's table of files is sized by what we use.
-const MAX_FILES: u64 = 1 << 20;
+/// The most file descriptors that we use. Container runtimes may allow a billion, but the kernel's descriptor table
+/// grows with the highest one that is open.
+const MAX_FDS: u64 = 1 << 20;
 
-/// Takes as many files as we may have.
+/// Raises the soft limit of file descriptors (`RLIMIT_NOFILE`) to the hard limit, or to [`MAX_FDS`].
 pub fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    if current.is_some_and(|current| current < MAX_FILES) {
-        let current = Some(maximum.map_or(MAX_FILES, |maximum| maximum.min(MAX_FILES)));
+    if current.is_some_and(|current| current < MAX_FDS) {
+        let current = Some(maximum.map_or(MAX_FDS, |maximum| maximum.min(MAX_FDS)));
         // `file_limit` reports what we got.
         let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
     }
 }
 
 pub fn file_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(MAX_FILES, |limit| limit.min(MAX_FILES)) as usize
+    getrlimit(Resource::Nofile).current.map_or(MAX_FDS, |limit| limit.min(MAX_FDS)) as usize
 }
 
-/// Makes the kernel's table hold `count` files now. With several threads each doubling waits for an RCU grace
-/// period, tens of milliseconds that traffic should not spend.
+/// Makes the kernel's table hold `count` file descriptors now. In a process with several threads, each doubling of the
+/// table waits for an RCU grace period, which is tens of milliseconds that traffic should not spend.
 pub fn grow_file_table(count: usize) {
     let highest = count.min(file_limit() - 1) as i32;
     if let Ok(file) = File::open("/") {
@@ -40,6 +42,11 @@ pub fn user_pipe_limit() -> Option<usize> {
     Some(lowest.saturating_mul(rustix::param::page_size()))
 }
 
+/// Whether this process has `CAP_NET_ADMIN`, without which the kernel neither shows nor takes rules.
+pub fn has_net_admin() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_ADMIN))
+}
+
 #[derive(Debug)]
 pub struct Usage {
     pub cpu_seconds: f64,
@@ -49,18 +56,27 @@ pub struct Usage {
 }
 
 pub fn usage() -> io::Result<Usage> {
+    // These are the numbers that proc_pid_stat(5) gives the fields.
+    const STATE: usize = 3;
+    const UTIME: usize = 14;
+    const STIME: usize = 15;
+    const VSIZE: usize = 23;
+    const RSS: usize = 24;
+
     let stat = fs::read_to_string("/proc/self/stat")?;
-    // The second field is the program's name, which may hold spaces; numbers below are those of proc(5).
+    // The field before the state is the program's name in parentheses, which may hold spaces.
     let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
-    let field = |number: usize| fields.get(number - 3).and_then(|text| text.parse::<f64>().ok()).unwrap_or_default();
-    let open_files = match fs::metadata("/proc/self/fd")?.len() {
+    let field =
+        |number: usize| fields.get(number - STATE).and_then(|text| text.parse::<f64>().ok()).unwrap_or_default();
+    // Since Linux 6.2, the size of this directory is the number of its entries.
+    let open_fds = match fs::metadata("/proc/self/fd")?.len() {
         0 => fs::read_dir("/proc/self/fd")?.count() as u64,
-        count => count, // since Linux 6.2
+        count => count,
     };
     Ok(Usage {
-        cpu_seconds: (field(14) + field(15)) / rustix::param::clock_ticks_per_second() as f64,
-        resident_bytes: field(24) * rustix::param::page_size() as f64,
-        virtual_bytes: field(23),
-        open_files: open_files as f64,
+        cpu_seconds: (field(UTIME) + field(STIME)) / rustix::param::clock_ticks_per_second() as f64,
+        resident_bytes: field(RSS) * rustix::param::page_size() as f64,
+        virtual_bytes: field(VSIZE),
+        open_files: open_fds as f64,
     })
 }

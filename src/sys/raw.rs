@@ -1,7 +1,7 @@
 //! The calls that have no safe binding. This is the only file with `unsafe` code.
 
 use std::io;
-use std::mem::{size_of, size_of_val, zeroed};
+use std::mem::{offset_of, size_of, size_of_val, zeroed};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -11,12 +11,12 @@ use socket2::{SockAddr, SockAddrStorage};
 
 use crate::model::Family;
 
-/// Not in libc for Linux; the same on x86 and Arm.
+// libc lacks these three for Linux. They are the same on x86 and Arm.
 const SIOCATMARK: u32 = 0x8905;
-/// `IPT_SO_GET_INFO` and `IPT_SO_GET_ENTRIES`, and their IPv6 twins.
-const XTABLES_GET_INFO: c_int = 64;
-const XTABLES_GET_ENTRIES: c_int = 65;
+const ICMPV6_TIME_EXCEED: u8 = 3;
+const ICMPV6_EXC_FRAGTIME: u8 = 1;
 
+/// Turns the -1 of a failed call into the error in `errno`.
 fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
@@ -26,14 +26,21 @@ fn enable(fd: BorrowedFd<'_>, level: c_int, option: c_int) -> io::Result<()> {
     // SAFETY: the pointer and the length describe `on`, which the kernel only reads.
     let result =
         unsafe { libc::setsockopt(fd.as_raw_fd(), level, option, (&raw const on).cast(), size_of_val(&on) as _) };
-    checked(result as isize).map(drop)
+    checked(result as isize)?;
+    Ok(())
 }
 
 fn read_option(fd: BorrowedFd<'_>, level: c_int, option: c_int, value: &mut [u8]) -> io::Result<()> {
     let mut length = value.len() as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes to `value`.
     let result = unsafe { libc::getsockopt(fd.as_raw_fd(), level, option, value.as_mut_ptr().cast(), &mut length) };
-    checked(result as isize).map(drop)
+    checked(result as isize)?;
+    Ok(())
+}
+
+/// Reads a field of a struct that [`read_option`] has filled in.
+fn u32_at(bytes: &[u8], offset: usize) -> u32 {
+    u32::from_ne_bytes(std::array::from_fn(|index| bytes[offset + index]))
 }
 
 fn read_ioctl(fd: BorrowedFd<'_>, request: u32) -> io::Result<c_int> {
@@ -43,7 +50,8 @@ fn read_ioctl(fd: BorrowedFd<'_>, request: u32) -> io::Result<c_int> {
     Ok(value)
 }
 
-/// glibc keeps freed memory, and listing a large cluster frees more than serving it takes.
+/// Returns freed memory to the kernel. glibc would keep it, and listing a large cluster frees more than serving it
+/// takes.
 pub fn release_free_memory() {
     // SAFETY: it takes no pointer and may be called from any thread.
     #[cfg(target_env = "gnu")]
@@ -58,7 +66,8 @@ pub fn keep_no_large_blocks() {
     // SAFETY: it takes no pointer, and any value is valid.
     #[cfg(target_env = "gnu")]
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        const DEFAULT_MMAP_THRESHOLD: c_int = 128 << 10;
+        libc::mallopt(libc::M_MMAP_THRESHOLD, DEFAULT_MMAP_THRESHOLD);
     }
 }
 
@@ -67,12 +76,12 @@ pub fn at_urgent_mark(fd: BorrowedFd<'_>) -> io::Result<bool> {
     Ok(read_ioctl(fd, SIOCATMARK)? != 0)
 }
 
-/// What has been written and would be lost if the socket were reset now.
+/// Counts the bytes that have been written and would be lost if the socket were reset now.
 pub fn unacknowledged_bytes(fd: BorrowedFd<'_>) -> io::Result<u32> {
     Ok(read_ioctl(fd, libc::TIOCOUTQ as _)?.unsigned_abs())
 }
 
-/// Puts off the choice of a source port until `connect`, which may give one port to many backends.
+/// Puts off the choice of a source port until `connect`, which may give one port to connections to many endpoints.
 pub fn share_source_ports(fd: BorrowedFd<'_>) -> io::Result<()> {
     enable(fd, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
 }
@@ -82,55 +91,63 @@ pub fn defer_handshake(fd: BorrowedFd<'_>) -> io::Result<()> {
     enable(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
 }
 
-/// The user at the other end of a Unix socket. rustix's call needs a process id, and a peer in another pod has none.
+/// Returns the user at the other end of a Unix socket. rustix's call needs a process id, and a peer in another pod has
+/// none.
 pub fn peer_user(fd: BorrowedFd<'_>) -> io::Result<u32> {
     let mut credentials = [0; size_of::<libc::ucred>()];
     read_option(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, &mut credentials)?;
-    Ok(u32::from_ne_bytes([credentials[4], credentials[5], credentials[6], credentials[7]]))
+    Ok(u32_at(&credentials, offset_of!(libc::ucred, uid)))
 }
 
-/// The packets that the socket's filter or its full queue has dropped so far (Linux 4.12).
+/// Counts the packets that the socket's filter or its full queue has dropped so far. It takes Linux 4.12.
 pub fn dropped_packets(fd: BorrowedFd<'_>) -> io::Result<u32> {
-    const AT: usize = libc::SK_MEMINFO_DROPS as usize * 4;
-    let mut info = [0; AT + 4];
-    read_option(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut info)?;
-    Ok(u32::from_ne_bytes([info[AT], info[AT + 1], info[AT + 2], info[AT + 3]]))
+    // `SO_MEMINFO` gives an array of counters, of which we need none after this one.
+    const DROPS_OFFSET: usize = libc::SK_MEMINFO_DROPS as usize * size_of::<u32>();
+    let mut counters = [0; DROPS_OFFSET + size_of::<u32>()];
+    read_option(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, &mut counters)?;
+    Ok(u32_at(&counters, DROPS_OFFSET))
 }
 
+/// What `TCP_INFO` tells of whether the peer is still there.
 pub struct TcpProgress {
-    /// Retransmissions or probes in a row that the peer has not answered.
+    /// The number of retransmissions or probes in a row that the peer has not answered.
     pub unanswered: u8,
+    /// The time since the peer's last ACK.
     pub silent_for: Duration,
 }
 
 pub fn tcp_progress(fd: BorrowedFd<'_>) -> io::Result<TcpProgress> {
-    // The start of `struct tcp_info`: retransmits at 2, probes at 3, last_ack_recv at 56.
-    let mut info = [0; 60];
+    let mut info = [0; size_of::<libc::tcp_info>()];
     read_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info)?;
-    let silent = u32::from_ne_bytes([info[56], info[57], info[58], info[59]]);
-    Ok(TcpProgress { unanswered: info[2].max(info[3]), silent_for: Duration::from_millis(silent.into()) })
+    let retransmissions = info[offset_of!(libc::tcp_info, tcpi_retransmits)];
+    let probes = info[offset_of!(libc::tcp_info, tcpi_probes)];
+    let millis_since_ack = u32_at(&info, offset_of!(libc::tcp_info, tcpi_last_ack_recv));
+    Ok(TcpProgress {
+        unanswered: retransmissions.max(probes),
+        silent_for: Duration::from_millis(millis_since_ack.into()),
+    })
 }
 
-/// The offsets, rule count and size of a legacy iptables table, which change when its rules do. `fd` is any socket
-/// of the family.
-pub fn legacy_table_info(fd: BorrowedFd<'_>, family: Family, table: &str) -> io::Result<[u8; 84]> {
-    let mut info = [0; 84];
-    info.iter_mut().zip(table.bytes().take(31)).for_each(|(slot, byte)| *slot = byte);
-    read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), XTABLES_GET_INFO, &mut info)?;
-    Ok(info)
+/// The socket options that read a table of iptables-legacy. IPv6 has the same numbers.
+#[derive(Clone, Copy)]
+pub enum LegacyTableOption {
+    /// `IPT_SO_GET_INFO` fills in a `struct ipt_getinfo`.
+    Info = 64,
+    /// `IPT_SO_GET_ENTRIES` fills in a `struct ipt_get_entries`.
+    Entries = 65,
 }
 
-/// The rules of such a table, as the kernel stores them. It fails if they no longer take `size` bytes.
-pub fn legacy_table_entries(fd: BorrowedFd<'_>, family: Family, table: &str, size: u32) -> io::Result<Vec<u8>> {
-    // `struct ipt_get_entries`: the name, the size, and the entries, which hold counters of 64 bits.
-    let entries_at = 36usize.next_multiple_of(align_of::<u64>());
-    let mut buffer = vec![0; entries_at + size as usize];
-    buffer.iter_mut().zip(table.bytes().take(31)).for_each(|(slot, byte)| *slot = byte);
-    buffer[32..36].copy_from_slice(&size.to_ne_bytes());
-    read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), XTABLES_GET_ENTRIES, &mut buffer)?;
-    Ok(buffer.split_off(entries_at))
+/// `buffer` holds the request, which names the table, and receives the answer. `fd` is any socket of the family.
+pub fn read_legacy_table(
+    fd: BorrowedFd<'_>,
+    family: Family,
+    option: LegacyTableOption,
+    buffer: &mut [u8],
+) -> io::Result<()> {
+    read_option(fd, family.pick(libc::IPPROTO_IP, libc::IPPROTO_IPV6), option as c_int, buffer)
 }
 
+/// Makes a UDP socket report the address that each datagram was sent to.
 pub fn enable_packet_info(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> {
     match family {
         Family::V4 => enable(fd, libc::IPPROTO_IP, libc::IP_PKTINFO),
@@ -146,162 +163,187 @@ pub fn report_unreachable(fd: BorrowedFd<'_>, family: Family) -> io::Result<()> 
     }
 }
 
-/// Takes the oldest entry off a socket's error queue, and says whether it means that the peer can't be reached. That
-/// the peer has missed a fragment does not, and has the same `errno`.
+/// Takes the oldest entry off a socket's error queue, and says whether it means that the peer can't be reached. An
+/// entry which says that the peer has missed a fragment does not mean that, although it has the same `errno`.
 pub fn take_queued_error(fd: BorrowedFd<'_>) -> io::Result<bool> {
-    const REASSEMBLY_TIME_EXCEEDED: (u8, u8, u8) = (libc::SO_EE_ORIGIN_ICMP6, 3, 1);
     let mut control = Control::default();
     // SAFETY: all zeros are a valid msghdr. Its one pointer is to `control`, with that length. `control` is aligned for
     // a header and has room for the error after it, of which any bits are valid.
     let error = unsafe {
         let mut header: libc::msghdr = zeroed();
-        (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of::<Control>() as _);
+        header.msg_control = control.as_mut_ptr().cast();
+        header.msg_controllen = size_of::<Control>() as _;
         checked(libc::recvmsg(fd.as_raw_fd(), &mut header, libc::MSG_ERRQUEUE))?;
         libc::CMSG_DATA(control.as_ptr().cast()).cast::<libc::sock_extended_err>().read_unaligned()
     };
-    Ok((error.ee_origin, error.ee_type, error.ee_code) != REASSEMBLY_TIME_EXCEEDED
-        && ![libc::EMSGSIZE, libc::EPROTO].contains(&(error.ee_errno as c_int)))
+    let missed_a_fragment = error.ee_origin == libc::SO_EE_ORIGIN_ICMP6
+        && error.ee_type == ICMPV6_TIME_EXCEED
+        && error.ee_code == ICMPV6_EXC_FRAGTIME;
+    let is_about_one_datagram = [libc::EMSGSIZE, libc::EPROTO].contains(&(error.ee_errno as c_int));
+    Ok(!missed_a_fragment && !is_about_one_datagram)
 }
 
+/// The addresses of a datagram that was received.
 pub struct Datagram {
     pub client: SocketAddr,
-    /// The address that it was sent to, if the socket reports packet info.
+    /// The address that the datagram was sent to, if the socket reports packet info.
     pub local: Option<IpAddr>,
-    /// Sent to a broadcast or multicast address.
+    /// The datagram was sent to a broadcast or multicast address.
     pub to_many: bool,
 }
 
-/// Room for one control message of either family, aligned for its header.
-type Control = [usize; 64 / size_of::<usize>()];
+/// This is enough for one control message of either family.
+const CONTROL_BYTES: usize = 64;
+/// A buffer for one control message, aligned for its header.
+type Control = [usize; CONTROL_BYTES / size_of::<usize>()];
 
 /// The most datagrams that one call moves.
 pub const BATCH: usize = 16;
 pub const LARGEST_DATAGRAM: usize = 1 << 16;
 
-/// What the headers of one batch point to.
-struct Parts {
-    names: [SockAddrStorage; BATCH],
+/// The memory that the `mmsghdr`s of one batch point to.
+struct BatchStorage {
+    addresses: [SockAddrStorage; BATCH],
     controls: [Control; BATCH],
     data: [libc::iovec; BATCH],
 }
 
-impl Parts {
+impl BatchStorage {
     fn new() -> Self {
-        let data = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; BATCH];
-        Self { names: std::array::from_fn(|_| SockAddrStorage::zeroed()), controls: Default::default(), data }
+        Self {
+            addresses: std::array::from_fn(|_| SockAddrStorage::zeroed()),
+            controls: Default::default(),
+            data: [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; BATCH],
+        }
     }
 
-    /// Valid until `self` is moved or changed.
+    /// The headers are valid until `self` is moved or changed.
     fn headers(&mut self) -> [libc::mmsghdr; BATCH] {
-        let (names, controls, data) = (self.names.as_mut_ptr(), self.controls.as_mut_ptr(), self.data.as_mut_ptr());
+        let addresses = self.addresses.as_mut_ptr();
+        let controls = self.controls.as_mut_ptr();
+        let data = self.data.as_mut_ptr();
         std::array::from_fn(|index| {
             // SAFETY: all zeros are a valid mmsghdr.
             let mut message: libc::mmsghdr = unsafe { zeroed() };
             let header = &mut message.msg_hdr;
-            (header.msg_name, header.msg_namelen) =
-                (names.wrapping_add(index).cast(), size_of::<SockAddrStorage>() as _);
-            (header.msg_iov, header.msg_iovlen) = (data.wrapping_add(index), 1);
-            (header.msg_control, header.msg_controllen) =
-                (controls.wrapping_add(index).cast(), size_of::<Control>() as _);
+            header.msg_name = addresses.wrapping_add(index).cast();
+            header.msg_namelen = size_of::<SockAddrStorage>() as _;
+            header.msg_iov = data.wrapping_add(index);
+            header.msg_iovlen = 1;
+            header.msg_control = controls.wrapping_add(index).cast();
+            header.msg_controllen = size_of::<Control>() as _;
             message
         })
     }
 }
 
-/// Receives one datagram into each `LARGEST_DATAGRAM` bytes of `buffer`, and says how many there were.
+/// Receives one datagram into each `LARGEST_DATAGRAM` bytes of `buffer`, and returns how many there were.
 pub fn receive_datagrams(
     fd: BorrowedFd<'_>,
     buffer: &mut [u8],
     mut each: impl FnMut(Datagram, &[u8]),
 ) -> io::Result<usize> {
-    let (mut parts, mut room) = (Parts::new(), 0);
-    for (part, chunk) in parts.data.iter_mut().zip(buffer.chunks_exact_mut(LARGEST_DATAGRAM)) {
-        (*part, room) = (libc::iovec { iov_base: chunk.as_mut_ptr().cast(), iov_len: chunk.len() }, room + 1);
+    let mut storage = BatchStorage::new();
+    let mut room = 0;
+    for (data, chunk) in storage.data.iter_mut().zip(buffer.chunks_exact_mut(LARGEST_DATAGRAM)) {
+        *data = libc::iovec { iov_base: chunk.as_mut_ptr().cast(), iov_len: chunk.len() };
+        room += 1;
     }
-    let mut headers = parts.headers();
+    let mut headers = storage.headers();
     // SAFETY: each pointer in the first `room` headers is to a live buffer of the length given beside it.
-    let count = checked(
-        unsafe { libc::recvmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), room, 0, std::ptr::null_mut()) } as isize,
-    )?;
-    let places = headers.iter().zip(parts.names).zip(&parts.controls).zip(buffer.chunks_exact(LARGEST_DATAGRAM));
-    for (((message, name), control), chunk) in places.take(count) {
+    let result = unsafe { libc::recvmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), room, 0, std::ptr::null_mut()) };
+    let count = checked(result as isize)?;
+    for (index, address) in storage.addresses.into_iter().enumerate().take(count) {
+        let message = &headers[index];
         // SAFETY: the kernel has written an address of that length.
-        let client = unsafe { SockAddr::new(name, message.msg_hdr.msg_namelen) }.as_socket();
-        let (local, to_many) = packet_info(control);
+        let client = unsafe { SockAddr::new(address, message.msg_hdr.msg_namelen) }.as_socket();
         if let Some(client) = client {
-            each(Datagram { client, local, to_many }, &chunk[..message.msg_len as usize]);
+            let data = &buffer[index * LARGEST_DATAGRAM..][..message.msg_len as usize];
+            each(describe_datagram(client, &storage.controls[index]), data);
         }
     }
     Ok(count)
 }
 
-/// The address asked, and whether it is a broadcast or multicast one. `control` is all zeros if nothing was reported.
-fn packet_info(control: &Control) -> (Option<IpAddr>, bool) {
+/// Reads the packet info in `control`, which is all zeros if the socket reports none.
+fn describe_datagram(client: SocketAddr, control: &Control) -> Datagram {
     let message = control.as_ptr().cast::<libc::cmsghdr>();
     // SAFETY: `control` is aligned for a header, has room for either kind of data after it, and any bits are valid.
     unsafe {
         match ((*message).cmsg_level, (*message).cmsg_type) {
             (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
                 let info = libc::CMSG_DATA(message).cast::<libc::in_pktinfo>().read_unaligned();
-                let (asked, own) = (info.ipi_addr.s_addr, info.ipi_spec_dst.s_addr);
-                (Some(Ipv4Addr::from(asked.to_ne_bytes()).into()), own != 0 && own != asked)
+                let destination = info.ipi_addr.s_addr;
+                // The kernel proposes another source for a reply only if the destination is not a unicast address.
+                let reply_source = info.ipi_spec_dst.s_addr;
+                let to_many = reply_source != 0 && reply_source != destination;
+                Datagram { client, local: Some(Ipv4Addr::from(destination.to_ne_bytes()).into()), to_many }
             }
             (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                 let info = libc::CMSG_DATA(message).cast::<libc::in6_pktinfo>().read_unaligned();
-                let asked = Ipv6Addr::from(info.ipi6_addr.s6_addr);
-                (Some(asked.into()), asked.is_multicast())
+                let destination = Ipv6Addr::from(info.ipi6_addr.s6_addr);
+                Datagram { client, local: Some(destination.into()), to_many: destination.is_multicast() }
             }
-            _ => (None, false),
+            _ => Datagram { client, local: None, to_many: false },
         }
     }
 }
 
-/// Sends data, from an address, to an address. Says how many went, and fails only if the first did.
+/// Sends up to [`BATCH`] datagrams, each given as its data, its source address and its destination. Returns how many
+/// were sent, and fails only if the first one did.
 pub fn send_datagrams<'a>(
     fd: BorrowedFd<'_>,
     datagrams: impl Iterator<Item = (&'a [u8], Option<IpAddr>, SocketAddr)>,
 ) -> io::Result<usize> {
-    let (mut parts, mut lengths, mut count) = (Parts::new(), [(0, 0); BATCH], 0);
+    let mut storage = BatchStorage::new();
+    let mut lengths = [(0, 0); BATCH];
+    let mut count = 0;
     for (data, from, to) in datagrams.take(BATCH) {
-        let (name, control) = (SockAddr::from(to), &mut parts.controls[count]);
-        let control_length = match from {
-            None => 0,
-            Some(IpAddr::V4(ip)) => {
-                let [ipi_spec_dst, ipi_addr] =
-                    [u32::from_ne_bytes(ip.octets()), 0].map(|s_addr| libc::in_addr { s_addr });
-                put(
-                    control,
-                    libc::IPPROTO_IP,
-                    libc::IP_PKTINFO,
-                    libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst, ipi_addr },
-                )
-            }
-            Some(IpAddr::V6(ip)) => {
-                let info = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: ip.octets() }, ipi6_ifindex: 0 };
-                put(control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
-            }
-        };
-        lengths[count] = (name.len(), control_length);
-        parts.names[count] = name.as_storage();
-        parts.data[count] = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
+        let address = SockAddr::from(to);
+        let control_length = from.map_or(0, |source| write_source(&mut storage.controls[count], source));
+        lengths[count] = (address.len(), control_length);
+        storage.addresses[count] = address.as_storage();
+        storage.data[count] = libc::iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
         count += 1;
     }
-    let mut headers = parts.headers();
-    for (message, (name, control)) in headers.iter_mut().zip(lengths) {
-        (message.msg_hdr.msg_namelen, message.msg_hdr.msg_controllen) = (name, control as _);
+    let mut headers = storage.headers();
+    for (message, (address_length, control_length)) in headers.iter_mut().zip(lengths) {
+        message.msg_hdr.msg_namelen = address_length;
+        message.msg_hdr.msg_controllen = control_length as _;
     }
     // SAFETY: each pointer in the first `count` headers is to a live buffer of the length given beside it. The kernel
     // writes only to the headers.
     checked(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count as _, 0) } as isize)
 }
 
-/// Writes one control message and returns the space that it takes.
-fn put<T>(control: &mut Control, level: c_int, kind: c_int, data: T) -> u32 {
+/// Writes the control message that sets a datagram's source address, and returns the space that it takes.
+fn write_source(control: &mut Control, source: IpAddr) -> u32 {
+    const ANY_INTERFACE: u8 = 0;
+    match source {
+        IpAddr::V4(ip) => {
+            let info = libc::in_pktinfo {
+                ipi_ifindex: ANY_INTERFACE.into(),
+                ipi_spec_dst: libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) },
+                ipi_addr: libc::in_addr { s_addr: libc::INADDR_ANY },
+            };
+            write_control(control, libc::IPPROTO_IP, libc::IP_PKTINFO, info)
+        }
+        IpAddr::V6(ip) => {
+            let ipi6_addr = libc::in6_addr { s6_addr: ip.octets() };
+            let info = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: ANY_INTERFACE.into() };
+            write_control(control, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
+        }
+    }
+}
+
+/// Writes one control message, and returns the space that it takes.
+fn write_control<T>(control: &mut Control, level: c_int, kind: c_int, data: T) -> u32 {
     const { assert!(size_of::<libc::cmsghdr>() + size_of::<T>() + size_of::<usize>() <= size_of::<Control>()) };
     let message = control.as_mut_ptr().cast::<libc::cmsghdr>();
     // SAFETY: `control` is aligned for a header, and the assertion shows that the header and the data fit.
     unsafe {
-        ((*message).cmsg_level, (*message).cmsg_type) = (level, kind);
+        (*message).cmsg_level = level;
+        (*message).cmsg_type = kind;
         (*message).cmsg_len = libc::CMSG_LEN(size_of::<T>() as u32) as _;
         libc::CMSG_DATA(message).cast::<T>().write_unaligned(data);
         libc::CMSG_SPACE(size_of::<T>() as u32)

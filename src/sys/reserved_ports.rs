@@ -1,17 +1,17 @@
 //! `net.ipv4.ip_local_reserved_ports`: ports that the administrator keeps for certain programs.
 //!
-//! It holds for both families and both protocols. The kernel honours it when it picks a port, such as the source port
-//! of a dial, but not when we name one in `bind`.
+//! The list holds for both families and both protocols. The kernel honours it when it picks a port, such as the source
+//! port of a dial, but not when we name one in `bind`.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::RangeInclusive;
 
 const PATH: &str = "/proc/sys/net/ipv4/ip_local_reserved_ports";
-/// Enough for the longest value, which is every port in ranges of two with a gap after each.
+/// This is enough for the longest value, which is every port in ranges of two with a gap after each.
 const MAX_LENGTH: usize = 256 << 10;
 
-/// Ascending ranges that do not overlap, as the kernel prints them.
+/// The reserved ports, in ascending ranges that do not overlap, as the kernel prints them.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct ReservedPorts(Vec<RangeInclusive<u16>>);
 
@@ -23,7 +23,7 @@ impl ReservedPorts {
         Ok(Self::parse(&String::from_utf8_lossy(&text[..length])))
     }
 
-    /// Takes a list such as `8080,30000-32767`.
+    /// Parses a list such as `8080,30000-32767`.
     pub fn parse(list: &str) -> Self {
         let range = |item: &str| {
             let (first, last) = item.split_once('-').unwrap_or((item, item));

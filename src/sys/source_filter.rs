@@ -5,31 +5,41 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use socket2::SockFilter;
 
-const LOAD_WORD: u16 = 0x20;
-const AND: u16 = 0x54;
-const JUMP_IF_EQUAL: u16 = 0x15;
-const RETURN: u16 = 0x06;
-/// Loads at this offset and above are relative to the IP header.
-const NETWORK_HEADER: u32 = (-0x10_0000i32).cast_unsigned();
+const LOAD_WORD: u16 = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS) as u16;
+const AND: u16 = (libc::BPF_ALU | libc::BPF_AND | libc::BPF_K) as u16;
+const JUMP_IF_EQUAL: u16 = (libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K) as u16;
+const RETURN: u16 = (libc::BPF_RET | libc::BPF_K) as u16;
 
-/// Lets in only `sources`, which are all of the socket's family.
+/// Loads at this offset and above are relative to the IP header.
+const NETWORK_HEADER: u32 = libc::SKF_NET_OFF.cast_unsigned();
+const IPV4_SOURCE: u32 = NETWORK_HEADER + 12;
+const IPV6_SOURCE: u32 = NETWORK_HEADER + 8;
+
+/// A filter returns how many bytes of the packet to keep.
+const KEEP_PACKET: u32 = u32::MAX;
+const DROP_PACKET: u32 = 0;
+
+/// Builds a filter that lets in only `sources`, which must all be of the socket's family.
 pub fn source_filter(sources: &[IpNet]) -> Vec<SockFilter> {
+    const INSTRUCTIONS_PER_WORD: usize = 3;
     let mut program = Vec::new();
     for net in sources {
-        let offset = if net.addr().is_ipv4() { 12 } else { 8 };
+        let source = if net.addr().is_ipv4() { IPV4_SOURCE } else { IPV6_SOURCE };
         let words: Vec<_> =
             words(net.network()).into_iter().zip(words(net.netmask())).filter(|(_, mask)| *mask != 0).collect();
         for (index, (word, mask)) in words.iter().enumerate() {
-            let rest_of_this_range = 3 * (words.len() - index - 1) + 1;
-            program.extend([
-                SockFilter::new(LOAD_WORD, 0, 0, NETWORK_HEADER + offset + 4 * index as u32),
+            // A word that differs skips the tests of the later words, and this range's return.
+            let to_next_range = INSTRUCTIONS_PER_WORD * (words.len() - index - 1) + 1;
+            let test: [_; INSTRUCTIONS_PER_WORD] = [
+                SockFilter::new(LOAD_WORD, 0, 0, source + (index * size_of::<u32>()) as u32),
                 SockFilter::new(AND, 0, 0, *mask),
-                SockFilter::new(JUMP_IF_EQUAL, 0, rest_of_this_range as u8, *word),
-            ]);
+                SockFilter::new(JUMP_IF_EQUAL, 0, to_next_range as u8, *word),
+            ];
+            program.extend(test);
         }
-        program.push(SockFilter::new(RETURN, 0, 0, u32::MAX));
+        program.push(SockFilter::new(RETURN, 0, 0, KEEP_PACKET));
     }
-    program.push(SockFilter::new(RETURN, 0, 0, 0));
+    program.push(SockFilter::new(RETURN, 0, 0, DROP_PACKET));
     program
 }
 

@@ -17,7 +17,8 @@ fn iptables(c: &Cluster) -> String {
     format!("iptables-{}", c.way.flavour())
 }
 
-/// A node on which the proxy can read what the test writes. Node ports have one address, so one command cures each.
+/// Starts a proxy that has the programs to read what the test writes. Node ports have one address, so one command fixes
+/// each.
 fn start(c: &Cluster) -> Proxy {
     let programs = c.way.programs_with_nft();
     c.proxy().programs(programs).flag("--nodeport-addresses=192.0.2.0/24,2001:db8::/64").start()
@@ -30,7 +31,7 @@ fn explain(target: Target) -> String {
 /// Checks that the log, a metric, `doctor` and `explain` name `chain`, and that the command which `explain` gives gets
 /// the client through.
 #[track_caller]
-fn assert_named_and_cured(c: &Cluster, proxy: &Proxy, chain: &str, client: &Host, target: Target) {
+fn assert_named_and_fixed(c: &Cluster, proxy: &Proxy, chain: &str, client: &Host, target: Target) {
     assert_eq!(client.probe(target).backend(), None, "{chain} stops nothing");
     proxy.await_log(&["ERROR", chain, "run `"]);
     eventually("the metric shows it", || proxy.metric("kube_splice_blocking_rules") > 0);
@@ -46,13 +47,14 @@ fn assert_named_and_cured(c: &Cluster, proxy: &Proxy, chain: &str, client: &Host
     proxy.await_metric("kube_splice_blocking_rules", 0);
 }
 
-/// One port, so that one command cures it.
+/// Makes a Service with one port, so that one command fixes it.
 fn web(c: &Cluster) -> Service {
     let one_port = serde_json::json!({"ports": [{"name": "tcp", "port": 80}]});
     c.service("web").ipv4_only().spec(one_port).with_node_ports().to(&[&c.red]).apply()
 }
 
-/// The shape of kube-router's rules for a pod with an egress policy. It goes back to the top at each sync.
+/// The rules have the shape of kube-router's for a pod with an egress policy. Its jump goes back to the top at each
+/// sync.
 fn a_plugin_above_us_in_input_is_named(c: &Cluster) {
     let rules = format!(
         "*filter\n:KUBE-ROUTER-INPUT - [0:0]\n:KUBE-POD-FW-POD - [0:0]\n-I INPUT -j KUBE-ROUTER-INPUT
@@ -72,13 +74,14 @@ fn a_plugin_above_us_in_input_is_named(c: &Cluster) {
     // Other clients are served, so load balancers must go on sending theirs.
     c.green.assert_reaches([web.tcp()], &[&c.red]);
     assert_eq!(proxy.health("/healthz"), 200);
-    assert_named_and_cured(c, &proxy, "INPUT > KUBE-ROUTER-INPUT > KUBE-POD-FW-POD", &c.pod, web.tcp());
+    assert_named_and_fixed(c, &proxy, "INPUT > KUBE-ROUTER-INPUT > KUBE-POD-FW-POD", &c.pod, web.tcp());
 }
 
 fn chains_that_stop_clients_are_named(c: &Cluster) {
     let web = web(c);
     let proxy = start(c);
-    let (tool, node_port) = (iptables(c), web.node_ports(&[c.node.ip])[0]);
+    let tool = iptables(c);
+    let node_port = web.node_ports(&[c.node.ip])[0];
     let mut cases = vec![
         ("raw", format!("-d {} -j DROP", web.ip), &c.pod, web.tcp()),
         ("mangle", "-i cni0 -p tcp -m multiport --dports 80,443 -j DROP".into(), &c.pod, web.tcp()),
@@ -92,7 +95,7 @@ fn chains_that_stop_clients_are_named(c: &Cluster) {
     for (table, rule, client, target) in cases {
         client.assert_reaches([target], &[&c.red]);
         c.node.sh(&format!("{tool} -t {table} -I PREROUTING {rule}"));
-        assert_named_and_cured(c, &proxy, &format!("PREROUTING of {tool} (table {table})"), client, target);
+        assert_named_and_fixed(c, &proxy, &format!("PREROUTING of {tool} (table {table})"), client, target);
         if table != "nat" {
             c.node.sh(&format!("{tool} -t {table} -F PREROUTING"));
         }
@@ -107,7 +110,7 @@ fn chains_that_stop_clients_are_named(c: &Cluster) {
     );
     eventually("the health check fails", || proxy.health("/healthz") == 503);
     assert_eq!(proxy.health("/livez"), 200);
-    assert_named_and_cured(c, &proxy, "inet edge early > outside", &c.outside, node_port);
+    assert_named_and_fixed(c, &proxy, "inet edge early > outside", &c.outside, node_port);
     eventually("the health check passes", || proxy.health("/healthz") == 200);
 }
 
@@ -119,13 +122,13 @@ fn chains_that_stop_dials_are_named(c: &Cluster) {
     c.node.sh(&format!(
         "{tool} -N EGRESS; {tool} -A EGRESS -d 10.244.0.0/16 -j REJECT; {tool} -A OUTPUT -p tcp --syn -j EGRESS"
     ));
-    assert_named_and_cured(c, &proxy, "OUTPUT > EGRESS", &c.pod, web.tcp());
+    assert_named_and_fixed(c, &proxy, "OUTPUT > EGRESS", &c.pod, web.tcp());
 
     let allowed = "oif lo accept; ct state established accept; meta l4proto { icmp, ipv6-icmp } accept; ip daddr 10.96.0.0/16 accept";
     c.node.nft(&format!(
         "table inet host {{ chain out {{ type filter hook output priority 10; policy drop; {allowed}; }}; }}"
     ));
-    assert_named_and_cured(c, &proxy, "inet host out", &c.pod, web.tcp());
+    assert_named_and_fixed(c, &proxy, "inet host out", &c.pod, web.tcp());
 }
 
 fn chains_that_stop_replies_before_conntrack_are_named(c: &Cluster) {
@@ -137,13 +140,13 @@ fn chains_that_stop_replies_before_conntrack_are_named(c: &Cluster) {
     says(&c.proxy(), &explain(web.tcp()), 0, &["It works"]);
 
     c.node.sh(&format!("{tool} -t raw -A PREROUTING -s {} -p tcp --sport 8080 -j DROP", c.red.ip));
-    assert_named_and_cured(c, &proxy, &format!("PREROUTING of {tool} (table raw)"), &c.pod, web.tcp());
+    assert_named_and_fixed(c, &proxy, &format!("PREROUTING of {tool} (table raw)"), &c.pod, web.tcp());
 
     c.node.sh(&format!("{tool} -t raw -A OUTPUT -o lo -p tcp --sport 61000 -j CT --notrack"));
-    assert_named_and_cured(c, &proxy, &format!("OUTPUT of {tool} (table raw)"), &c.node, web.tcp());
+    assert_named_and_fixed(c, &proxy, &format!("OUTPUT of {tool} (table raw)"), &c.node, web.tcp());
 }
 
-/// The shape of k3s, whose load balancer has the node's IP and a pod with the Service's port as a host port.
+/// The setup is that of k3s, whose load balancer has the node's IP and a pod with the Service's port as a host port.
 fn a_service_beats_a_host_port_on_the_nodes_own_address(c: &Cluster) {
     let local = c.service("local").ipv4_only().load_balancer(&[c.node.ip]).external_local().to(&[&c.red]).apply();
     let target = Target::tcp(c.node.ip, 80);
@@ -204,7 +207,7 @@ fn a_routing_rule_above_ours_is_named(c: &Cluster) {
     says(&c.proxy(), "doctor", 1, &["routing rule at priority 9 or 51"]);
 }
 
-/// The shape of Calico's rules, which accept what is established before anything below them can mark it.
+/// The rules have the shape of Calico's, which accept what is established before anything below them can mark it.
 fn a_plugin_above_us_in_mangle_breaks_no_local_service(c: &Cluster) {
     let local = c.service("local").with_node_ports().external_local().to(&[&c.red]).apply();
     let on_the_node = c.service("host").with_node_ports().external_local().to(&[&c.node]).apply();
@@ -264,7 +267,7 @@ fn a_rule_that_is_replaced_is_put_back(c: &Cluster) {
     }
 }
 
-/// The rules of the kubelet, Docker, fail2ban and firewalld, each above ours.
+/// The rules are those of the kubelet, Docker, fail2ban and firewalld, each above ours.
 fn rules_for_other_traffic_are_no_finding(c: &Cluster) {
     let web = c.service("web").load_balancer(&c.external_ips(1)).external_local().to(&[&c.red]).apply();
     c.node.sh(&format!("{} -A INPUT -p tcp --dport 23 -j DROP", iptables(c)));

@@ -41,7 +41,7 @@ fn await_takeover(c: &Cluster, proxy: &Proxy, web: &Service) {
     web.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.red));
 }
 
-/// As in a pod, where it sees no other pod's processes.
+/// Runs the proxy as in a pod, where it sees no other pod's processes.
 fn in_a_pod(launch: Launch) -> Launch {
     launch.through("unshare", &["--pid", "--fork", "--kill-child", "--mount-proc"])
 }
@@ -139,7 +139,7 @@ fn a_running_kube_proxy_keeps_its_rules_until_it_has_gone() {
     }
 }
 
-/// We hold its ports then, so only its process can show it, or else the port that we give up.
+/// We hold kube-proxy's ports then, so it can be detected only by its process, or on the port that we give up.
 #[test]
 fn a_kube_proxy_that_starts_beside_us_keeps_its_rules_too() {
     for sees_processes in [true, false] {
@@ -184,7 +184,7 @@ fn a_takeover_leaves_what_pods_and_host_ports_depend_on() {
     c.start().await_log(&["removed the rules of kube-proxy"]);
     c.pod.assert_reaches([direct], &[&c.blue]);
     through_kube_proxy.assert_echoes(1000);
-    // What portmap does for the next pod that has a host port.
+    // This is what portmap does for the next pod that has a host port.
     let host_port = "iptables-nft -t nat -A PREROUTING -p tcp --dport 4000";
     c.node.sh(&format!("{host_port} -j KUBE-MARK-MASQ; {host_port} -j DNAT --to-destination {}:8080", c.red.ip));
     assert_eq!(c.outside.ask(Target::tcp(c.node.ip, 4000)).client, ip("10.244.1.1"));

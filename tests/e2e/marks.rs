@@ -11,10 +11,10 @@ each_way!(
     an_upgrade_can_move_the_marks,
 );
 
-/// The bits of release 0.1.0, NetBird's and WireGuard's marks, ours with one more bit, and all bits.
+/// These are the bits of release 0.1.0, NetBird's and WireGuard's marks, ours with one more bit, and all bits.
 const FOREIGN: [u32; 8] = [0x10, 0x20, 0x30, 0x1bd30, 0xca6c, 0x1051, 0x1_1060, u32::MAX];
 
-/// A VPN's table, which runs `rule` at a hook.
+/// Loads a VPN's table, which runs `rule` at a hook.
 fn vpn(node: &Host, hook: &str, rule: &str) {
     node.nft(&format!(
         "add table inet vpn\ndelete table inet vpn\ntable inet vpn {{ chain marks {{ type {hook}; {rule}; }}; }}"
@@ -74,7 +74,7 @@ fn no_mark_gets_past_the_redirect(c: &Cluster) {
     let _proxy = c.start();
     let targets = [web.cluster_ips(), web.at(&c.external_ips(1)), web.node_ports(&c.node.ips())].concat();
     for mark in FOREIGN {
-        // Only new connections of clients: the proxy's own go to port 8080.
+        // The rule marks only clients' connections, as the proxy's own go to port 8080.
         vpn(&c.node, "route hook output priority -300", &format!("th dport != 8080 meta mark set {mark}"));
         c.node.assert_reaches(targets.clone(), &[&c.red]);
         c.node.assert_reaches(daemons(c.peer.ips()), &[&c.peer]);
@@ -118,7 +118,7 @@ fn an_upgrade_can_move_the_marks(c: &Cluster) {
     assert!(rules.contains("fwmark 0xe000000 ") && !rules.contains("fwmark 0x20 "), "{rules}");
 }
 
-/// It takes over half a minute, in which a keepalive renews the marks of idle connections.
+/// This test takes over half a minute, in which a keepalive renews the marks of idle connections.
 #[test]
 fn a_predecessors_mark_is_free_again_once_its_connections_have_ended() {
     let c = Cluster::new();
@@ -131,7 +131,7 @@ fn a_predecessors_mark_is_free_again_once_its_connections_have_ended() {
     let honours_it = || c.node.sh("nft list ruleset").contains("mark 0x00000010");
     assert!(honours_it());
     drop(connection);
-    within(3 * PATIENCE, "the rules let go of the mark", || !honours_it());
+    within(3 * PATIENCE, "the rules no longer honour the mark", || !honours_it());
     vpn(&c.node, "route hook output priority -300", "th dport != 8080 meta mark set 0x10");
     c.node.assert_reaches(local.cluster_ips(), &[&c.red]);
 }

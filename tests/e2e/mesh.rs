@@ -75,7 +75,7 @@ fn clients_go_through_the_mesh_and_probes_past_it(c: &Cluster) {
     let _proxy = c.start();
     assert_only_probes_get_past(c, &services);
 
-    // Its agent starts again and goes to the top, and a network plugin adds its own bits to every mark.
+    // Istio's agent restarts and moves its jump to the top, and a network plugin adds its own bits to every mark.
     exempt_probes_with_iptables(c, c.way.flavour());
     c.node
         .nft("table inet cni { chain out { type filter hook output priority 0; meta mark set meta mark or 0xc00; }; }");
@@ -86,7 +86,7 @@ fn clients_go_through_the_mesh_and_probes_past_it(c: &Cluster) {
 }
 
 #[test]
-fn the_nftables_way_precedes_a_mesh_that_comes_later_in_any_form() {
+fn the_nftables_mode_precedes_a_mesh_that_comes_later_in_any_form() {
     for form in ["legacy", "nft", "native"] {
         let c = Cluster::using(Way::Nftables);
         let _mesh = enrol_red(&c);
@@ -103,7 +103,7 @@ fn the_nftables_way_precedes_a_mesh_that_comes_later_in_any_form() {
 }
 
 #[test]
-fn a_way_that_cannot_precede_the_mesh_is_a_fault() {
+fn a_mode_that_cannot_precede_the_mesh_is_a_fault() {
     for way in [Way::Direct, Way::IptablesLegacy] {
         let c = Cluster::using(way);
         let _mesh = enrol_red(&c);

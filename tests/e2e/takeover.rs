@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Cluster, Lack, Programs, Proxy, Service, Way, each_way, eventually, throughout};
 
-each_way!(cleanup_leaves_the_node_as_it_was, the_rules_of_our_other_ways_are_removed);
+each_way!(cleanup_leaves_the_node_as_it_was, the_rules_of_our_other_modes_are_removed);
 each_way!(netfilter: the_iptables_modes_rules_go_and_the_kubelets_stay, the_userspace_modes_rules_go);
 
 /// The kubelet's rules, and those of a host that happens to use a name with `KUBE-` too.
@@ -34,7 +34,7 @@ fn load(c: &Cluster, rules: &str) {
     c.node.feed(&format!("iptables-{}-restore --noflush", c.way.flavour()), rules);
 }
 
-/// The chains and rules of iptables, apart from the built-in chains and what is ours.
+/// Lists the chains and rules of iptables, apart from the built-in chains and what is ours.
 fn foreign_rules(c: &Cluster) -> Vec<String> {
     let saved = c.node.sh(&format!("iptables-{}-save", c.way.flavour()));
     let listed = saved.lines().filter(|line| line.starts_with(":KUBE") || line.starts_with("-A"));
@@ -43,7 +43,7 @@ fn foreign_rules(c: &Cluster) -> Vec<String> {
     lines
 }
 
-/// Two Services that the stale rules send to `green`: one has moved to `red` since, and one is gone.
+/// Makes two Services that the stale rules send to `green`: one has moved to `red` since, and one is gone.
 fn stale_services(c: &Cluster) -> [Service; 2] {
     [c.service("moved").to(&[&c.red]).apply(), c.service("gone")]
 }
@@ -202,7 +202,7 @@ fn what_the_ipvs_mode_left_is_reported_with_the_remedy() {
     c.start().await_log(&["WARN", "kube-ipvs0", "ipvsadm"]);
 }
 
-/// All of the kernel's state that is not an empty table or a built-in chain of iptables.
+/// Lists all of the kernel's state that is not an empty table or a built-in chain of iptables.
 fn state(c: &Cluster) -> String {
     let rules = c.node.rules();
     let skeleton = ["*", "COMMIT", ":INPUT", ":OUTPUT", ":FORWARD", ":PREROUTING", ":POSTROUTING", "}", "type "];
@@ -249,7 +249,7 @@ fn cleanup_works_where_there_is_no_netfilter() {
     }
 }
 
-fn the_rules_of_our_other_ways_are_removed(c: &Cluster) {
+fn the_rules_of_our_other_modes_are_removed(c: &Cluster) {
     let all = [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct];
     let traces = |way| match way {
         Way::Direct => c.node.sh("ip rule; ip -6 rule").contains("dport"),

@@ -9,7 +9,7 @@ use crate::model::{Family, Host};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{self, NextHop};
 
-/// Twice the pods that a large node has.
+/// This is twice the number of pods that a large node has.
 const MAX_CLIENTS: usize = 512;
 /// A block list may name far more addresses than it is worth looking up.
 const MAX_CANDIDATES: usize = 4096;
@@ -17,14 +17,14 @@ const MAX_CANDIDATES: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Client {
     Pod(IpAddr),
-    /// A host on one of the node's links that a rule names.
+    /// The client is a host on one of the node's links, and some rule names its address.
     Neighbour(IpAddr),
-    /// Anyone else outside the cluster.
+    /// The client is anyone else outside the cluster.
     Outsider,
     Node,
 }
 
-/// Asks the kernel's routing, and remembers the names of interfaces.
+/// Looks routes up in the kernel, and remembers the names of interfaces.
 pub struct Routes {
     netlink: Netlink,
     names: BTreeMap<u32, Option<Interface>>,
@@ -35,7 +35,7 @@ impl Routes {
         Self { netlink, names: BTreeMap::new() }
     }
 
-    pub fn to(&mut self, ip: IpAddr) -> Option<NextHop> {
+    pub fn next_hop(&mut self, ip: IpAddr) -> Option<NextHop> {
         route::next_hop(&mut self.netlink, ip).ok()
     }
 
@@ -45,13 +45,13 @@ impl Routes {
     }
 
     pub fn interface_to(&mut self, ip: IpAddr) -> Option<Interface> {
-        let hop = self.to(ip)?;
+        let hop = self.next_hop(ip)?;
         self.interface(hop.interface)
     }
 }
 
-/// An address that no block list has, to stand for the world outside. Nothing is sent to it.
-pub fn somebody_outside(family: Family) -> IpAddr {
+/// Returns an address that no block list has, to stand for the world outside. Nothing is sent to it.
+pub fn outsider_address(family: Family) -> IpAddr {
     family.pick(Ipv4Addr::new(11, 107, 107, 107).into(), Ipv6Addr::new(0x2c0f, 0x6b, 0, 0, 0, 0, 0, 0x6b).into())
 }
 
@@ -62,12 +62,13 @@ fn address_from(family: Family, value: u128) -> Option<IpAddr> {
     }
 }
 
-/// The single addresses that rules test a packet's source for.
+/// Collects the single addresses that rules compare a packet's source with.
 fn named_sources(ruleset: &Ruleset, family: Family) -> BTreeSet<IpAddr> {
     let tables = ruleset.tables.iter().filter(|table| table.serves(family));
     let rules = tables.flat_map(|table| table.chains.values()).flat_map(|chain| &chain.rules);
     let mut found = BTreeSet::new();
     for condition in rules.flat_map(|rule| &rule.matches) {
+        // Only the mask of a whole address includes the last bit.
         if let Match::Known { field: Field::Source, mask, ranges, .. } = condition
             && mask & 1 == 1
         {
@@ -78,8 +79,9 @@ fn named_sources(ruleset: &Ruleset, family: Family) -> BTreeSet<IpAddr> {
     found
 }
 
-/// The node itself, somebody outside, and the pods that we can find: those that rules name, those in `endpoints`,
-/// those that the node has exchanged packets with, and the first that each bridge of pods would have.
+/// Returns the clients to follow. The pods come first: those that rules name, those in `endpoints`, those that the node
+/// has exchanged packets with, and the first that each bridge of pods would have. Then come the neighbours that rules
+/// name, an outsider, and the node itself.
 pub fn find(ruleset: &Ruleset, family: Family, host: &Host, endpoints: &[IpAddr], routes: &mut Routes) -> Vec<Client> {
     let named = named_sources(ruleset, family);
     let bridges = host.addresses.iter().filter(|address| Family::of(address.ip) == family && host.is_pod(address.ip));
@@ -94,7 +96,8 @@ pub fn find(ruleset: &Ruleset, family: Family, host: &Host, endpoints: &[IpAddr]
     let knows_pod_ranges = host.cluster_cidrs.iter().chain(&host.pod_cidrs).any(|net| family.holds(net));
     let mut clients = BTreeSet::new();
     for ip in candidates.into_iter().filter(|ip| Family::of(*ip) == family).take(MAX_CANDIDATES) {
-        let Some(hop) = routes.to(ip).filter(|hop| hop.on_link && !hop.is_local()) else { continue };
+        let Some(hop) = routes.next_hop(ip).filter(|hop| hop.on_link && !hop.is_local()) else { continue };
+        // Where no range of pods is known, every host that is not on the node's main link is taken for one.
         if host.is_pod(ip) || (!knows_pod_ranges && Some(hop.interface) != uplink) {
             clients.insert(Client::Pod(ip));
         } else if named.contains(&ip) {

@@ -1,11 +1,12 @@
-//! The hooks that each kind of connection crosses, there and back.
+//! Takes the first packet of each kind of connection, and its reply, through the netfilter hooks that they cross.
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::clients::{Client, Routes, somebody_outside};
+use super::clients::{Client, Routes, outsider_address};
 use super::packet::{End, Interface, Packet};
-use super::subject::{Endpoint, Frontend, Subject};
-use super::trace::{Goal, Stop, Trace};
+use super::stop::Stop;
+use super::subject::{AuditedEndpoint, AuditedFrontend, Subject};
+use super::trace::{Goal, Trace};
 use crate::intercept::ruleset::{Field, Ruleset};
 use crate::model::{Family, Protocol};
 use crate::sys::netlink::nftables::Hook;
@@ -19,21 +20,23 @@ pub struct Connection {
     pub to: SocketAddr,
 }
 
+/// Which of the two halves of a proxied connection is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Leg {
-    /// From a client to a Service.
+    /// A client connects to a Service.
     First(Client),
-    /// From the proxy to an endpoint.
+    /// The proxy connects to an endpoint.
     Dial,
-    /// The same with the client's address as its source.
+    /// The proxy connects to an endpoint with the client's address as its source.
     DialAsClient,
 }
 
+/// Follows connections through one reading of the node's rules.
 pub struct Follower<'a> {
     pub ruleset: &'a Ruleset,
     pub subject: &'a Subject,
     pub routes: Routes,
-    /// So many more rules may be looked at. No further connection is followed after that.
+    /// This many more rules may be looked at. No further connection is followed after that.
     pub steps_left: usize,
 }
 
@@ -43,11 +46,12 @@ impl<'a> Follower<'a> {
         trace.into_stops()
     }
 
-    /// `None` if this client has no reason to dial this frontend, or no steps are left.
-    pub fn first_leg(&mut self, client: Client, frontend: &Frontend) -> Option<(Connection, Vec<Stop<'a>>)> {
+    /// Follows a client's connection to a frontend. Returns `None` if this client has no reason to dial this frontend,
+    /// or no steps are left.
+    pub fn first_leg(&mut self, client: Client, frontend: &AuditedFrontend) -> Option<(Connection, Vec<Stop<'a>>)> {
         let is_outside = matches!(client, Client::Neighbour(_) | Client::Outsider);
-        if self.steps_left == 0 || (is_outside && frontend.is_cluster_ip) || (!is_outside && frontend.redirect.outside)
-        {
+        let is_for_this_client = if is_outside { !frontend.is_cluster_ip } else { !frontend.redirect.outside };
+        if self.steps_left == 0 || !is_for_this_client {
             return None;
         }
         let to = self.dialled_address(frontend)?;
@@ -62,7 +66,7 @@ impl<'a> Follower<'a> {
             Client::Outsider => {
                 let uplink = self.subject.host.stable_address(family)?.interface;
                 let interface = self.routes.interface(uplink);
-                let mut stops = self.follow_incoming(frontend, to, Some(somebody_outside(family)), interface.clone());
+                let mut stops = self.follow_incoming(frontend, to, Some(outsider_address(family)), interface.clone());
                 // A firewall that admits some addresses is doing its job. It is a fault only if it admits none.
                 if let Some(last) = stops.last_mut().filter(|stop| stop.is_certain) {
                     let anyone = self.follow_incoming(frontend, to, None, interface);
@@ -75,8 +79,9 @@ impl<'a> Follower<'a> {
     }
 
     /// A node port is dialled on the node's main address, if that serves node ports.
-    fn dialled_address(&self, frontend: &Frontend) -> Option<SocketAddr> {
-        let (host, redirect) = (&self.subject.host, frontend.redirect);
+    fn dialled_address(&self, frontend: &AuditedFrontend) -> Option<SocketAddr> {
+        let host = &self.subject.host;
+        let redirect = frontend.redirect;
         if !redirect.is_node_port() {
             return Some(redirect.address).filter(|address| !address.ip().is_loopback());
         }
@@ -86,20 +91,20 @@ impl<'a> Follower<'a> {
     }
 
     /// `redirected_to` is the node's address that our rule would choose.
-    fn start(&self, frontend: &Frontend, from: End, to: SocketAddr, redirected_to: Option<IpAddr>) -> Trace<'a> {
+    fn start(&self, frontend: &AuditedFrontend, from: End, to: SocketAddr, redirected_to: Option<IpAddr>) -> Trace<'a> {
         let family = frontend.redirect.family();
-        let redirects = self.subject.modes.uses_nat(family);
         let destination = End { ip: Some(to.ip()), is_local: self.subject.host.owns(to.ip()) };
         let packet = Packet::first(family, frontend.redirect.protocol, from, destination, to.port());
         let is_for_own_address = destination.is_local && !frontend.redirect.is_node_port();
         let redirect = Goal::Redirect { ip: redirected_to, port: frontend.listener_port, is_for_own_address };
-        let goal = if redirects { redirect } else { Goal::Arrive };
+        let goal = if self.subject.modes.uses_nat(family) { redirect } else { Goal::Arrive };
         Trace::new(self.ruleset, family, packet, goal)
     }
 
+    /// Follows a connection from another host. With `client` as `None`, the source address is unknown.
     fn follow_incoming(
         &mut self,
-        frontend: &Frontend,
+        frontend: &AuditedFrontend,
         to: SocketAddr,
         client: Option<IpAddr>,
         interface: Option<Interface>,
@@ -114,9 +119,11 @@ impl<'a> Follower<'a> {
         self.finish(trace)
     }
 
-    fn follow_node(&mut self, frontend: &Frontend, to: SocketAddr) -> Vec<Stop<'a>> {
+    /// Follows a connection from a program on the node itself, which comes back in through loopback.
+    fn follow_node(&mut self, frontend: &AuditedFrontend, to: SocketAddr) -> Vec<Stop<'a>> {
         let loopback = self.routes.interface(LOOPBACK_INDEX);
-        let hop = self.routes.to(to.ip()).filter(|_| self.subject.modes.uses_nat(frontend.redirect.family()));
+        let uses_nat = self.subject.modes.uses_nat(frontend.redirect.family());
+        let hop = if uses_nat { self.routes.next_hop(to.ip()) } else { None };
         let source = End { ip: hop.and_then(|hop| hop.source), is_local: true };
         let redirected_to =
             self.subject.modes.redirect_address(&self.subject.host, frontend.redirect, to.ip(), Some(LOOPBACK_INDEX));
@@ -134,15 +141,21 @@ impl<'a> Follower<'a> {
         self.finish(trace)
     }
 
-    pub fn dial(&mut self, leg: Leg, endpoint: &Endpoint) -> Option<(Connection, Vec<Stop<'a>>)> {
-        let Endpoint { protocol, address: to, .. } = *endpoint;
-        let (family, marks) = (Family::of(to.ip()), self.subject.marks);
-        let hop = self.routes.to(to.ip()).filter(|_| self.steps_left > 0)?;
+    /// Follows the proxy's connection to an endpoint. Returns `None` if it has no route or can't be followed, or no
+    /// steps are left.
+    pub fn dial(&mut self, leg: Leg, endpoint: &AuditedEndpoint) -> Option<(Connection, Vec<Stop<'a>>)> {
+        let AuditedEndpoint { protocol, address: to, .. } = *endpoint;
+        if self.steps_left == 0 {
+            return None;
+        }
+        let family = Family::of(to.ip());
+        let marks = self.subject.marks;
+        let hop = self.routes.next_hop(to.ip())?;
         let interface = self.routes.interface(hop.interface);
         let (source, goal) = match leg {
             Leg::DialAsClient if hop.is_local() => return None,
             Leg::DialAsClient => {
-                (End { ip: Some(somebody_outside(family)), is_local: false }, Goal::MarkReply(marks.reply()))
+                (End { ip: Some(outsider_address(family)), is_local: false }, Goal::MarkReply(marks.reply()))
             }
             _ => (End { ip: hop.source, is_local: true }, Goal::Pass),
         };
@@ -154,6 +167,7 @@ impl<'a> Follower<'a> {
         }
         let mut trace = Trace::new(self.ruleset, family, packet, goal);
         send(&mut trace, interface.as_ref());
+        // A dial to the node itself comes back in through loopback. For any other, what comes in is the reply.
         if !hop.is_local() {
             trace.turn_around();
         }

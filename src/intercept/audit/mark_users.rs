@@ -1,9 +1,11 @@
 //! Finds the other programs that use our bits of the packet mark or the conntrack mark.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fmt;
 
 use crate::intercept::names::{CHAIN_PREFIX, TABLE};
-use crate::intercept::ruleset::{Action, Field, Match, Rule, Ruleset};
+use crate::intercept::ruleset::{Action, ChainPath, Field, Match, NetfilterRule, Ruleset};
 use crate::model::{Family, Marks};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{self, MarkMatch};
@@ -13,23 +15,38 @@ use crate::sys::netlink::route::{self, MarkMatch};
 pub enum Overlap {
     /// The values differ, so neither side takes the other's mark for its own.
     BitsOnly,
-    /// Its test matches one of our marks.
+    /// The other program's test matches one of our marks.
     MatchesOurs,
-    /// It sets one of our very marks.
+    /// The other program sets exactly one of our marks.
     SetsOurs,
+}
+
+/// Where another program sets or tests a mark.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MarkPlace {
+    RoutingRule { family: Family, priority: u32 },
+    Chain(ChainPath),
+}
+
+impl fmt::Display for MarkPlace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RoutingRule { family, priority } => write!(f, "the {family} routing rule at priority {priority}"),
+            Self::Chain(chain) => write!(f, "the chain {chain}"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MarkUser {
-    /// A chain or a routing rule.
-    pub place: String,
+    pub place: MarkPlace,
     pub mark: u32,
     pub overlap: Overlap,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MarkUsers {
-    /// One for each place, with its worst overlap. The worst come first.
+    /// There is one user for each place, with its worst overlap. The worst come first.
     pub users: Vec<MarkUser>,
     /// A mask that nothing on the node uses.
     pub free: Option<Marks>,
@@ -51,6 +68,7 @@ impl Use {
     }
 
     fn overlap(self, marks: Marks) -> Option<Overlap> {
+        // A test for 0 is disturbed by a mark that makes it fail, and any other by one that makes it pass.
         let matches = |test: MarkMatch, mark: u32| (mark & test.mask == test.value) != (test.value == 0);
         match self {
             _ if self.bits() & marks.mask() == 0 => None,
@@ -61,13 +79,13 @@ impl Use {
     }
 }
 
-fn uses_in(rule: &Rule) -> Vec<Use> {
+fn uses_in(rule: &NetfilterRule) -> Vec<Use> {
     let mut uses = Vec::new();
     for condition in &rule.matches {
         if let Match::Known { field: Field::Mark | Field::ConnectionMark, mask, ranges, .. } = condition {
-            uses.extend(
-                ranges.iter().map(|range| Use::Tests(MarkMatch { value: *range.start() as u32, mask: *mask as u32 })),
-            );
+            for range in ranges {
+                uses.push(Use::Tests(MarkMatch { value: *range.start() as u32, mask: *mask as u32 }));
+            }
         }
     }
     for action in &rule.actions {
@@ -78,32 +96,41 @@ fn uses_in(rule: &Rule) -> Vec<Use> {
     uses
 }
 
-pub fn find(ruleset: &Ruleset, marks: Marks) -> MarkUsers {
-    let mut uses: Vec<(String, Use)> = Vec::new();
+/// Collects every use of either mark, whatever its bits, outside our own chains and routing rules.
+fn foreign_uses(ruleset: &Ruleset) -> BTreeMap<MarkPlace, Vec<Use>> {
+    let mut places: BTreeMap<MarkPlace, Vec<Use>> = BTreeMap::new();
     for table in ruleset.tables.iter().filter(|table| table.id.name != TABLE) {
         for (name, chain) in table.chains.iter().filter(|(name, _)| !name.starts_with(CHAIN_PREFIX)) {
-            uses.extend(
-                chain.rules.iter().flat_map(uses_in).map(|one| (format!("the chain {}", table.name_of(name)), one)),
-            );
+            let uses: Vec<_> = chain.rules.iter().flat_map(uses_in).collect();
+            if !uses.is_empty() {
+                places.insert(MarkPlace::Chain(table.path(&[name])), uses);
+            }
         }
     }
     for family in Family::ALL {
         let rules = Netlink::route().and_then(|mut netlink| route::foreign_rules(&mut netlink, family));
         for rule in rules.unwrap_or_default() {
-            let place = format!("the {family} routing rule at priority {}", rule.priority);
-            uses.extend(rule.mark.map(|test| (place, Use::Tests(test))));
+            if let Some(test) = rule.mark {
+                places
+                    .entry(MarkPlace::RoutingRule { family, priority: rule.priority })
+                    .or_default()
+                    .push(Use::Tests(test));
+            }
         }
     }
-    let free = Marks::avoiding(uses.iter().fold(0, |all, (_, one)| all | one.bits()));
-    let mut worst: BTreeMap<String, (Overlap, u32)> = BTreeMap::new();
-    for (place, one) in uses {
-        if let Some(overlap) = one.overlap(marks) {
-            let found = (overlap, one.bits());
-            worst.entry(place).and_modify(|known| *known = found.max(*known)).or_insert(found);
+    places
+}
+
+pub fn find(ruleset: &Ruleset, marks: Marks) -> MarkUsers {
+    let places = foreign_uses(ruleset);
+    let bits_in_use = places.values().flatten().fold(0, |bits, one| bits | one.bits());
+    let mut users = Vec::new();
+    for (place, uses) in places {
+        let worst = uses.iter().filter_map(|one| Some((one.overlap(marks)?, one.bits()))).max();
+        if let Some((overlap, mark)) = worst {
+            users.push(MarkUser { place, mark, overlap });
         }
     }
-    let users = worst.into_iter().map(|(place, (overlap, mark))| MarkUser { place, mark, overlap });
-    let mut users: Vec<_> = users.collect();
-    users.sort_by_key(|user| std::cmp::Reverse(user.overlap));
-    MarkUsers { users, free }
+    users.sort_by_key(|user| Reverse(user.overlap));
+    MarkUsers { users, free: Marks::avoiding(bits_in_use) }
 }

@@ -1,92 +1,55 @@
-//! A foreign chain that keeps Services from working, and the command that gets traffic past it.
+//! A foreign chain that keeps Services from working.
 
+use super::bypass::BypassCommand;
 use super::connections::{Connection, Leg};
-use super::trace::{Effect, Stop};
-use crate::intercept::program::is_plain_name;
-use crate::intercept::ruleset::Writer;
-use crate::model::Family;
+use super::stop::{Effect, Stop};
+use crate::intercept::ruleset::ChainPath;
+
+const CALICO_CHAIN_PREFIX: &str = "cali-";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Obstruction {
-    /// The base chain with its table, and the jumps that lead on to the rule.
-    pub chain: String,
-    /// The same as far as the first jump. A plugin has one chain there, and one for each pod below it.
-    pub entry: String,
+    /// The base chain, and the jumps that lead on to the rule.
+    pub chain: ChainPath,
+    /// The same path as far as the first jump, which is the same for all the pods that a plugin has chains for.
+    pub entry: ChainPath,
+    /// The path leads through a chain of Calico's.
     pub is_calicos: bool,
     pub effect: Effect,
-    /// False if a condition on the way could not be judged.
+    /// Every condition that leads to the rule could be judged.
     pub is_certain: bool,
-    /// One of the connections that it hits.
+    /// One of the connections that the rule hits.
     pub example: Connection,
     pub hits_replies: bool,
-    /// It stands above a jump of ours in the same chain.
+    /// The rule stands above a jump of ours in the same chain.
     pub is_above_ours: bool,
-    /// `None` if a name in it could not safely be typed.
-    pub command: Option<String>,
+    /// The command that gets the example past the rule. There is none if a name in it could not safely be typed.
+    pub command: Option<BypassCommand>,
 }
 
 impl Obstruction {
     pub(super) fn new(stop: &Stop, example: Connection) -> Self {
-        let our_chain = stop.ahead_of.filter(|_| helps_to_jump_first(stop, example));
+        let our_chain = if our_chain_would_accept(stop, example) { stop.ahead_of } else { None };
         Self {
-            chain: stop.table.name_of(stop.path.join(" > ")),
-            entry: entry_of(stop),
-            is_calicos: stop.path.iter().any(|chain| chain.starts_with("cali-")),
+            chain: stop.table.path(&stop.path),
+            entry: stop.entry(),
+            is_calicos: stop.path.iter().any(|chain| chain.starts_with(CALICO_CHAIN_PREFIX)),
             effect: stop.effect,
             is_certain: stop.is_certain,
             example,
             hits_replies: stop.is_reply,
             is_above_ours: our_chain.is_some(),
-            command: command(stop, example, our_chain),
+            command: BypassCommand::new(stop, example, our_chain),
         }
     }
 }
 
-pub(super) fn entry_of(stop: &Stop) -> String {
-    stop.table.name_of(stop.path[..stop.path.len().min(2)].join(" > "))
-}
-
-/// Our chains take the first packets of Services and mark replies. They accept no dial.
-fn helps_to_jump_first(stop: &Stop, example: Connection) -> bool {
+/// Whether it would help to jump to our chain first. Our chains take the first packets of Services, and mark replies.
+/// They accept no dial.
+fn our_chain_would_accept(stop: &Stop, example: Connection) -> bool {
     match example.leg {
         Leg::First(_) => !stop.is_reply && (stop.is_redirected || stop.table.id.name == "nat"),
         Leg::DialAsClient => stop.effect == Effect::SkipsOurRule,
         Leg::Dial => false,
     }
-}
-
-/// Inserts a rule at the top of the base chain, which lets through as little as will do.
-fn command(stop: &Stop, example: Connection, our_chain: Option<&str>) -> Option<String> {
-    let (table, chain) = (&stop.table.id, *stop.path.first()?);
-    if !is_plain_name(&table.name) || !is_plain_name(chain) || !our_chain.is_none_or(is_plain_name) {
-        return None;
-    }
-    let (ip, port, protocol) = (example.to.ip(), example.to.port(), example.protocol.keyword());
-    let family = Family::of(ip).keyword();
-    let (iptables, nft) = match our_chain {
-        Some(ours) => (format!("-j {ours}"), format!("jump {ours}")),
-        None if stop.is_reply && stop.precedes_conntrack => {
-            let port = stop.source_port?;
-            match stop.is_redirected {
-                true => (format!("-p {protocol} --sport {port} -j ACCEPT"), format!("{protocol} sport {port} accept")),
-                false => (
-                    format!("-s {ip} -p {protocol} --sport {port} -j ACCEPT"),
-                    format!("{family} saddr {ip} {protocol} sport {port} accept"),
-                ),
-            }
-        }
-        None if stop.is_redirected => ("-m conntrack --ctstate DNAT -j ACCEPT".into(), "ct status dnat accept".into()),
-        None if stop.is_reply => (
-            format!("-s {ip} -p {protocol} --sport {port} -m conntrack --ctstate ESTABLISHED -j ACCEPT"),
-            format!("{family} saddr {ip} {protocol} sport {port} ct state established accept"),
-        ),
-        None => (
-            format!("-d {ip} -p {protocol} --dport {port} -j ACCEPT"),
-            format!("{family} daddr {ip} {protocol} dport {port} accept"),
-        ),
-    };
-    Some(match stop.table.writer {
-        Writer::Iptables(tool) => format!("{} -t {} -I {chain} {iptables}", tool.program(), table.name),
-        Writer::Nft => format!("nft insert rule {} {} {chain} {nft}", table.family_keyword(), table.name),
-    })
 }

@@ -1,17 +1,18 @@
 //! A packet of which only some things are known, and what a rule's conditions make of it.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
-use crate::intercept::ruleset::{Field, Match, address_value, name_value, state};
+use crate::intercept::ruleset::{Field, Match, address_value, name_value, state, tcp_flag};
 use crate::model::{Family, Protocol};
+use crate::sys::netlink::conntrack::{IPS_DST_NAT, IPS_SEEN_REPLY};
 
 const FIELD_COUNT: usize = Field::User as usize + 1;
-const TCP_SYN: u128 = 0x02;
-const TCP_ACK: u128 = 0x10;
-const IPS_SEEN_REPLY: u128 = 0x02;
-const IPS_DST_NAT: u128 = 0x20;
-/// Stands for any port that the kernel gives a client.
+/// This stands for any port that the kernel gives a client.
 const EPHEMERAL_PORT: u128 = 45_678;
+/// A match of iptables lists at most this many ranges, in any order. A longer list is a set of nftables, which is
+/// sorted.
+const MAX_UNSORTED_RANGES: usize = 15;
 
 /// Whether a packet meets some conditions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,11 +42,12 @@ pub struct End {
     pub is_local: bool,
 }
 
+/// What is known of each [`Field`] of a packet.
 #[derive(Clone, Debug)]
 pub struct Packet([Bits; FIELD_COUNT]);
 
 impl Packet {
-    /// The first packet of a connection or flow.
+    /// Makes the first packet of a connection or flow.
     pub fn first(family: Family, protocol: Protocol, from: End, to: End, port: u16) -> Self {
         let mut packet = Self([Bits::default(); FIELD_COUNT]);
         packet.set(Field::Family, family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u128);
@@ -54,7 +56,7 @@ impl Packet {
         packet.set_end(Field::Destination, Field::DestinationType, to);
         packet.set(Field::SourcePort, EPHEMERAL_PORT);
         packet.set(Field::DestinationPort, port.into());
-        packet.set(Field::TcpFlags, TCP_SYN);
+        packet.set(Field::TcpFlags, tcp_flag::SYN);
         packet.set(Field::State, state::NEW);
         packet.set(Field::ReversePath, 1);
         for field in [Field::Mark, Field::ConnectionMark, Field::Status, Field::Direction] {
@@ -71,7 +73,7 @@ impl Packet {
         self.0[field as usize] = Bits::default();
     }
 
-    /// `None` unless all of it is known.
+    /// Returns `None` unless all bits of the field are known.
     pub fn get(&self, field: Field) -> Option<u128> {
         let bits = self.0[field as usize];
         (bits.known == u128::MAX).then_some(bits.value)
@@ -110,19 +112,19 @@ impl Packet {
         }
     }
 
-    /// What DNAT to one of the node's addresses does.
+    /// Does to the packet what DNAT to one of the node's addresses does.
     pub fn redirect(&mut self, ip: Option<IpAddr>, port: u16) {
         self.set_end(Field::Destination, Field::DestinationType, End { ip, is_local: true });
         self.set(Field::DestinationPort, port.into());
         self.add_flags(Field::State, state::DNAT);
-        self.add_flags(Field::Status, IPS_DST_NAT);
+        self.add_flags(Field::Status, IPS_DST_NAT.into());
     }
 
     pub fn is_redirected(&self) -> bool {
-        self.0[Field::Status as usize].value & IPS_DST_NAT != 0
+        self.0[Field::Status as usize].value & u128::from(IPS_DST_NAT) != 0
     }
 
-    /// Turns it into the first reply.
+    /// Turns the packet into the first reply.
     pub fn reverse(&mut self) {
         for (one, other) in [
             (Field::Source, Field::Destination),
@@ -132,13 +134,13 @@ impl Packet {
             self.0.swap(one as usize, other as usize);
         }
         self.0[Field::State as usize].value ^= state::NEW | state::ESTABLISHED;
-        self.add_flags(Field::Status, IPS_SEEN_REPLY);
-        self.add_flags(Field::TcpFlags, TCP_ACK);
+        self.add_flags(Field::Status, IPS_SEEN_REPLY.into());
+        self.add_flags(Field::TcpFlags, tcp_flag::ACK);
         self.set(Field::Direction, 1);
         self.set(Field::Mark, 0);
     }
 
-    /// `field = (field & keep) ^ xor`. If the rule may not apply, the bits that it would change become unknown.
+    /// Sets a mark to `(field & keep) ^ xor`. If the rule may not apply, the bits that it would change become unknown.
     pub fn set_mark(&mut self, field: Field, keep: u32, xor: u32, is_certain: bool) {
         let old = self.0[field as usize];
         let keep = u128::from(keep) | !u128::from(u32::MAX);
@@ -149,7 +151,9 @@ impl Packet {
     /// Copies the bits of `mask` to one of the two marks from the other.
     pub fn copy_mark(&mut self, field: Field, mask: u32, is_certain: bool) {
         let other = if field == Field::Mark { Field::ConnectionMark } else { Field::Mark };
-        let (old, from, mask) = (self.0[field as usize], self.0[other as usize], u128::from(mask));
+        let old = self.0[field as usize];
+        let from = self.0[other as usize];
+        let mask = u128::from(mask);
         let new = Bits { value: old.value & !mask | from.value & mask, known: old.known & !mask | from.known & mask };
         self.replace(field, new, is_certain);
     }
@@ -174,21 +178,24 @@ impl Packet {
     fn meets_one(&self, condition: &Match) -> Met {
         let Match::Known { field, mask, ranges, inverted } = condition else { return Met::Maybe };
         let bits = self.0[*field as usize];
-        if mask & !bits.known != 0 {
-            let differs = |one: &u128| (one ^ bits.value) & mask & bits.known != 0;
-            let is_none_of_them = ranges.iter().all(|range| range.start() == range.end() && differs(range.start()));
-            return match (is_none_of_them, inverted) {
-                (false, _) => Met::Maybe,
-                (true, false) => Met::No,
-                (true, true) => Met::Yes,
-            };
-        }
-        let value = bits.value & mask;
-        // A set may have many thousands of ranges, in order. iptables has at most 15, in any order.
-        let is_within = match ranges.len() {
-            0..16 => ranges.iter().any(|range| range.contains(&value)),
-            _ => ranges.get(ranges.partition_point(|range| *range.end() < value)).is_some_and(|r| r.contains(&value)),
+        let is_within = if mask & !bits.known == 0 {
+            any_range_contains(ranges, bits.value & mask)
+        } else {
+            // With some bits unknown, all that can be shown is that the known ones rule every value out.
+            let differs = |value: &u128| (value ^ bits.value) & mask & bits.known != 0;
+            if !ranges.iter().all(|range| range.start() == range.end() && differs(range.start())) {
+                return Met::Maybe;
+            }
+            false
         };
         if is_within != *inverted { Met::Yes } else { Met::No }
     }
+}
+
+fn any_range_contains(ranges: &[RangeInclusive<u128>], value: u128) -> bool {
+    if ranges.len() <= MAX_UNSORTED_RANGES {
+        return ranges.iter().any(|range| range.contains(&value));
+    }
+    let index = ranges.partition_point(|range| *range.end() < value);
+    ranges.get(index).is_some_and(|range| range.contains(&value))
 }

@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind};
 
-use super::clients::somebody_outside;
-use super::subject::{Endpoint, Subject};
+use super::clients::outsider_address;
+use super::subject::{AuditedEndpoint, Subject};
 use crate::intercept::modes::Capabilities;
 use crate::intercept::policy_routing::Routing;
 use crate::intercept::{direct, keep_source};
@@ -11,13 +11,14 @@ use crate::model::Family;
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{self, NextHop, Origin};
 
-/// The kernel is asked for the routes of so many frontends, and from so many endpoints.
+/// The kernel is asked for the routes to at most this many frontends, and from at most this many endpoints.
 const MAX_LOOKUPS: usize = 64;
 
+/// In this family, another program's routing rule takes traffic before ours can.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outranked {
     pub family: Family,
-    /// Of the foreign rules that come before ours. The kernel does not say which of them decided.
+    /// The priorities of the foreign rules that come before ours. The kernel does not say which of them decided.
     pub priorities: Vec<u32>,
     /// Whether whole Services are lost, and not only connections that keep the client's address.
     pub loses_services: bool,
@@ -27,20 +28,23 @@ pub fn find(subject: &Subject, capabilities: &Capabilities) -> Option<Outranked>
     let family = capabilities.family;
     let mut netlink = Netlink::route().ok()?;
     let foreign = route::foreign_rules(&mut netlink, family).ok()?;
-    let ours = route::rules(&mut netlink, family).ok()?.into_iter().map(|rule| rule.priority).max()?;
-    let priorities: Vec<_> = foreign.iter().map(|rule| rule.priority).filter(|n| (1..=ours).contains(n)).collect();
+    let our_last = route::rules(&mut netlink, family).ok()?.into_iter().map(|rule| rule.priority).max()?;
+    // The rule at priority 0 is the kernel's own, for the local table.
+    let priorities: Vec<_> =
+        foreign.iter().map(|rule| rule.priority).filter(|priority| (1..=our_last).contains(priority)).collect();
     if priorities.is_empty() {
         return None;
     }
     let routing = Routing::read(family).ok()?;
-    let is_lost = match capabilities.uses_nat() {
-        true => keep_source::is_in(&routing) && loses_replies(&mut netlink, subject, family),
-        false => loses_frontends(&mut netlink, subject, family, &routing),
+    let is_lost = if capabilities.uses_nat() {
+        keep_source::is_in(&routing) && loses_replies(&mut netlink, subject, family)
+    } else {
+        loses_frontends(&mut netlink, subject, family, &routing)
     };
     is_lost.then_some(Outranked { family, priorities, loses_services: !capabilities.uses_nat() })
 }
 
-/// Other errors mean that the kernel does not take the question.
+/// Whether the packet is routed away or refused. Any other error means that the kernel does not take the question.
 fn misses_the_node(hop: io::Result<NextHop>) -> bool {
     match hop {
         Ok(hop) => !hop.is_local(),
@@ -48,28 +52,38 @@ fn misses_the_node(hop: io::Result<NextHop>) -> bool {
     }
 }
 
-/// The node itself, and those of the endpoints that `is_picked` takes.
-fn origins(netlink: &mut Netlink, subject: &Subject, family: Family, is_picked: fn(&Endpoint) -> bool) -> Vec<Origin> {
+/// Returns the node itself, and the endpoints for which `is_picked` holds, as origins of packets.
+fn origins(
+    netlink: &mut Netlink,
+    subject: &Subject,
+    family: Family,
+    is_picked: fn(&AuditedEndpoint) -> bool,
+) -> Vec<Origin> {
     let sources = subject.endpoints.iter().filter(|endpoint| is_picked(endpoint)).map(|endpoint| endpoint.address.ip());
     let mut origins = vec![Origin::Node];
     for source in sources.filter(|ip| Family::of(*ip) == family).take(MAX_LOOKUPS) {
-        let hop = route::next_hop(netlink, source).ok().filter(|hop| !hop.is_local());
-        origins.extend(hop.map(|hop| Origin::Remote { source, interface: hop.interface }));
+        if let Ok(hop) = route::next_hop(netlink, source)
+            && !hop.is_local()
+        {
+            origins.push(Origin::Remote { source, interface: hop.interface });
+        }
     }
     origins
 }
 
+/// Whether a marked reply, which is addressed to a client, fails to be delivered to the node.
 fn loses_replies(netlink: &mut Netlink, subject: &Subject, family: Family) -> bool {
     origins(netlink, subject, family, |endpoint| endpoint.sees_clients).into_iter().any(|origin| {
         let mark = match origin {
             Origin::Node => subject.marks.local_reply(),
             Origin::Remote { .. } => subject.marks.reply(),
         };
-        misses_the_node(route::next_hop_marked(netlink, origin, somebody_outside(family), mark))
+        misses_the_node(route::next_hop_marked(netlink, origin, outsider_address(family), mark))
     })
 }
 
-/// The node's endpoints stand for its pods as clients.
+/// Whether a frontend of the `direct` mode is routed away from the node. The node's endpoints stand for its pods as
+/// clients.
 fn loses_frontends(netlink: &mut Netlink, subject: &Subject, family: Family, routing: &Routing) -> bool {
     let origins = origins(netlink, subject, family, |endpoint| endpoint.is_on_this_node);
     let routed = direct::redirects_in(routing);

@@ -6,37 +6,38 @@ use std::sync::Arc;
 use crate::intercept::modes::InterceptModes;
 use crate::model::{Host, Marks, Protocol, RedirectMatch};
 
-/// So many frontends and so many endpoints are followed, and any further ones are not.
+/// An audit follows at most this many frontends, and at most this many endpoints.
 pub const MAX_AUDITED: usize = 4096;
 
+/// The proxy whose traffic an audit follows: its intercept modes, its node, and the addresses that it serves and dials.
 #[derive(Clone, Debug)]
 pub struct Subject {
     pub modes: InterceptModes,
     pub marks: Marks,
     pub host: Arc<Host>,
-    pub frontends: Vec<Frontend>,
-    pub endpoints: Vec<Endpoint>,
+    pub frontends: Vec<AuditedFrontend>,
+    pub endpoints: Vec<AuditedEndpoint>,
 }
 
 impl Subject {
-    /// Its audit finds only meshes and other users of the marks.
+    /// The audit of such a subject finds only meshes and other users of the marks.
     pub fn without_services(modes: InterceptModes, marks: Marks) -> Self {
         Self { modes, marks, host: Arc::default(), frontends: Vec::new(), endpoints: Vec::new() }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Frontend {
+pub struct AuditedFrontend {
     pub redirect: RedirectMatch,
     pub is_cluster_ip: bool,
     pub listener_port: u16,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Endpoint {
+pub struct AuditedEndpoint {
     pub protocol: Protocol,
     pub address: SocketAddr,
     pub is_on_this_node: bool,
-    /// Some dials to it bear the client's address.
+    /// Some dials to the endpoint bear the client's address.
     pub sees_clients: bool,
 }

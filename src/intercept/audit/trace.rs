@@ -1,4 +1,4 @@
-//! Follows a packet through the node's rules, as the kernel would, and notes each rule that ends its way.
+//! Follows a packet through the node's rules, as the kernel would, and notes each rule that stops it.
 //!
 //! Nothing is sent. Where a condition can't be judged, the packet goes on, and what comes of that rule, or of a later
 //! one that the packet may no longer reach, is only a possibility.
@@ -6,91 +6,84 @@
 use std::net::IpAddr;
 
 use super::packet::{Met, Packet};
+use super::stop::{Effect, Stop};
 use crate::intercept::kube_proxy;
 use crate::intercept::names::{
     BEFORE_HOST_PORTS, CHAIN_PREFIX, IPTABLES_FIREWALL_CHAIN, NFTABLES_FIREWALL_CHAIN, TABLE,
 };
-use crate::intercept::ruleset::{Action, Chain, Field, Rule, Ruleset, Table};
+use crate::intercept::ruleset::{Action, Chain, Field, NetfilterRule, Ruleset, Table};
 use crate::model::Family;
 use crate::sys::netlink::nftables::{Base, Hook};
 use crate::sys::netlink::route::LOOPBACK_INDEX;
 
-/// The kernel allows 16 nested jumps in nftables.
+/// Jumps are followed to this depth. The kernel allows 16 nested jumps in nftables.
 const MAX_DEPTH: usize = 64;
-/// Rules looked at for one connection. Chains that share chains can multiply; past this nothing more is found.
+/// At most this many rules are looked at for one connection, and nothing is found after that. Chains that jump to the
+/// same chains can multiply the work without bound.
 const MAX_STEPS: usize = 200_000;
 
 /// What must become of a connection, besides not being dropped.
 #[derive(Clone, Copy, Debug)]
 pub enum Goal {
+    /// Nothing more is asked, as for an ordinary dial.
     Pass,
-    /// It must reach the address that it is sent to, as in the `direct` way.
+    /// The connection must reach the address that it is sent to, as in the `direct` mode.
     Arrive,
-    /// Our NAT rule must get to send it here.
+    /// Our NAT rule must get to send the connection to this address.
     Redirect {
         ip: Option<IpAddr>,
         port: u16,
-        /// It is for an external address that the node has, which our rules may take ahead of host ports.
+        /// The connection is for an external address that the node has, which our rules may take ahead of host ports.
         is_for_own_address: bool,
     },
-    /// Its reply must have this mark when it is routed.
+    /// The connection's reply must have this mark when it is routed.
     MarkReply(u32),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Effect {
-    Drops,
-    Queues,
-    Steers,
-    Untracks,
-    /// It accepts or returns before the jump to our chain.
-    SkipsOurRule,
-    ChangesMark,
-}
-
-/// A foreign rule that keeps a connection from its goal.
-#[derive(Clone, Debug)]
-pub struct Stop<'a> {
-    pub table: &'a Table,
-    /// The base chain, and the chains that jumps lead through to the rule.
-    pub path: Vec<&'a str>,
-    pub effect: Effect,
-    pub is_certain: bool,
-    /// The chain of ours that a later rule of the base chain jumps to.
-    pub ahead_of: Option<&'a str>,
-    pub is_reply: bool,
-    pub is_redirected: bool,
-    /// Its chain runs before conntrack has seen the packet.
-    pub precedes_conntrack: bool,
-    pub source_port: Option<u16>,
-}
-
-/// How a packet leaves a chain.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Exit {
+enum Verdict {
     Returned,
     Accepted,
     Stopped,
+}
+
+/// How a packet leaves a chain.
+#[derive(Clone, Copy)]
+struct Exit {
+    /// The verdict that the packet gets if no doubtful rule applies to it.
+    verdict: Verdict,
+    /// No doubtful rule can have made the packet return before it got that verdict.
+    is_definite: bool,
+}
+
+impl Exit {
+    fn definite(verdict: Verdict) -> Self {
+        Self { verdict, is_definite: true }
+    }
 }
 
 /// The state of a walk through one base chain.
 struct Walk<'a> {
     table: &'a Table,
     base: Base,
+    /// The base chain, and the chains that jumps have led through to the present rule.
     path: Vec<&'a str>,
+    /// The chain of ours that the base chain has yet to jump to.
     ahead_of: Option<&'a str>,
     /// An earlier rule may have accepted the packet, so no later one is sure to see it.
     may_be_accepted: bool,
 }
 
+/// One connection on its path through the hooks.
 pub struct Trace<'a> {
     ruleset: &'a Ruleset,
     family: Family,
     goal: Goal,
     pub packet: Packet,
     /// Only the first hook of a connection's first packet runs the chains that can change its destination.
-    nat_is_open: bool,
+    runs_nat_chains: bool,
     is_reply: bool,
+    /// The last foreign rule that changed a mark, which is to blame if a reply ends up with the wrong one.
     last_mark_change: Option<Stop<'a>>,
     steps: usize,
     stops: Vec<Stop<'a>>,
@@ -98,17 +91,16 @@ pub struct Trace<'a> {
 
 impl<'a> Trace<'a> {
     pub fn new(ruleset: &'a Ruleset, family: Family, packet: Packet, goal: Goal) -> Self {
-        let stops = Vec::new();
         Self {
             ruleset,
             family,
             goal,
             packet,
-            nat_is_open: true,
+            runs_nat_chains: true,
             is_reply: false,
             last_mark_change: None,
             steps: 0,
-            stops,
+            stops: Vec::new(),
         }
     }
 
@@ -117,7 +109,7 @@ impl<'a> Trace<'a> {
         self.steps
     }
 
-    /// The last is the only one that can be certain.
+    /// The last stop is the only one that can be certain.
     pub fn into_stops(self) -> Vec<Stop<'a>> {
         self.stops
     }
@@ -132,16 +124,17 @@ impl<'a> Trace<'a> {
         self.is_reply = true;
     }
 
+    /// Takes the packet through all base chains at one hook.
     pub fn cross(&mut self, hook: Hook) {
         // Our own rule is missing, which the rules thread is about to repair. The packet is not for this node then.
-        if matches!(self.goal, Goal::Redirect { .. }) && !self.nat_is_open && !self.packet.is_redirected() {
+        if matches!(self.goal, Goal::Redirect { .. }) && !self.runs_nat_chains && !self.packet.is_redirected() {
             return;
         }
         for (table, name, chain, base) in self.base_chains(hook) {
             if self.is_blocked() {
                 return;
             }
-            if base.is_nat && !self.nat_is_open {
+            if base.is_nat && !self.runs_nat_chains {
                 continue;
             }
             match (table.id.name == TABLE, base.is_nat) {
@@ -151,31 +144,35 @@ impl<'a> Trace<'a> {
                     }
                 }
                 (true, true) => self.redirect(),
-                // It drops only what was not redirected.
+                // Our own input chain drops only what was not redirected.
                 (true, false) if hook == Hook::Input => {}
-                _ => self.enter(table, name, chain, base),
+                _ => self.walk_base_chain(table, name, chain, base),
             }
         }
-        self.nat_is_open = false;
+        self.runs_nat_chains = false;
         if let Goal::MarkReply(mark) = self.goal
             && hook == Hook::Prerouting
             && !self.is_blocked()
             && self.packet.get(Field::Mark).is_some_and(|found| found != mark.into())
+            && let Some(stop) = self.last_mark_change.take()
         {
-            self.stops.extend(self.last_mark_change.take());
+            self.stops.push(stop);
         }
     }
 
-    /// In the kernel's order. All NAT chains run at the priority of NAT itself, and their own only orders them.
+    /// Returns the chains at a hook in the kernel's order. All NAT chains run at the priority of NAT itself, and their
+    /// own priorities only order them among themselves.
     fn base_chains(&self, hook: Hook) -> Vec<(&'a Table, &'a str, &'a Chain, Base)> {
         let mut found = Vec::new();
         let tables = self.ruleset.tables.iter().filter(|table| table.serves(self.family));
         for table in tables.filter(|table| table.id.name != kube_proxy::TABLE) {
             for name in &table.base_chains {
                 let chain = &table.chains[name];
-                found.extend(
-                    chain.base.filter(|base| base.hook == hook).map(|base| (table, name.as_str(), chain, base)),
-                );
+                if let Some(base) = chain.base
+                    && base.hook == hook
+                {
+                    found.push((table, name.as_str(), chain, base));
+                }
             }
         }
         found.sort_by_key(|(.., base)| {
@@ -184,89 +181,92 @@ impl<'a> Trace<'a> {
         found
     }
 
+    /// Does what our own NAT rule would do.
     fn redirect(&mut self) {
         if let Goal::Redirect { ip, port, .. } = self.goal {
             self.packet.redirect(ip, port);
-            self.nat_is_open = false;
+            self.runs_nat_chains = false;
         }
     }
 
-    fn enter(&mut self, table: &'a Table, name: &'a str, chain: &'a Chain, base: Base) {
-        let ahead_of = chain.rules.iter().filter_map(Rule::target).find(|target| target.starts_with(CHAIN_PREFIX));
+    fn walk_base_chain(&mut self, table: &'a Table, name: &'a str, chain: &'a Chain, base: Base) {
+        let ahead_of =
+            chain.rules.iter().filter_map(NetfilterRule::target).find(|target| target.starts_with(CHAIN_PREFIX));
         let mut walk = Walk { table, base, path: vec![name], ahead_of, may_be_accepted: false };
-        let (exit, _) = self.walk(&mut walk, chain, true);
-        if exit == Exit::Returned && base.drops_by_default {
-            self.stop(&walk, Effect::Drops, true);
+        let exit = self.walk(&mut walk, chain, true);
+        if exit.verdict == Verdict::Returned && base.drops_by_default {
+            self.note_stop(&walk, Effect::Drops, true);
         }
     }
 
-    /// `is_reached` says that the packet is sure to get to this chain. Returns how the packet leaves it if no doubtful
-    /// rule applies, and whether it can't have returned earlier.
-    fn walk(&mut self, walk: &mut Walk<'a>, chain: &'a Chain, is_reached: bool) -> (Exit, bool) {
+    /// Takes the packet through the rules of one chain. `is_reached` says that it is sure to get to this chain.
+    fn walk(&mut self, walk: &mut Walk<'a>, chain: &'a Chain, is_reached: bool) -> Exit {
         let mut may_have_returned = false;
         for rule in &chain.rules {
             self.steps += 1;
             if self.steps > MAX_STEPS {
                 walk.may_be_accepted = true;
-                return (Exit::Accepted, false);
+                return Exit { verdict: Verdict::Accepted, is_definite: false };
             }
             let met = self.packet.meets(&rule.matches);
             if met == Met::No {
                 continue;
             }
             let applies = is_reached && !may_have_returned && met == Met::Yes;
-            let Some((exit, is_definite)) = rule.actions.iter().find_map(|action| self.act(walk, action, applies))
+            let Some(Exit { verdict, is_definite }) =
+                rule.actions.iter().find_map(|action| self.act(walk, action, applies))
             else {
                 continue;
             };
-            if exit == Exit::Returned && walk.path.len() == 1 {
+            if verdict == Verdict::Returned && walk.path.len() == 1 {
                 self.note_early_end(walk, applies);
             }
             // After a goto, a packet that returns does not come back to this chain.
             let is_goto = rule.actions.iter().any(|action| matches!(action, Action::Goto(_)));
             if met == Met::Yes && (is_definite || is_goto) {
-                return (exit, is_definite && !may_have_returned);
+                return Exit { verdict, is_definite: is_definite && !may_have_returned };
             }
-            may_have_returned |= exit == Exit::Returned || (is_goto && !is_definite);
+            may_have_returned |= verdict == Verdict::Returned || (is_goto && !is_definite);
         }
-        (Exit::Returned, true)
+        Exit::definite(Verdict::Returned)
     }
 
-    /// `None` if the packet goes on to the next rule. `applies` says that the rule is sure to see and match it.
-    fn act(&mut self, walk: &mut Walk<'a>, action: &'a Action, applies: bool) -> Option<(Exit, bool)> {
+    /// Carries out one action, and returns `None` if the packet goes on to the next.
+    /// `applies` says that the rule is sure to see and match it.
+    fn act(&mut self, walk: &mut Walk<'a>, action: &'a Action, applies: bool) -> Option<Exit> {
         match action {
             Action::Accept => {
                 self.note_early_end(walk, applies);
                 walk.may_be_accepted = true;
-                Some((Exit::Accepted, true))
+                Some(Exit::definite(Verdict::Accepted))
             }
-            Action::Return => Some((Exit::Returned, true)),
+            Action::Return => Some(Exit::definite(Verdict::Returned)),
             Action::Drop => {
-                self.stop(walk, Effect::Drops, applies);
-                Some((Exit::Stopped, true))
+                self.note_stop(walk, Effect::Drops, applies);
+                Some(Exit::definite(Verdict::Stopped))
             }
             Action::Queue => {
-                self.stop(walk, Effect::Queues, false);
+                self.note_stop(walk, Effect::Queues, false);
                 walk.may_be_accepted = true;
-                Some((Exit::Accepted, true))
+                Some(Exit::definite(Verdict::Accepted))
             }
             Action::Steer(_) => {
                 if matches!(self.goal, Goal::Arrive | Goal::Redirect { .. }) && !self.is_reply {
-                    self.stop(walk, Effect::Steers, applies);
+                    self.note_stop(walk, Effect::Steers, applies);
                 }
                 walk.may_be_accepted = true;
-                Some((Exit::Accepted, true))
+                Some(Exit::definite(Verdict::Accepted))
             }
             Action::NoTrack => {
                 // A packet that has come round through loopback keeps the entry that it got on its way out.
                 let is_looped_back = walk.base.hook == Hook::Prerouting
                     && self.packet.get(Field::InIndex) == Some(LOOPBACK_INDEX.into());
                 if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_)) && !is_looped_back {
-                    self.stop(walk, Effect::Untracks, applies);
+                    self.note_stop(walk, Effect::Untracks, applies);
                 }
                 None
             }
-            Action::Jump(chain) => self.jump(walk, chain, applies).filter(|(exit, _)| *exit != Exit::Returned),
+            Action::Jump(chain) => self.jump(walk, chain, applies).filter(|exit| exit.verdict != Verdict::Returned),
             Action::Goto(chain) => self.jump(walk, chain, applies),
             Action::SetMark { field, keep, xor } => {
                 self.packet.set_mark(*field, *keep, *xor, applies && !walk.may_be_accepted);
@@ -282,18 +282,19 @@ impl<'a> Trace<'a> {
         }
     }
 
-    fn jump(&mut self, walk: &mut Walk<'a>, name: &'a str, applies: bool) -> Option<(Exit, bool)> {
+    fn jump(&mut self, walk: &mut Walk<'a>, name: &'a str, applies: bool) -> Option<Exit> {
         if name.starts_with(CHAIN_PREFIX) {
             walk.ahead_of = None;
         }
-        // Our chains that list Services and ports are taken at their word: the rules thread checks what they hold.
+        // Our chains that list Services and ports are not walked, but assumed to be right: the rules thread checks what
+        // they hold.
         let is_firewall = [IPTABLES_FIREWALL_CHAIN, NFTABLES_FIREWALL_CHAIN].contains(&name);
         if is_firewall || (walk.base.is_nat && name.starts_with(CHAIN_PREFIX)) {
             if walk.base.is_nat {
                 self.redirect();
             }
             walk.may_be_accepted |= self.packet.is_redirected();
-            return self.packet.is_redirected().then_some((Exit::Accepted, true));
+            return self.packet.is_redirected().then_some(Exit::definite(Verdict::Accepted));
         }
         // kube-proxy's rules are reported as a whole, and removed once it has stopped.
         if kube_proxy::steers_services(name) || walk.path.len() >= MAX_DEPTH {
@@ -314,7 +315,7 @@ impl<'a> Trace<'a> {
             Goal::Pass | Goal::Arrive => false,
         };
         if needs_our_chain && walk.ahead_of.is_some() {
-            self.stop(walk, Effect::SkipsOurRule, applies);
+            self.note_stop(walk, Effect::SkipsOurRule, applies);
         }
     }
 
@@ -325,7 +326,7 @@ impl<'a> Trace<'a> {
         }
     }
 
-    fn stop(&mut self, walk: &Walk<'a>, effect: Effect, applies: bool) {
+    fn note_stop(&mut self, walk: &Walk<'a>, effect: Effect, applies: bool) {
         if !self.is_blocked() {
             self.stops.push(self.describe(walk, effect, applies));
         }

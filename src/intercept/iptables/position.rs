@@ -1,29 +1,29 @@
 //! Where our jumps must stand in the built-in chains.
 //!
-//! Those that mark replies and that precede a mesh touch only our own connections, so moving them to the top harms
-//! nobody. Those that redirect are never moved: a rule above them may be a kube-proxy that has come back, or the
-//! host's own will. The audit reports what that costs.
+//! The jumps that mark replies, and the one that precedes a mesh, touch only our own connections, so moving them to the
+//! top harms nobody. The jumps that redirect are never moved: a rule above them may be that of a kube-proxy that has
+//! come back, or one that the administrator wants there. The audit reports what that costs.
 
 use crate::intercept::mesh::{ISTIO_CHAIN, exempts_probes};
-use crate::intercept::ruleset::{Action, Rule, parse_rule};
-use crate::intercept::xtables::{Chains, Jump, reached};
+use crate::intercept::ruleset::{Action, NetfilterRule, parse_rule};
+use crate::intercept::xtables::{Chains, Jump, reachable_chains};
 
-/// The way to a foreign rule above this jump that may keep packets from it, as in `PREROUTING > cali-PREROUTING`.
-pub fn displacer(jump: Jump, found: &Chains) -> Option<String> {
-    let harms: fn(&Rule) -> bool = match (jump.table, jump.from) {
+/// Looks for a foreign rule above this jump that may keep packets from it. Returns the built-in chain, followed by the
+/// chain that the rule jumps to if it does.
+pub fn displacer(jump: Jump, found: &Chains) -> Option<Vec<String>> {
+    let harms: fn(&NetfilterRule) -> bool = match (jump.table, jump.from) {
         ("mangle", _) => |rule| rule.actions.iter().any(|action| matches!(action, Action::Accept | Action::Queue)),
         ("nat", "POSTROUTING") => |rule| exempts_probes(rule) || rule.target() == Some(ISTIO_CHAIN),
         _ => return None,
     };
     let rules = found.get(&(jump.table.into(), jump.from.into()))?;
     for rule in rules[..jump.position(found)?].iter().map(|text| parse_rule(text)) {
-        let leaves = rule.actions.iter().any(|action| matches!(action, Action::Return | Action::Goto(_)));
-        let beyond = rule.target().map(|chain| reached(found, jump.table, chain)).unwrap_or_default();
-        if harms(&rule)
-            || (leaves && jump.table == "mangle")
-            || beyond.values().flatten().any(|text| harms(&parse_rule(text)))
-        {
-            return Some(rule.target().map_or(jump.from.into(), |chain| format!("{} > {chain}", jump.from)));
+        let leaves_chain = rule.actions.iter().any(|action| matches!(action, Action::Return | Action::Goto(_)));
+        let leads_to_harm = |target| {
+            reachable_chains(found, jump.table, target).values().flatten().any(|text| harms(&parse_rule(text)))
+        };
+        if harms(&rule) || (leaves_chain && jump.table == "mangle") || rule.target().is_some_and(leads_to_harm) {
+            return Some([jump.from].into_iter().chain(rule.target()).map(String::from).collect());
         }
     }
     None
@@ -47,7 +47,8 @@ mod tests {
             ("nat", "POSTROUTING", "-m owner --socket-exists -j SNAT --to-source 169.254.9.9", Some("POSTROUTING")),
         ] {
             let found = parse(&format!("*{table}\n-A {from} {above}\n-A {from} -j OURS\n-A {from} -j ACCEPT")).chains;
-            assert_eq!(displacer(Jump { table, from, to: "OURS" }, &found).as_deref(), expected, "{above}");
+            let path = displacer(Jump { table, from, to: "OURS" }, &found).map(|chains| chains.join(" > "));
+            assert_eq!(path.as_deref(), expected, "{above}");
         }
     }
 }

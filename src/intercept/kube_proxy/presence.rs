@@ -5,50 +5,56 @@ use std::time::{Duration, Instant};
 use super::detector::Evidence;
 use crate::intercept::wanted::Rank;
 
-/// kube-proxy tries every five seconds to get a port that was taken.
-pub const TIME_TO_SHOW_ITSELF: Duration = Duration::from_secs(12);
+/// How long a kube-proxy has to take the port that we give up. It tries every five seconds to get a port that was
+/// taken.
+pub const DETECTION_TIMEOUT: Duration = Duration::from_secs(12);
 
+/// What is known of kube-proxy on this node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
-    /// The node's rules have not been read yet. Any of its that are there count as stale unless it shows itself.
+    /// The node's rules have not been read yet. Any of kube-proxy's that are there count as stale unless it is
+    /// detected.
     Unknown,
-    /// It has no rules here.
+    /// kube-proxy has no rules here.
     Absent,
+    /// kube-proxy has rules here, and has been detected.
     Running(Evidence),
-    /// Its rules have appeared while we serve, and it can't be seen. It may be waiting for the ports that we hold, so
-    /// the daemon gives up that of the metrics meanwhile.
+    /// kube-proxy's rules have appeared at this time, while we serve, and it has not been detected. It may be waiting
+    /// for the ports that we hold, so the daemon gives up the metrics port meanwhile.
     Suspected(Instant),
-    /// It has never shown itself, but has put back the rules that we removed.
+    /// kube-proxy has never been detected, but has put back the rules that we removed.
     Hidden,
-    /// It has gone, and its rules are yet to be removed.
+    /// kube-proxy has gone, and its rules are yet to be removed.
     Stopped,
-    /// It has gone, and its rules could not be removed.
+    /// kube-proxy has gone, and its rules could not be removed.
     Unremovable,
 }
 
-/// One look at the node.
+/// What one check of the node has found.
 #[derive(Clone, Copy)]
-pub struct Sighting {
+pub struct Observation {
     pub has_rules: bool,
     pub evidence: Option<Evidence>,
     /// We have once removed rules whose writer we never saw.
-    pub removed_unseen: bool,
+    pub removed_undetected: bool,
     pub now: Instant,
 }
 
 impl Presence {
-    pub(super) fn after(self, Sighting { has_rules, evidence, removed_unseen, now }: Sighting) -> Self {
+    /// Returns the state that follows this one.
+    pub(super) fn after(self, Observation { has_rules, evidence, removed_undetected, now }: Observation) -> Self {
         match (self, evidence) {
             _ if !has_rules => Self::Absent,
             (_, Some(evidence)) => Self::Running(evidence),
-            (Self::Absent, None) if removed_unseen => Self::Hidden,
+            (Self::Absent, None) if removed_undetected => Self::Hidden,
             (Self::Absent, None) => Self::Suspected(now),
-            (Self::Suspected(since), None) if now >= since + TIME_TO_SHOW_ITSELF => Self::Stopped,
+            (Self::Suspected(since), None) if now >= since + DETECTION_TIMEOUT => Self::Stopped,
             (Self::Unknown | Self::Running(_), None) => Self::Stopped,
             (Self::Suspected(_) | Self::Hidden | Self::Stopped | Self::Unremovable, None) => self,
         }
     }
 
+    /// Returns where our NAT rules must stand in relation to kube-proxy's.
     pub(in crate::intercept) fn rank(self) -> Rank {
         match self {
             Self::Absent => Rank::Usual,
@@ -65,10 +71,10 @@ mod tests {
     #[test]
     fn rules_are_removed_only_once_their_writer_has_had_every_chance_to_show_itself() {
         let start = Instant::now();
-        let unseen = |seconds| Sighting {
+        let unseen = |seconds| Observation {
             has_rules: true,
             evidence: None,
-            removed_unseen: false,
+            removed_undetected: false,
             now: start + Duration::from_secs(seconds),
         };
         let running = Presence::Running(Evidence::Process(7));
@@ -78,13 +84,13 @@ mod tests {
         assert_eq!(suspected.after(unseen(12)), Presence::Stopped);
         assert_eq!(Presence::Unknown.after(unseen(0)), Presence::Stopped);
         assert_eq!(running.after(unseen(0)), Presence::Stopped);
-        assert_eq!(Presence::Absent.after(Sighting { removed_unseen: true, ..unseen(0) }), Presence::Hidden);
+        assert_eq!(Presence::Absent.after(Observation { removed_undetected: true, ..unseen(0) }), Presence::Hidden);
         assert_eq!(Presence::Hidden.after(unseen(9999)), Presence::Hidden);
         for before in
             [Presence::Unknown, Presence::Absent, suspected, Presence::Hidden, Presence::Stopped, Presence::Unremovable]
         {
-            assert_eq!(before.after(Sighting { evidence: Some(Evidence::Process(7)), ..unseen(99) }), running);
-            assert_eq!(before.after(Sighting { has_rules: false, ..unseen(0) }), Presence::Absent);
+            assert_eq!(before.after(Observation { evidence: Some(Evidence::Process(7)), ..unseen(99) }), running);
+            assert_eq!(before.after(Observation { has_rules: false, ..unseen(0) }), Presence::Absent);
         }
     }
 }

@@ -3,34 +3,45 @@
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::rule::{Action, Field, Match, Rule, address_value, name_value, state};
+use super::rule::{Action, Field, Match, NetfilterRule, address_value, name_value, state, tcp_flag};
 
 /// One option with its arguments, such as `! --dport 80`.
-struct Opt<'a> {
+struct RuleOption<'a> {
     name: &'a str,
     arguments: Vec<&'a str>,
     inverted: bool,
 }
 
+impl RuleOption<'_> {
+    /// Whether the option belongs to the module that was named last, unlike `-s` or `-p`.
+    fn is_of_a_module(&self) -> bool {
+        self.name.starts_with("--")
+    }
+
+    fn text(&self) -> String {
+        format!("{}{} {}", if self.inverted { "! " } else { "" }, self.name, self.arguments.join(" "))
+    }
+}
+
 /// `text` is a rule without its `-A CHAIN`. Any target that is not one of iptables' own is taken for a chain.
-pub fn parse_rule(text: &str) -> Rule {
+pub fn parse_rule(text: &str) -> NetfilterRule {
     let options = options(text);
     let jump = options.iter().position(|option| ["-j", "-g"].contains(&option.name)).unwrap_or(options.len());
     let (conditions, target) = options.split_at(jump);
-    let mut rule = Rule { matches: Vec::new(), actions: action(target).into_iter().collect() };
+    let mut matches = Vec::new();
     let mut module = "";
     for (index, option) in conditions.iter().enumerate() {
         if option.name == "-m" {
             module = option.arguments.first().copied().unwrap_or_default();
-            let own_options = conditions[index + 1..].iter().take_while(|next| next.name.starts_with("--"));
-            rule.matches.extend(whole_module(module, own_options.map(|option| option.name).collect()));
-        } else if !["comment", "rpfilter"].contains(&module) || !option.name.starts_with("--") {
-            let words =
-                || format!("{}{} {}", if option.inverted { "! " } else { "" }, option.name, option.arguments.join(" "));
-            rule.matches.push(condition(module, option).unwrap_or_else(|| Match::Unknown(words())));
+            let own_options = conditions[index + 1..].iter().take_while(|next| next.is_of_a_module());
+            matches.extend(whole_module(module, own_options.map(|option| option.name).collect()));
+        } else if option.is_of_a_module() && ["comment", "rpfilter"].contains(&module) {
+            // A comment is no condition, and `whole_module` has read the options of rpfilter.
+        } else {
+            matches.push(condition(module, option).unwrap_or_else(|| Match::Unknown(option.text())));
         }
     }
-    rule
+    NetfilterRule { matches, actions: action(target).into_iter().collect() }
 }
 
 /// Splits at spaces, but not within quotes, where a comment may hold anything.
@@ -45,8 +56,8 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(ends_word).filter(|word| !word.is_empty())
 }
 
-fn options(text: &str) -> Vec<Opt<'_>> {
-    let mut options: Vec<Opt> = Vec::new();
+fn options(text: &str) -> Vec<RuleOption<'_>> {
+    let mut options: Vec<RuleOption> = Vec::new();
     let mut inverted = false;
     for word in words(text) {
         match options.last_mut() {
@@ -54,13 +65,15 @@ fn options(text: &str) -> Vec<Opt<'_>> {
             Some(last) if last.name == "--comment" && last.arguments.is_empty() => last.arguments.push(word),
             _ if word == "!" => inverted = true,
             Some(last) if !word.starts_with('-') => last.arguments.push(word),
-            _ => options.push(Opt { name: word, arguments: Vec::new(), inverted: std::mem::take(&mut inverted) }),
+            _ => {
+                options.push(RuleOption { name: word, arguments: Vec::new(), inverted: std::mem::take(&mut inverted) })
+            }
         }
     }
     options
 }
 
-/// The condition that a module makes by being there, apart from those of its options.
+/// Returns the condition that a module makes by being there, apart from those of its options.
 fn whole_module(module: &str, options: Vec<&str>) -> Option<Match> {
     match module {
         "rpfilter" => Some(Match::equals(Field::ReversePath, 1, 1, options.contains(&"--invert"))),
@@ -69,11 +82,14 @@ fn whole_module(module: &str, options: Vec<&str>) -> Option<Match> {
     }
 }
 
-fn condition(module: &str, option: &Opt) -> Option<Match> {
+/// Returns `None` for a condition that can't be judged.
+fn condition(module: &str, option: &RuleOption) -> Option<Match> {
     let inverted = option.inverted;
     let within = |field, ranges| Some(Match::Known { field, mask: u128::MAX, ranges, inverted });
     let masked = |field, (value, mask): (u128, u128)| Some(Match::equals(field, mask, value & mask, inverted));
+    let marked = |field, (value, mask): (u32, u32)| masked(field, (value.into(), mask.into()));
     if option.name == "--socket-exists" {
+        // With a mask of 0, any owner will do.
         return Some(Match::equals(Field::User, 0, 0, inverted));
     }
     let argument = *option.arguments.first()?;
@@ -92,11 +108,10 @@ fn condition(module: &str, option: &Opt) -> Option<Match> {
         (_, "--dst-type") => within(Field::DestinationType, address_types(argument)),
         (_, "--tcp-flags") => masked(Field::TcpFlags, (tcp_flags(option.arguments.get(1)?)?, tcp_flags(argument)?)),
         (_, "--ctdir") => masked(Field::Direction, ((argument == "REPLY").into(), 1)),
+        // A packet has any of the listed states if those bits are not all 0.
         (_, "--ctstate" | "--state") => Some(Match::equals(Field::State, states(argument)?, 0, !inverted)),
-        ("mark", "--mark") => masked(Field::Mark, mark(argument).map(|(value, mask)| (value.into(), mask.into()))?),
-        ("connmark", "--mark") => {
-            masked(Field::ConnectionMark, mark(argument).map(|(value, mask)| (value.into(), mask.into()))?)
-        }
+        ("mark", "--mark") => marked(Field::Mark, mark(argument)?),
+        ("connmark", "--mark") => marked(Field::ConnectionMark, mark(argument)?),
         _ => None,
     }
 }
@@ -112,7 +127,7 @@ fn address(text: &str) -> Option<u128> {
     text.parse().ok().map(address_value)
 }
 
-/// An address and its mask, which may be a length or any bits.
+/// Parses an address and its mask, which may be a prefix length or any bits.
 fn network(text: &str) -> Option<(u128, u128)> {
     let (ip, mask) = text.split_once('/').unwrap_or((text, ""));
     let ip: IpAddr = ip.parse().ok()?;
@@ -124,7 +139,7 @@ fn network(text: &str) -> Option<(u128, u128)> {
     Some((address_value(ip), address_value(net.netmask())))
 }
 
-/// A final `+` stands for any ending.
+/// Parses an interface's name into a value and a mask. A final `+` stands for any ending.
 fn interface(name: &str) -> (u128, u128) {
     match name.strip_suffix('+') {
         Some(prefix) => (name_value(prefix.as_bytes()), name_value(&vec![0xff; prefix.len()])),
@@ -132,7 +147,7 @@ fn interface(name: &str) -> (u128, u128) {
     }
 }
 
-/// Any name but those two stands for a protocol that no packet of ours has.
+/// Any name but `tcp` and `udp` stands for a protocol that no packet of ours has.
 fn protocol(name: &str) -> u128 {
     match name {
         "tcp" => libc::IPPROTO_TCP as u128,
@@ -149,7 +164,7 @@ fn ranges(list: &str, separator: char, parse: fn(&str) -> Option<u128>) -> Optio
     list.split(',').map(range).collect()
 }
 
-/// Types other than these two are left out, as no address of a connection has them.
+/// Types other than `UNICAST` and `LOCAL` are left out, as no address of a connection has them.
 fn address_types(list: &str) -> Vec<RangeInclusive<u128>> {
     let known = [("UNICAST", libc::RTN_UNICAST), ("LOCAL", libc::RTN_LOCAL)].into_iter();
     known.filter(|(name, _)| list.split(',').any(|word| word == *name)).map(|(_, n)| n.into()..=n.into()).collect()
@@ -161,7 +176,21 @@ fn bits(list: &str, names: &[(&str, u128)]) -> Option<u128> {
 }
 
 fn tcp_flags(list: &str) -> Option<u128> {
-    bits(list, &[("NONE", 0), ("FIN", 1), ("SYN", 2), ("RST", 4), ("PSH", 8), ("ACK", 16), ("URG", 32), ("ALL", 63)])
+    use tcp_flag::{ACK, FIN, PSH, RST, SYN, URG};
+    let all = FIN | SYN | RST | PSH | ACK | URG;
+    bits(
+        list,
+        &[
+            ("NONE", 0),
+            ("FIN", FIN),
+            ("SYN", SYN),
+            ("RST", RST),
+            ("PSH", PSH),
+            ("ACK", ACK),
+            ("URG", URG),
+            ("ALL", all),
+        ],
+    )
 }
 
 fn states(list: &str) -> Option<u128> {
@@ -177,14 +206,14 @@ fn states(list: &str) -> Option<u128> {
     bits(list, &names)
 }
 
-/// `VALUE[/MASK]`.
+/// Parses `VALUE[/MASK]`.
 fn mark(text: &str) -> Option<(u32, u32)> {
     let (value, mask) = text.split_once('/').unwrap_or((text, "0xffffffff"));
     Some((number(value)?.try_into().ok()?, number(mask)?.try_into().ok()?))
 }
 
 /// `target` is `-j` or `-g` and all that follows it.
-fn action(target: &[Opt]) -> Option<Action> {
+fn action(target: &[RuleOption]) -> Option<Action> {
     let (jump, options) = target.split_first()?;
     let name = *jump.arguments.first()?;
     let has = |name: &str| options.iter().any(|option| option.name == name);

@@ -1,97 +1,35 @@
 //! Reads the node's tables from the kernel: by netlink where that will do, else through `iptables-save`.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 
-use super::rule::Rule;
-use super::{from_iptables, from_nftables};
+use super::chain_path::Writer;
+use super::from_nftables;
+use super::table::{Chain, Table};
 use crate::intercept::names::TABLE;
-use crate::intercept::xtables::{Flavour, Saved, Xtables};
+use crate::intercept::xtables::{Flavour, Xtables};
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Base, Hook};
 
-/// The tables of iptables, with the priorities of their chains.
-const XTABLES: [(&str, i32); 5] = [("raw", -300), ("mangle", -150), ("nat", -100), ("filter", 0), ("security", 50)];
-
-/// Each rule holds a copy of its sets, so a larger one counts as a condition that can't be judged.
+/// Each rule holds a copy of its sets, so a larger set counts as a condition that can't be judged.
 const MAX_ELEMENTS: usize = 16_384;
 
 const ANONYMOUS_SET_PREFIX: &str = "__";
 
-/// What to read.
+/// How much of the node's rules is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// The chains that source NAT runs through. It starts no program for iptables-nft, and so misses most conditions.
+    /// Only the chains that source NAT runs through are read. No program is started for iptables-nft, so most
+    /// conditions of its rules stay unknown.
     SourceNat,
     Everything,
 }
 
-/// The program in whose language a table is written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Writer {
-    Iptables(Xtables),
-    Nft,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Chain {
-    pub base: Option<Base>,
-    pub rules: Vec<Rule>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Table {
-    pub writer: Writer,
-    pub id: nftables::Table,
-    pub chains: BTreeMap<String, Chain>,
-    /// The names of those at a hook.
-    pub base_chains: Vec<String>,
-}
-
-impl Table {
-    fn new(writer: Writer, id: nftables::Table, chains: BTreeMap<String, Chain>) -> Self {
-        let base_chains =
-            chains.iter().filter(|(_, chain)| chain.base.is_some()).map(|(name, _)| name.clone()).collect();
-        Self { writer, id, chains, base_chains }
-    }
-
-    pub fn serves(&self, family: Family) -> bool {
-        self.id.family.is_none_or(|own| own == family)
-    }
-
-    /// A name for one of its chains, or for a path of jumps, that a person can look up.
-    pub fn name_of(&self, chain: impl fmt::Display) -> String {
-        let name = match self.writer {
-            Writer::Iptables(tool) => format!("{chain} of {} (table {})", tool.program(), self.id.name),
-            Writer::Nft => format!("{} {} {chain}", self.id.family_keyword(), self.id.name),
-        };
-        name.escape_debug().to_string()
-    }
-
-    pub fn from_saved(tool: Xtables, saved: &Saved, name: &str) -> Self {
-        let mut chains = BTreeMap::new();
-        for (key, rules) in saved.chains.iter().filter(|((table, _), _)| table == name) {
-            let hook = Hook::ALL.into_iter().find(|hook| hook.chain() == key.1);
-            let base = hook.map(|hook| Base {
-                hook,
-                priority: xtables_priority(name, hook),
-                is_nat: name == "nat",
-                drops_by_default: saved.dropping.contains(key),
-            });
-            let rules = rules.iter().map(|rule| from_iptables::parse_rule(rule)).collect();
-            chains.insert(key.1.clone(), Chain { base, rules });
-        }
-        Self::new(Writer::Iptables(tool), nftables::Table::new(tool.family, name), chains)
-    }
-}
-
-fn xtables_priority(table: &str, hook: Hook) -> i32 {
-    match (table, hook) {
-        ("nat", Hook::Input | Hook::Postrouting) => libc::NF_IP_PRI_NAT_SRC,
-        _ => XTABLES.iter().find(|(name, _)| *name == table).map_or(0, |(_, priority)| *priority),
+impl Scope {
+    fn includes(self, base: Base) -> bool {
+        self == Self::Everything || (base.is_nat && base.hook == Hook::Postrouting)
     }
 }
 
@@ -116,7 +54,7 @@ impl Ruleset {
     }
 }
 
-/// Without the programs, only the names of the chains are known.
+/// Reads a table of iptables-legacy. If that fails, as without its programs, only the names of the chains are known.
 fn read_legacy(table: &LegacyTable) -> Table {
     let tool = Xtables { flavour: Flavour::Legacy, family: table.family };
     match tool.save_or_plain(Some(&table.name)) {
@@ -135,14 +73,16 @@ fn read_nftables(netlink: &mut Netlink, chains: &[nftables::Chain], scope: Scope
     }
     let mut tables = Vec::new();
     for (id, chains) in by_table {
-        let is_in_scope = |base: Base| scope == Scope::Everything || (base.is_nat && base.hook == Hook::Postrouting);
-        let entries: Vec<_> = chains.iter().filter(|(_, chain)| chain.base.is_some_and(is_in_scope)).collect();
-        let entries: Vec<_> = entries.into_iter().map(|(name, _)| name.clone()).collect();
-        if entries.is_empty() || nftables::is_active(netlink, &id)? != Some(true) {
+        let in_scope = chains.iter().filter(|(_, chain)| chain.base.is_some_and(|base| scope.includes(base)));
+        let base_chains: Vec<_> = in_scope.map(|(name, _)| name.clone()).collect();
+        if base_chains.is_empty() || nftables::is_active(netlink, &id)? != Some(true) {
             continue;
         }
         let mut table = Table::new(Writer::Nft, id, chains);
-        if let Some(tool) = iptables_for(&table) {
+        if let Some(family) = table.id.family
+            && table.has_iptables_names()
+        {
+            let tool = Xtables { flavour: Flavour::Nft, family };
             if scope == Scope::SourceNat {
                 table.writer = Writer::Iptables(tool);
             } else if let Some(saved) = read_with_iptables(tool, &table) {
@@ -150,17 +90,10 @@ fn read_nftables(netlink: &mut Netlink, chains: &[nftables::Chain], scope: Scope
                 continue;
             }
         }
-        read_reachable_chains(netlink, &mut table, entries)?;
+        read_reachable_chains(netlink, &mut table, base_chains)?;
         tables.push(table);
     }
     Ok(tables)
-}
-
-/// The flavour of iptables that has made this table, going by the names of the table and its base chains.
-fn iptables_for(table: &Table) -> Option<Xtables> {
-    let is_built_in = |(name, chain): (&String, &Chain)| chain.base.is_none_or(|base| base.hook.chain() == name);
-    let is_xtables = XTABLES.iter().any(|(name, _)| *name == table.id.name) && table.chains.iter().all(is_built_in);
-    is_xtables.then_some(Xtables { flavour: Flavour::Nft, family: table.id.family? })
 }
 
 /// Only iptables can read the options of its matches. It gives up on a table that `nft` has written to, though.
@@ -169,11 +102,15 @@ fn read_with_iptables(tool: Xtables, table: &Table) -> Option<Table> {
     Some(Table::from_saved(tool, &saved, &table.id.name)).filter(|read| !read.chains.is_empty())
 }
 
-fn read_reachable_chains(netlink: &mut Netlink, table: &mut Table, mut next: Vec<String>) -> io::Result<()> {
+/// Fills in the rules of the chains `to_visit`, and of every chain that jumps lead to from them.
+fn read_reachable_chains(netlink: &mut Netlink, table: &mut Table, mut to_visit: Vec<String>) -> io::Result<()> {
     let mut sets = HashMap::new();
-    let mut done = std::collections::HashSet::new();
-    while let Some(name) = next.pop() {
-        let Some(chain) = table.chains.get_mut(&name).filter(|_| done.insert(name.clone())) else { continue };
+    let mut visited = HashSet::new();
+    while let Some(name) = to_visit.pop() {
+        if !visited.insert(name.clone()) {
+            continue;
+        }
+        let Some(chain) = table.chains.get_mut(&name) else { continue };
         for rule in nftables::rules(netlink, &table.id, Some(&name))? {
             let elements = |set: &str| {
                 // Our named sets list every Service, and are the rules thread's to check.
@@ -185,7 +122,7 @@ fn read_reachable_chains(netlink: &mut Netlink, table: &mut Table, mut next: Vec
             };
             chain.rules.extend(from_nftables::parse_rule(rule.expressions(), elements));
         }
-        next.extend(chain.rules.iter().filter_map(|rule| rule.target().map(str::to_owned)));
+        to_visit.extend(chain.rules.iter().filter_map(|rule| rule.target().map(str::to_owned)));
     }
     Ok(())
 }

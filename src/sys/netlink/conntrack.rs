@@ -1,5 +1,6 @@
 //! The kernel's table of tracked connections.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
@@ -7,92 +8,157 @@ use std::net::{IpAddr, SocketAddr};
 use super::{ACK, DUMP, Message, NESTED, Netlink, address_family, find, ip, network_u16, network_u32};
 use crate::model::{Family, Protocol};
 
-const SUBSYSTEM: u16 = 1;
-const GET: u16 = 1;
-const DELETE: u16 = 2;
-const HEADER: usize = 4;
+const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_CTNETLINK as u16;
+const ALL_FAMILIES: u8 = libc::AF_UNSPEC as u8;
+/// The size of `struct nfgenmsg`, which precedes the attributes of every message.
+const HEADER_LENGTH: usize = 4;
 
-const ORIGINAL: u16 = 1;
-const REPLY: u16 = 2;
-const STATUS: u16 = 3;
-const MARK: u16 = 8;
-const ZONE: u16 = 18;
-const SEEN_REPLY: u32 = 1 << 1;
+// These are the names of `linux/netfilter/nfnetlink_conntrack.h`.
+const IPCTNL_MSG_CT_GET: u16 = 1;
+const IPCTNL_MSG_CT_DELETE: u16 = 2;
 
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_MARK: u16 = 8;
+const CTA_ZONE: u16 = 18;
+
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_TUPLE_PROTO: u16 = 2;
+
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_IP_V4_DST: u16 = 2;
+const CTA_IP_V6_SRC: u16 = 3;
+const CTA_IP_V6_DST: u16 = 4;
+
+const CTA_PROTO_NUM: u16 = 1;
+const CTA_PROTO_SRC_PORT: u16 = 2;
+const CTA_PROTO_DST_PORT: u16 = 3;
+
+/// This bit of an entry's status is set once a packet has come in the reply direction.
+pub const IPS_SEEN_REPLY: u32 = 1 << 1;
+/// This bit of an entry's status is set if its destination was translated.
+pub const IPS_DST_NAT: u32 = 1 << 5;
+
+/// The attributes that hold one end of a tuple.
+struct TupleEnd {
+    ipv4: u16,
+    ipv6: u16,
+    port: u16,
+}
+
+const SOURCE: TupleEnd = TupleEnd { ipv4: CTA_IP_V4_SRC, ipv6: CTA_IP_V6_SRC, port: CTA_PROTO_SRC_PORT };
+const DESTINATION: TupleEnd = TupleEnd { ipv4: CTA_IP_V4_DST, ipv6: CTA_IP_V6_DST, port: CTA_PROTO_DST_PORT };
+
+/// A tracked TCP connection or UDP flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Flow {
+pub struct ConntrackEntry {
     pub protocol: Protocol,
     pub client: IpAddr,
-    /// What the client asked for.
-    pub asked: SocketAddr,
-    /// Where its packets go, after any translation.
+    /// The address that the client sends to.
+    pub dialled: SocketAddr,
+    /// The address that the client's packets go to, after any DNAT.
     pub reached: SocketAddr,
-    pub answered: bool,
+    pub has_seen_reply: bool,
     pub mark: u32,
 }
 
-/// Deletes the entries that `stale` picks, and says how many.
-pub fn delete_where(mut stale: impl FnMut(&Flow) -> bool) -> io::Result<usize> {
+impl ConntrackEntry {
+    pub fn is_translated(&self) -> bool {
+        self.dialled != self.reached
+    }
+}
+
+/// Deletes the entries for which `should_delete` holds, and returns how many there were. If the listing has to begin
+/// again, `should_delete` sees some entries twice.
+pub fn delete_where(should_delete: impl FnMut(&ConntrackEntry) -> bool) -> io::Result<usize> {
+    let should_delete = RefCell::new(should_delete);
     let mut netlink = Netlink::netfilter()?;
-    let mut doomed = Vec::new();
-    netlink.ask(Message::netfilter(SUBSYSTEM, GET, DUMP, 0), |body| {
-        if let (Some(flow), Some(tuple)) = (parse(body).filter(&mut stale), find(body, HEADER, &[ORIGINAL])) {
-            let family = address_family(Family::of(flow.asked.ip()));
-            let message = Message::netfilter(SUBSYSTEM, DELETE, ACK, family).with(ORIGINAL | NESTED, tuple);
-            doomed
-                .push(find(body, HEADER, &[ZONE]).into_iter().fold(message, |message, zone| message.with(ZONE, zone)));
-        }
+    let requests = netlink.dump(&dump_request(), |body| {
+        let entry = parse_message(body)?;
+        if should_delete.borrow_mut()(&entry) { delete_request(&entry, body) } else { None }
     })?;
-    let count = doomed.len();
-    for message in doomed {
-        match netlink.ask(message, |_| {}) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+    let count = requests.len();
+    for request in requests {
+        match netlink.ask(request, |_| {}) {
+            Ok(()) => {}
+            // The entry has expired since it was listed.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(count)
 }
 
-/// Lists the entries, through `/proc` on kernels without ctnetlink.
-pub fn for_each(mut each: impl FnMut(&Flow)) -> io::Result<()> {
-    let request = Message::netfilter(SUBSYSTEM, GET, DUMP, 0);
-    let dump = Netlink::netfilter()
-        .and_then(|mut netlink| netlink.ask(request, |body| parse(body).iter().for_each(&mut each)));
-    if dump.is_err() {
-        for line in BufReader::new(File::open("/proc/net/nf_conntrack")?).lines() {
-            parse_line(&line?).iter().for_each(&mut each);
+/// Gives `visit` every entry, at least once. On a kernel without ctnetlink it reads them from `/proc`.
+pub fn for_each(visit: impl FnMut(&ConntrackEntry)) -> io::Result<()> {
+    let visit = RefCell::new(visit);
+    let visit_message = |body: &[u8]| parse_message(body).map(|entry| visit.borrow_mut()(&entry));
+    if Netlink::netfilter().and_then(|mut netlink| netlink.dump(&dump_request(), visit_message)).is_ok() {
+        return Ok(());
+    }
+    for line in BufReader::new(File::open("/proc/net/nf_conntrack")?).lines() {
+        if let Some(entry) = parse_proc_line(&line?) {
+            visit.borrow_mut()(&entry);
         }
     }
     Ok(())
 }
 
-fn parse(body: &[u8]) -> Option<Flow> {
-    // `end` is 1 for a tuple's source and 2 for its destination.
-    let address = |tuple, end: u16| {
-        let ip = [end, end + 2].iter().find_map(|kind| find(body, HEADER, &[tuple, 1, *kind])).and_then(ip)?;
-        Some(SocketAddr::new(ip, network_u16(find(body, HEADER, &[tuple, 2, end + 1])?)?))
+fn dump_request() -> Message {
+    Message::netfilter(SUBSYSTEM, IPCTNL_MSG_CT_GET, DUMP, ALL_FAMILIES)
+}
+
+/// The kernel finds an entry by its original tuple and its zone, which are copied from `listed`, its message in a dump.
+fn delete_request(entry: &ConntrackEntry, listed: &[u8]) -> Option<Message> {
+    let family = address_family(Family::of(entry.dialled.ip()));
+    let tuple = find(listed, HEADER_LENGTH, &[CTA_TUPLE_ORIG])?;
+    let mut request =
+        Message::netfilter(SUBSYSTEM, IPCTNL_MSG_CT_DELETE, ACK, family).with(CTA_TUPLE_ORIG | NESTED, tuple);
+    if let Some(zone) = find(listed, HEADER_LENGTH, &[CTA_ZONE]) {
+        request = request.with(CTA_ZONE, zone);
+    }
+    Some(request)
+}
+
+/// Returns `None` for an entry that is neither TCP nor UDP.
+fn parse_message(body: &[u8]) -> Option<ConntrackEntry> {
+    let attribute = |path: &[u16]| find(body, HEADER_LENGTH, path);
+    let address = |tuple: u16, end: TupleEnd| {
+        let octets =
+            attribute(&[tuple, CTA_TUPLE_IP, end.ipv4]).or_else(|| attribute(&[tuple, CTA_TUPLE_IP, end.ipv6]))?;
+        let port = attribute(&[tuple, CTA_TUPLE_PROTO, end.port])?;
+        Some(SocketAddr::new(ip(octets)?, network_u16(port)?))
     };
-    Some(Flow {
-        protocol: Protocol::from_number(*find(body, HEADER, &[ORIGINAL, 2, 1])?.first()?)?,
-        client: address(ORIGINAL, 1)?.ip(),
-        asked: address(ORIGINAL, 2)?,
-        reached: address(REPLY, 1)?,
-        answered: network_u32(find(body, HEADER, &[STATUS])?)? & SEEN_REPLY != 0,
-        mark: find(body, HEADER, &[MARK]).and_then(network_u32).unwrap_or(0),
+    Some(ConntrackEntry {
+        protocol: Protocol::from_number(*attribute(&[CTA_TUPLE_ORIG, CTA_TUPLE_PROTO, CTA_PROTO_NUM])?.first()?)?,
+        client: address(CTA_TUPLE_ORIG, SOURCE)?.ip(),
+        dialled: address(CTA_TUPLE_ORIG, DESTINATION)?,
+        reached: address(CTA_TUPLE_REPLY, SOURCE)?,
+        has_seen_reply: network_u32(attribute(&[CTA_STATUS])?)? & IPS_SEEN_REPLY != 0,
+        mark: attribute(&[CTA_MARK]).and_then(network_u32).unwrap_or(0),
     })
 }
 
-fn parse_line(line: &str) -> Option<Flow> {
-    let field = |key, nth| line.split_whitespace().filter_map(|word| word.strip_prefix(key)).nth(nth);
-    let address =
-        |ip, port, nth| Some(SocketAddr::new(field(ip, nth)?.parse::<IpAddr>().ok()?, field(port, nth)?.parse().ok()?));
-    Some(Flow {
-        protocol: Protocol::from_number(line.split_whitespace().nth(3)?.parse().ok()?)?,
-        client: address("src=", "sport=", 0)?.ip(),
-        asked: address("dst=", "dport=", 0)?,
-        reached: address("src=", "sport=", 1)?,
-        answered: !line.contains("[UNREPLIED]"),
-        mark: field("mark=", 0).and_then(|mark| mark.parse().ok()).unwrap_or(0),
+fn parse_proc_line(line: &str) -> Option<ConntrackEntry> {
+    // A line begins with the name and number of the family, and then those of the protocol.
+    const PROTOCOL_NUMBER_COLUMN: usize = 3;
+    // The keys of an address occur twice, once for each tuple.
+    const ORIGINAL: usize = 0;
+    const REPLY: usize = 1;
+
+    let values = |key| line.split_whitespace().filter_map(move |word| word.strip_prefix(key));
+    let address = |ip_key, port_key, tuple| {
+        let ip: IpAddr = values(ip_key).nth(tuple)?.parse().ok()?;
+        Some(SocketAddr::new(ip, values(port_key).nth(tuple)?.parse().ok()?))
+    };
+    Some(ConntrackEntry {
+        protocol: Protocol::from_number(line.split_whitespace().nth(PROTOCOL_NUMBER_COLUMN)?.parse().ok()?)?,
+        client: address("src=", "sport=", ORIGINAL)?.ip(),
+        dialled: address("dst=", "dport=", ORIGINAL)?,
+        reached: address("src=", "sport=", REPLY)?,
+        has_seen_reply: !line.contains("[UNREPLIED]"),
+        mark: values("mark=").next().and_then(|mark| mark.parse().ok()).unwrap_or(0),
     })
 }
 
@@ -104,9 +170,15 @@ mod tests {
     fn reads_a_line_of_proc() {
         let line = "ipv4 2 udp 17 28 src=10.0.0.4 dst=10.96.0.10 sport=4000 dport=53 [UNREPLIED] \
                     src=10.0.0.1 dst=10.0.0.4 sport=61002 dport=4000 mark=8 zone=0 use=2";
-        let (asked, reached) = ("10.96.0.10:53".parse().unwrap(), "10.0.0.1:61002".parse().unwrap());
-        let (protocol, client) = (Protocol::Udp, "10.0.0.4".parse().unwrap());
-        assert_eq!(parse_line(line), Some(Flow { protocol, client, asked, reached, answered: false, mark: 8 }));
-        assert_eq!(parse_line("ipv4 2 icmp 1 29 src=10.0.0.4 dst=10.0.0.1 type=8"), None);
+        let expected = ConntrackEntry {
+            protocol: Protocol::Udp,
+            client: "10.0.0.4".parse().unwrap(),
+            dialled: "10.96.0.10:53".parse().unwrap(),
+            reached: "10.0.0.1:61002".parse().unwrap(),
+            has_seen_reply: false,
+            mark: 8,
+        };
+        assert_eq!(parse_proc_line(line), Some(expected));
+        assert_eq!(parse_proc_line("ipv4 2 icmp 1 29 src=10.0.0.4 dst=10.0.0.1 type=8"), None);
     }
 }

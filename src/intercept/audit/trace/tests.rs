@@ -3,7 +3,7 @@ use crate::intercept::audit::packet::{End, Interface};
 use crate::intercept::xtables::{Flavour, Xtables, parse};
 use crate::model::Protocol;
 
-/// What stops a pod's connection to 10.96.0.1:80, given these rules above ours in one table.
+/// Lists what stops a pod's connection to 10.96.0.1:80, given these rules above ours in one table.
 fn stops(table: &str, rules: &str) -> Vec<String> {
     let ours =
         "*nat\n-A PREROUTING -j KUBE-SPLICE-PREROUTING\n*filter\n-A INPUT -j KUBE-SPLICE-INPUT\n-A INPUT -j DROP";
@@ -18,9 +18,9 @@ fn stops(table: &str, rules: &str) -> Vec<String> {
     let mut trace = Trace::new(&ruleset, Family::V4, packet, goal);
     trace.cross(Hook::Prerouting);
     trace.cross(Hook::Input);
-    let word =
+    let describe =
         |stop: Stop| format!("{}{:?} {}", if stop.is_certain { "" } else { "?" }, stop.effect, stop.path.join(">"));
-    trace.into_stops().into_iter().map(word).collect()
+    trace.into_stops().into_iter().map(describe).collect()
 }
 
 #[test]
@@ -49,7 +49,7 @@ fn rules_for_other_traffic_stop_nothing() {
 }
 
 #[test]
-fn a_stop_is_certain_only_if_every_condition_on_the_way_is_known() {
+fn a_stop_is_certain_only_if_every_condition_before_it_is_known() {
     for (table, rules, expected) in [
         (
             "filter",

@@ -1,0 +1,103 @@
+//! Finds out which proxies and network plugins have rules on this node.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use crate::intercept::error::UnreadNatTable;
+use crate::intercept::kube_proxy::{Detector, Evidence, Traces};
+use crate::intercept::names::{CHAIN_PREFIX, TABLE};
+use crate::intercept::policy_routing::Routing;
+use crate::intercept::{stacks, tables};
+use crate::model::Family;
+use crate::sys::netlink::{Netlink, route};
+
+/// A plugin that enforces NetworkPolicy, with the signs by which it is known.
+struct PolicyPlugin {
+    name: &'static str,
+    /// The name of one of the plugin's chains or tables begins with one of these.
+    prefixes: &'static [&'static str],
+    interface: Option<&'static str>,
+}
+
+const POLICY_PLUGINS: [PolicyPlugin; 8] = [
+    PolicyPlugin { name: "Calico", prefixes: &["cali-", "calico"], interface: Some("vxlan.calico") },
+    PolicyPlugin { name: "Cilium", prefixes: &["CILIUM_"], interface: Some("cilium_host") },
+    PolicyPlugin {
+        name: "kube-router (also part of k3s)",
+        prefixes: &["KUBE-ROUTER-", "KUBE-NWPLCY-"],
+        interface: None,
+    },
+    PolicyPlugin { name: "Antrea", prefixes: &["ANTREA-"], interface: Some("antrea-gw0") },
+    PolicyPlugin { name: "Weave Net", prefixes: &["WEAVE-NPC"], interface: None },
+    PolicyPlugin {
+        name: "kube-network-policies",
+        prefixes: &["kube-network-policies", "kindnet-network-policies"],
+        interface: None,
+    },
+    PolicyPlugin { name: "Kube-OVN", prefixes: &[], interface: Some("ovn0") },
+    PolicyPlugin { name: "OVN-Kubernetes", prefixes: &[], interface: Some("ovn-k8s-mp0") },
+];
+
+/// The programs that have rules on this node.
+pub struct Neighbours {
+    pub kube_proxy: KubeProxyRules,
+    /// Some kube-splice, running or not, has rules or routes here.
+    pub kube_splice: bool,
+    /// The names of the plugins that can enforce NetworkPolicy.
+    pub policy_plugins: Vec<&'static str>,
+    /// The tables whose rules can't be read, so that it is not known whose they are.
+    pub unread: Vec<UnreadNatTable>,
+}
+
+/// Where kube-proxy has rules. It is displayed as a list, such as "the table ip kube-proxy and iptables-nft".
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KubeProxyRules(Traces);
+
+impl KubeProxyRules {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    // SHIM: Display
+    pub fn join(&self, separator: &str) -> String {
+        self.0.places().join(separator)
+    }
+}
+
+impl fmt::Display for KubeProxyRules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.places().join(" and "))
+    }
+}
+
+pub fn neighbours() -> Neighbours {
+    let chains = tables::chains();
+    let in_iptables = stacks::chain_names(&chains);
+    let mut names: BTreeSet<_> = in_iptables.iter().map(|(_, name)| name.as_str()).collect();
+    for chain in &chains {
+        names.extend([chain.table.name.as_str(), chain.name.as_str()]);
+    }
+    let has_prefix = |prefix: &str| names.iter().any(|name| name.starts_with(prefix));
+    let is_installed = |plugin: &&PolicyPlugin| {
+        plugin.prefixes.iter().copied().any(has_prefix) || plugin.interface.is_some_and(has_interface)
+    };
+    Neighbours {
+        kube_proxy: KubeProxyRules(Traces::find(&chains, &in_iptables)),
+        kube_splice: names.contains(TABLE) || has_prefix(CHAIN_PREFIX) || Family::ALL.into_iter().any(has_our_routes),
+        policy_plugins: POLICY_PLUGINS.iter().filter(is_installed).map(|plugin| plugin.name).collect(),
+        unread: stacks::unread_nat_tables(),
+    }
+}
+
+fn has_interface(name: &str) -> bool {
+    Netlink::route().is_ok_and(|mut netlink| route::interface_index(&mut netlink, name).is_some())
+}
+
+fn has_our_routes(family: Family) -> bool {
+    Routing::read(family).is_ok_and(|ours| !ours.routes.is_empty())
+}
+
+/// Looks for a running kube-proxy, on a node where no proxy of ours keeps watch.
+pub fn running_kube_proxy() -> Option<Evidence> {
+    Detector::new(None, None).detect(None)
+}

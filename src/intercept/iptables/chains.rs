@@ -1,0 +1,55 @@
+//! The names of our chains in the `iptables` mode, and which of them holds a redirect.
+
+use std::net::IpAddr;
+
+use crate::model::{Family, RedirectMatch};
+
+/// This chain is empty, and its name is the version of the layout.
+pub const FORMAT: &str = "KUBE-SPLICE-FORMAT-1";
+
+// The built-in chains of the same names jump to these three.
+pub const PREROUTING: &str = "KUBE-SPLICE-PREROUTING";
+pub const OUTPUT: &str = "KUBE-SPLICE-OUTPUT";
+pub const POSTROUTING: &str = "KUBE-SPLICE-POSTROUTING";
+
+/// This chain only jumps on to the buckets, which hold the redirects of frontends that have an address.
+pub const SERVICES: &str = "KUBE-SPLICE-SERVICES";
+pub const NODE_PORTS: &str = "KUBE-SPLICE-NODEPORTS";
+
+// These two hold the redirects for external clients under `externalTrafficPolicy: Local`.
+pub const OUTSIDE_SERVICES: &str = "KUBE-SPLICE-OUTSIDE-SERVICES";
+pub const OUTSIDE_NODE_PORTS: &str = "KUBE-SPLICE-OUTSIDE-NODEPORT";
+
+/// This chain turns away clients that dial a proxy port directly.
+pub const GUARD: &str = "KUBE-SPLICE-GUARD";
+
+/// Frontends are spread over this many chains by the last bits of their addresses, so that a packet walks only one of
+/// them, and a change rewrites only one.
+pub const BUCKETS: u8 = 16;
+
+pub fn bucket_chain(bucket: u8) -> String {
+    format!("{SERVICES}-{bucket:X}")
+}
+
+/// Returns the condition that picks the addresses of one bucket.
+pub fn bucket_test(family: Family, bucket: u8) -> String {
+    let text = |bits: u8| family.pick(format!("0.0.0.{bits}"), format!("::{bits:x}"));
+    format!("-d {}/{}", text(bucket), text(BUCKETS - 1))
+}
+
+/// Returns the name of the chain that holds the rule for this redirect.
+pub fn chain_of(redirect: &RedirectMatch) -> String {
+    match (redirect.is_node_port(), redirect.outside) {
+        (true, true) => OUTSIDE_NODE_PORTS.into(),
+        (true, false) => NODE_PORTS.into(),
+        (false, true) => OUTSIDE_SERVICES.into(),
+        (false, false) => bucket_chain(last_octet(redirect.address.ip()) % BUCKETS),
+    }
+}
+
+fn last_octet(ip: IpAddr) -> u8 {
+    match ip {
+        IpAddr::V4(ip) => ip.to_bits() as u8,
+        IpAddr::V6(ip) => ip.to_bits() as u8,
+    }
+}

@@ -1,0 +1,36 @@
+//! Tries out what the kernel's policy routing can do, and leaves nothing behind.
+
+use std::net::Ipv4Addr;
+
+use super::routing::{FIRST_TABLE, PROBE_PRIORITY, Routing};
+use crate::model::{Family, Protocol};
+use crate::sys::netlink::Netlink;
+use crate::sys::netlink::route::{self, MarkMatch, RouteKey, RouteKind, RoutingAction, RoutingRule};
+
+/// The trial route is for an address that is local anyway, so it changes nothing.
+const TRIAL_IPV4: Ipv4Addr = Ipv4Addr::new(127, 107, 107, 107);
+
+/// Whether the kernel takes a routing rule, and keeps its match on `port`. Old kernels silently drop a match that they
+/// don't know.
+pub fn takes_rule(family: Family, port: Option<u16>) -> bool {
+    let rule = RoutingRule {
+        protocol: port.map(|_| Protocol::Tcp),
+        ports: port.map(|port| (port, port)),
+        mark: Some(MarkMatch::exactly(FIRST_TABLE)),
+        ..RoutingRule::new(family, PROBE_PRIORITY, RoutingAction::Lookup(FIRST_TABLE))
+    };
+    let attempt = |mut netlink: Netlink| {
+        route::add_rule(&mut netlink, &rule)?;
+        let kept = route::rules(&mut netlink, family).map(|rules| rules.contains(&rule));
+        route::delete_rule(&mut netlink, &rule).and(kept)
+    };
+    Netlink::route().and_then(attempt).unwrap_or(false)
+}
+
+/// Whether the kernel takes a local route. It does not for IPv6 where a sysctl has turned that off.
+pub fn takes_route(family: Family) -> bool {
+    let key = RouteKey { table: FIRST_TABLE, to: family.pick(TRIAL_IPV4.into(), family.loopback()).into() };
+    let empty = Routing::default();
+    let trial = Routing { routes: [(key, RouteKind::Local { source: None })].into(), ..Routing::default() };
+    trial.write(&empty).is_ok() && empty.write(&trial).is_ok()
+}
