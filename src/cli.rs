@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -26,6 +25,7 @@ mod top;
 mod wording;
 
 use args::{ProxyArgs, Version};
+use output::{fail, print};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 
@@ -133,18 +133,11 @@ fn proxy(args: ProxyArgs) -> ExitCode {
 
 /// Reports through the log, so that a JSON log stays JSON to its last line.
 fn logged(result: Result<(), impl Display>) -> ExitCode {
-    result.inspect_err(|error| error!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
-}
-
-fn fail(error: impl Display) -> ExitCode {
-    // Not `eprintln!`, which panics when stderr is closed.
-    let _ = writeln!(io::stderr(), "error: {error}");
-    ExitCode::FAILURE
-}
-
-fn print(text: &[u8]) -> ExitCode {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => fail(format!("cannot write the output: {error}")),
-        _ => ExitCode::SUCCESS,
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            error!("{error}");
+            ExitCode::FAILURE
+        }
     }
 }

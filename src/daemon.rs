@@ -24,7 +24,7 @@ mod successors;
 mod supervise;
 
 pub use cleanup::cleanup;
-use error::Error;
+pub use error::Error;
 
 use crate::config::Settings;
 use crate::diagnose::Wording;

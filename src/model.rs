@@ -9,8 +9,9 @@ mod names;
 mod node;
 mod protocol;
 mod service_port;
+mod text;
 
-pub use duration::parse_duration;
+pub use duration::{DurationError, parse_duration};
 pub use intercept_mode::InterceptMode;
 pub use ip::{Family, any_contains, unpad_numbers};
 pub use listener::{AcceptPolicy, Admission, EndpointScope, ListenerId, RedirectMatch, Role};
@@ -21,3 +22,4 @@ pub use protocol::Protocol;
 pub use service_port::{
     Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ServicePort, TrafficPolicy,
 };
+pub use text::printable;

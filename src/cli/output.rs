@@ -1,7 +1,7 @@
 //! What `explain`, `doctor` and `top` share: their flags, exit codes, and text that is safe for a terminal.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::admin::control::report::{Finding, Level};
 use crate::config::DEFAULT_STATE_DIR;
+use crate::model::printable;
 
 #[derive(Debug, Args)]
 pub struct Common {
@@ -39,15 +40,28 @@ impl Common {
                 Err(error) => return no_answer(error),
             },
         }
-        let printed = super::print(page.text.as_bytes());
+        let printed = print(page.text.as_bytes());
         if is_well { printed } else { ExitCode::FAILURE }
     }
 }
 
-/// Apart from 1, so that a script can tell a broken Service from a question that could not be asked.
+/// The exit code is 2, so that a script can tell a broken Service from a question that could not be asked.
 pub fn no_answer(error: impl Display) -> ExitCode {
-    super::fail(plain(&error.to_string()));
+    fail(printable(&error.to_string()));
     ExitCode::from(2)
+}
+
+pub fn fail(error: impl Display) -> ExitCode {
+    // Not `eprintln!`, which panics when stderr is closed.
+    let _ = writeln!(io::stderr(), "error: {error}");
+    ExitCode::FAILURE
+}
+
+pub fn print(text: &[u8]) -> ExitCode {
+    match io::stdout().write_all(text) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => fail(format!("cannot write the output: {error}")),
+        _ => ExitCode::SUCCESS,
+    }
 }
 
 pub fn wants_colour(stream: &impl IsTerminal) -> bool {
@@ -56,18 +70,6 @@ pub fn wants_colour(stream: &impl IsTerminal) -> bool {
 
 pub fn is_dumb() -> bool {
     std::env::var_os("TERM").is_some_and(|name| name == "dumb")
-}
-
-/// Spells out every character that a terminal would act on instead of showing it.
-pub fn plain(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character {
-            ' '..='~' => safe.push(character),
-            _ => safe.extend(character.escape_debug()),
-        }
-    }
-    safe
 }
 
 /// serde_json leaves DEL and the C1 controls as they are. They can only be inside strings, where escapes mean the same.
@@ -94,7 +96,7 @@ pub fn label(level: Level) -> (Style, &'static str) {
     }
 }
 
-/// All text passes through `plain` on its way in.
+/// All text passes through `printable` on its way in.
 pub struct Page {
     text: String,
     has_colour: bool,
@@ -104,7 +106,7 @@ impl Page {
     pub fn line(&mut self, parts: &[(Style, &str)]) {
         for (style, text) in parts {
             let style = if self.has_colour { *style } else { NORMAL };
-            self.text += &format!("{style}{}{style:#}", plain(text));
+            self.text += &format!("{style}{}{style:#}", printable(text));
         }
         self.text.truncate(self.text.trim_end_matches(' ').len());
         self.text.push('\n');
@@ -133,7 +135,7 @@ mod tests {
         #[test]
         fn no_text_can_steer_a_terminal(characters: Vec<char>) {
             let text = String::from_iter(characters);
-            prop_assert!(!plain(&text).contains(|c: char| c.is_control() || c == '\u{202e}'), "{text:?}");
+            prop_assert!(!printable(&text).contains(|c: char| c.is_control() || c == '\u{202e}'), "{text:?}");
             let json = ascii(&serde_json::to_string(&text).unwrap());
             prop_assert!(!json.contains(char::is_control));
             prop_assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use crate::model::DurationError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
     #[error("expected {0}")]
@@ -11,7 +13,7 @@ pub enum Problem {
     #[error("expected {0}, without quotes")]
     Quoted(Expected),
     #[error(transparent)]
-    Duration(Box<dyn std::error::Error + Send + Sync>), // SHIM: `#[from] DurationError`, once `model` exports it
+    Duration(#[from] DurationError),
     #[error("expected userspace, iptables, ipvs or nftables")]
     UnknownProxyMode,
     #[error("expected the name that `kubectl get nodes` shows")]

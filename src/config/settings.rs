@@ -71,6 +71,12 @@ pub enum Intercept {
     LocalAddresses,
 }
 
+impl Intercept {
+    pub fn changes_kernel(self) -> bool {
+        self != Self::LocalAddresses
+    }
+}
+
 /// A mode of kube-proxy that forwards in the kernel. It only picks defaults: kube-splice serves each in userspace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelMode {

@@ -9,7 +9,7 @@ use serde_json::{Number, Value};
 use super::flag::FlagForm;
 use super::go_syntax::{parse_bool, parse_int, split_list};
 use super::problem::{Expected, Problem};
-use crate::model::parse_duration;
+use crate::model::{DurationError, parse_duration};
 
 /// The type of a setting. It serializes to what a file would hold.
 pub trait FieldType: Serialize + Sized + 'static {
@@ -133,7 +133,7 @@ impl GoDuration {
     /// Fails for a negative duration. kube-proxy accepts one in a setting that it doesn't use, so reading a flag or a
     /// file must accept it too.
     pub fn to_duration(&self) -> Result<Duration, Problem> {
-        parse_duration(&self.0).map_err(|error| Problem::Duration(error.into()))
+        Ok(parse_duration(&self.0)?)
     }
 
     fn is_zero(&self) -> bool {
@@ -167,10 +167,11 @@ impl AsRef<GoDuration> for Period {
 
 impl FieldType for GoDuration {
     fn from_flag(text: &str) -> Result<Self, Problem> {
-        // SHIM: match on `parse_duration(text)` and accept `Err(DurationError::Negative)`, once `model` exports it
-        let positive = text.strip_prefix('-').map_or(text.to_owned(), |magnitude| format!("+{magnitude}"));
-        Self(positive).to_duration()?;
-        Ok(Self(text.to_owned()))
+        // kube-proxy refuses a negative duration only when it checks the settings, after the flags are parsed.
+        match parse_duration(text) {
+            Ok(_) | Err(DurationError::Negative) => Ok(Self(text.to_owned())),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn from_file(value: &Value) -> Result<Option<Self>, Problem> {

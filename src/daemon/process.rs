@@ -27,9 +27,7 @@ const LISTS_POLL: Duration = Duration::from_secs(1);
 pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
     let mut signals = StopSignals::new().map_err(Error::starting("to wait for signals"))?;
     // The demo writes no rules, so it and a cleanup can't harm each other.
-    if settings.intercept != crate::config::Intercept::LocalAddresses
-    /*CK*/
-    {
+    if settings.intercept.changes_kernel() {
         tokio::select! {
             () = cleanup::exclude() => {}
             () = signals.next() => return Ok(()),

@@ -236,9 +236,7 @@ impl<'a> Proxy<'a> {
     fn become_ready(&mut self, cluster: &ClusterState) {
         tracing::info!("serving {} Service ports on {} workers", cluster.table.ports().count(), self.settings.workers);
         // The demo's traffic never leaves loopback, so the machine's conntrack table and rules are not its concern.
-        if self.settings.intercept != crate::config::Intercept::LocalAddresses
-        /*CK*/
-        {
+        if self.settings.intercept.changes_kernel() {
             tuning::apply(&self.settings.conntrack);
             self.auditor.enable();
         }

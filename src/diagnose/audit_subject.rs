@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::config::Settings;
 use crate::intercept::InterceptModes;
-use crate::intercept::audit::{Endpoint, Frontend, MAX_AUDITED, Subject};
+use crate::intercept::audit::{AuditedEndpoint, AuditedFrontend, MAX_AUDITED, Subject};
 use crate::listeners::Listeners;
 use crate::model::{RedirectMatch, ServicePort, TrafficPolicy};
 
@@ -21,7 +21,11 @@ pub fn audit_subject<'a>(
     for service_port in service_ports.take(MAX_AUDITED) {
         let asked = listeners.redirects_of(&service_port.key).iter().filter(|(redirect, _)| is_asked(redirect));
         for &(redirect, target) in asked.take(MAX_AUDITED - frontends.len()) {
-            frontends.push(Frontend { redirect, is_cluster_ip: target.is_cluster_ip, listener_port: target.port });
+            frontends.push(AuditedFrontend {
+                redirect,
+                is_cluster_ip: target.is_cluster_ip,
+                listener_port: target.port,
+            });
         }
         let shows_outsiders = service_port.shows_outsiders();
         let in_use = service_port
@@ -29,7 +33,7 @@ pub fn audit_subject<'a>(
             .iter()
             .filter(|endpoint| endpoint.in_set(TrafficPolicy::Cluster) || endpoint.in_set(TrafficPolicy::Local));
         for endpoint in in_use.take(MAX_AUDITED - endpoints.len()) {
-            endpoints.push(Endpoint {
+            endpoints.push(AuditedEndpoint {
                 protocol: service_port.key.protocol,
                 address: endpoint.address,
                 is_on_this_node: endpoint.local,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use crate::admin::control;
-use crate::intercept::audit::{MarkUser, Obstruction, OpenMesh, Outranked};
-use crate::intercept::diagnosis::ClosedChain;
-use crate::intercept::{self, Capabilities, Evidence, Presence};
+use crate::intercept::audit::{BypassedMesh, MarkUser, Obstruction, Outranked};
+use crate::intercept::diagnosis::{ClosedChain, IpvsInterface, KubeProxyRules, UnreadNatTable};
+use crate::intercept::{self, Capabilities, ChainPath, Evidence, Presence, Rejection};
 use crate::listeners::{Limitation, Unserved};
 use crate::model::{Family, FrontendKind, Marks, ObjectName, Protocol};
 use crate::source::api;
@@ -115,31 +115,17 @@ pub enum ProxyCause {
 /// What the kernel offers, and what is left of its resources.
 #[derive(Debug)]
 pub enum NodeCause {
-    Kernel {
-        release: String,
-        splice_error: Option<Errno>,
-    },
+    Kernel { release: String, splice_error: Option<Errno> },
     RulesNeedRoot,
     RulesMayBeInUse,
-    /// The sentence says which intercept mode does not work, and why.
-    ModeRejected(String),
-    ModeWorks {
-        capabilities: Capabilities,
-        families: String,
-        role: ModeRole,
-    },
+    ModeRejected(Rejection),
+    ModeWorks { capabilities: Capabilities, families: String, role: ModeRole },
     NoRoutingByPort,
     NoRulesOrRoutes,
     ConntrackNotLoaded,
-    ConntrackUse {
-        used: usize,
-        limit: usize,
-    },
+    ConntrackUse { used: usize, limit: usize },
     TimeWaitHoldsPorts,
-    FileDescriptorUse {
-        used: usize,
-        limit: usize,
-    },
+    FileDescriptorUse { used: usize, limit: usize },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,12 +143,12 @@ pub enum NeighbourCause {
     RulesUnreadable(std::io::Error),
     Obstruction(Obstruction),
     /// This chain came above a jump of ours that must be first.
-    Displaced(String),
+    Displaced(ChainPath),
     Outranked(Outranked),
     /// A chain of the host filters input, and a proxy will open it when it starts.
     ChainWillBeOpened(ClosedChain),
     ChainStaysClosed(ClosedChain),
-    OpenMesh(OpenMesh),
+    BypassedMesh(BypassedMesh),
     MarksAreFree(Marks),
     MarkInUse {
         user: MarkUser,
@@ -173,15 +159,15 @@ pub enum NeighbourCause {
     NoKubeProxy,
     /// kube-proxy has rules in these places, on a node where we don't serve. `running` shows that it runs.
     KubeProxyBeforeUs {
-        places: Vec<String>,
+        places: KubeProxyRules,
         running: Option<Evidence>,
     },
     KubeProxyBesideUs {
-        places: Vec<String>,
+        places: KubeProxyRules,
         presence: Presence,
     },
-    IpvsInterface(&'static str),
-    NatTableUnread(intercept::Error),
+    IpvsInterface(IpvsInterface),
+    NatTableUnread(UnreadNatTable),
     NoPolicyPlugin,
     PolicyPlugins(Vec<&'static str>),
 }

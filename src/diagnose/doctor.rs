@@ -74,7 +74,7 @@ pub fn without_proxy(cause: control::Error, wording: Wording) -> Vec<Check> {
     checks.add(Topic::Kernel, kernel());
     if level != Level::Ok {
         checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesMayBeInUse));
-    } else if !diagnosis::may_look() {
+    } else if !sys::process::has_net_admin() {
         checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesNeedRoot));
     } else {
         check_node_before_install(&mut checks);
@@ -116,7 +116,7 @@ fn check_serving(checks: &mut Checks, node: &str, serving: &ServingSnapshot) {
 }
 
 fn check_modes(checks: &mut Checks, modes: &InterceptModes, role: ModeRole) {
-    for rejection in modes.why_rejected() {
+    for rejection in modes.rejections() {
         checks.add(Topic::Intercept, Finding::skipped(NodeCause::ModeRejected(rejection)));
     }
     for (families, capabilities) in modes.grouped() {
@@ -126,7 +126,7 @@ fn check_modes(checks: &mut Checks, modes: &InterceptModes, role: ModeRole) {
 }
 
 fn check_address_support(checks: &mut Checks, modes: &InterceptModes) {
-    match modes.first().listen_mode() {
+    match modes.first().listen_mode {
         ListenMode::ProxyPort | ListenMode::Frontend(AddressSupport::Ports) => {}
         ListenMode::Frontend(AddressSupport::WholeClusterIps) => {
             checks.add(Topic::Intercept, Finding::warning(NodeCause::NoRoutingByPort));
@@ -158,8 +158,8 @@ fn check_neighbours(
     checks.add_if_empty(Topic::Firewall, Finding::ok(NeighbourCause::NothingInTheWay));
 
     check_marks(checks, &audit, subject.marks);
-    for mesh in audit.open_meshes {
-        checks.add(Topic::Mesh, Finding::fault(NeighbourCause::OpenMesh(mesh)));
+    for mesh in audit.bypassed_meshes {
+        checks.add(Topic::Mesh, Finding::fault(NeighbourCause::BypassedMesh(mesh)));
     }
 
     let policy_plugins = neighbours.policy_plugins.clone();

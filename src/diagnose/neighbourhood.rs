@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::cause::NeighbourCause;
 use super::finding::Finding;
-use crate::intercept::Presence;
+use crate::intercept::{ChainPath, Presence};
 
 /// A plugin that puts its rule back on top does so every few minutes at the least.
 const DISPLACEMENT_MEMORY: Duration = Duration::from_secs(600);
@@ -15,7 +15,7 @@ const MAX_DISPLACERS: usize = 16;
 pub struct Neighbourhood {
     pub kube_proxy: Presence,
     /// The foreign chains that have come above a jump of ours, each with the last time that it did.
-    displacers: BTreeMap<String, Instant>,
+    displacers: BTreeMap<ChainPath, Instant>,
 }
 
 impl Default for Neighbourhood {
@@ -26,7 +26,7 @@ impl Default for Neighbourhood {
 
 impl Neighbourhood {
     /// Returns a finding for the log, unless the chain has done the same lately.
-    pub fn note_displacer(&mut self, chain: String, now: Instant) -> Option<Finding> {
+    pub fn note_displacer(&mut self, chain: ChainPath, now: Instant) -> Option<Finding> {
         self.displacers.retain(|_, last| now.duration_since(*last) < DISPLACEMENT_MEMORY);
         let is_known = self.displacers.contains_key(&chain);
         if !is_known && self.displacers.len() >= MAX_DISPLACERS {

@@ -4,18 +4,20 @@ use super::cause::NeighbourCause;
 use super::finding::Finding;
 use super::neighbourhood::Neighbourhood;
 use crate::admin::control::report::Level;
-use crate::intercept::audit::{self, Audit, Effect, Leg, MarkUser, Obstruction, OpenMesh, Outranked, Overlap, Subject};
+use crate::intercept::audit::{
+    self, Audit, BypassedMesh, Effect, Leg, MarkUser, Obstruction, Outranked, Overlap, Subject,
+};
 use crate::intercept::diagnosis::{self, Neighbours};
-use crate::intercept::{InterceptModes, Presence};
+use crate::intercept::{ChainPath, InterceptModes, Presence};
 use crate::model::Marks;
 use crate::sys::netlink::Netlink;
 
 /// What a finding of the audit is about. It stays the same while the example in the finding changes.
 #[derive(Clone, PartialEq, Eq)]
 pub enum AuditTopic {
-    Obstruction { entry: String, effect: Effect, is_certain: bool },
+    Obstruction { entry: ChainPath, effect: Effect, is_certain: bool },
     Outranked(Outranked),
-    OpenMesh(OpenMesh),
+    BypassedMesh(BypassedMesh),
     MarkUser(MarkUser),
 }
 
@@ -29,8 +31,11 @@ pub fn worth_logging(audit: &Audit) -> Vec<(AuditTopic, Finding)> {
     for found in &audit.outranked {
         all.push((AuditTopic::Outranked(found.clone()), Finding::fault(NeighbourCause::Outranked(found.clone()))));
     }
-    for found in &audit.open_meshes {
-        all.push((AuditTopic::OpenMesh(found.clone()), Finding::fault(NeighbourCause::OpenMesh(found.clone()))));
+    for found in &audit.bypassed_meshes {
+        all.push((
+            AuditTopic::BypassedMesh(found.clone()),
+            Finding::fault(NeighbourCause::BypassedMesh(found.clone())),
+        ));
     }
     for found in audit.mark_users.users.iter().filter(|user| user.overlap > Overlap::BitsOnly) {
         all.push((AuditTopic::MarkUser(found.clone()), mark_user(found, audit.mark_users.free)));
@@ -66,8 +71,8 @@ pub fn in_the_way(subject: &Subject, neighbourhood: &Neighbourhood) -> Vec<Findi
     }
     findings.extend(closed_chains(&subject.modes, true));
     findings.extend(neighbourhood.recent_displacers());
-    for mesh in audit.open_meshes {
-        findings.push(Finding::warning(NeighbourCause::OpenMesh(mesh)));
+    for mesh in audit.bypassed_meshes {
+        findings.push(Finding::warning(NeighbourCause::BypassedMesh(mesh)));
     }
     for finding in other_proxies(diagnosis::neighbours(), Some(neighbourhood.kube_proxy)) {
         findings.push(Finding::warning(finding.cause));
@@ -112,8 +117,8 @@ pub fn other_proxies(neighbours: Neighbours, presence: Option<Presence>) -> Vec<
             }
         });
     }
-    if let Some(warning) = diagnosis::ipvs_warning() {
-        findings.push(Finding::warning(NeighbourCause::IpvsInterface(warning)));
+    if let Some(interface) = diagnosis::find_ipvs_interface() {
+        findings.push(Finding::warning(NeighbourCause::IpvsInterface(interface)));
     }
     for error in neighbours.unread {
         findings.push(Finding::warning(NeighbourCause::NatTableUnread(error)));

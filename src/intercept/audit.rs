@@ -27,8 +27,7 @@ pub use obstruction::Obstruction;
 use results::Results;
 pub use routing_rules::Outranked;
 pub use stop::Effect;
-pub use subject::{AuditedEndpoint as Endpoint, AuditedFrontend as Frontend}; // SHIM: AuditedEndpoint, AuditedFrontend
-pub use subject::{MAX_AUDITED, Subject};
+pub use subject::{AuditedEndpoint, AuditedFrontend, MAX_AUDITED, Subject};
 
 use super::modes::{Capabilities, InterceptModes};
 use super::names::TABLE;
@@ -50,7 +49,7 @@ pub struct Audit {
     /// The foreign chains that stop traffic, or may. Those that are certain to come first.
     pub obstructions: Vec<Obstruction>,
     pub outranked: Vec<Outranked>,
-    pub open_meshes: Vec<OpenMesh>,
+    pub bypassed_meshes: Vec<BypassedMesh>,
     pub mark_users: MarkUsers,
     /// Every connection from outside is stopped; or, if no frontend is for such clients, every one from pods.
     pub blocks_all_clients: bool,
@@ -59,7 +58,7 @@ pub struct Audit {
 
 /// A chain of a mesh that takes our dials for probes, with the intercept mode that can't prevent it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OpenMesh {
+pub struct BypassedMesh {
     pub chain: ChainPath,
     pub mode: InterceptMode,
 }
@@ -82,7 +81,7 @@ pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Resu
         blocks_all_dials: results.blocks_all_dials(),
         obstructions: results.into_obstructions(),
         outranked: subject.modes.all().filter_map(|capabilities| routing_rules::find(subject, capabilities)).collect(),
-        open_meshes: open_meshes(&ruleset, &subject.modes),
+        bypassed_meshes: bypassed_meshes(&ruleset, &subject.modes),
         mark_users: mark_users::find(&ruleset, subject.marks),
     })
 }
@@ -129,12 +128,12 @@ fn follow_dials(follower: &mut Follower, capabilities: &Capabilities, results: &
     }
 }
 
-fn open_meshes(ruleset: &Ruleset, modes: &InterceptModes) -> Vec<OpenMesh> {
+fn bypassed_meshes(ruleset: &Ruleset, modes: &InterceptModes) -> Vec<BypassedMesh> {
     let mut open = Vec::new();
     for capabilities in modes.all() {
         for exemption in mesh::find(ruleset, capabilities.family) {
-            if !capabilities.can_precede(exemption.chain.writer) {
-                open.push(OpenMesh { chain: exemption.chain, mode: capabilities.mode });
+            if !capabilities.can_precede(exemption.writer) {
+                open.push(BypassedMesh { chain: exemption, mode: capabilities.mode });
             }
         }
     }

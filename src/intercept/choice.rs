@@ -2,6 +2,7 @@
 //! that works.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::direct::Direct;
 use super::error::Error;
@@ -47,8 +48,7 @@ impl Choice {
             let (_, error) = failures.remove(0);
             return Err(Error::Unavailable { mode, source: error.into() });
         }
-        let rejected =
-            failures.into_iter().map(|(family, error)| RejectedMode { family, mode, cause: error.to_string() });
+        let rejected = failures.into_iter().map(|(family, error)| RejectedMode { family, mode, cause: error.into() });
         Self::new(interceptors, rejected.collect())
     }
 
@@ -77,14 +77,14 @@ impl Choice {
     }
 
     /// Moves a family on to the best later mode that works, and returns whether there is one.
-    pub fn fall_back(&mut self, family: Family, cause: &Error, needs_nat: bool) -> bool {
+    pub fn fall_back(&mut self, family: Family, cause: &Arc<Error>, needs_nat: bool) -> bool {
         let Some(index) = self.modes.all().position(|chosen| chosen.family == family) else { return false };
         let mode = self.modes.chosen[index].mode;
         let mut later: Vec<_> = InterceptMode::ALL.into_iter().skip_while(|other| *other != mode).skip(1).collect();
         if needs_nat {
             later.retain(|mode| *mode != InterceptMode::Direct);
         }
-        let mut rejected = vec![RejectedMode { family, mode, cause: cause.to_string() }];
+        let mut rejected = vec![RejectedMode { family, mode, cause: cause.clone() }];
         let Some(next) = best_of(&later, family, &mut rejected) else { return false };
         self.modes.chosen[index] = next.capabilities().clone();
         self.modes.rejected.append(&mut rejected);
@@ -93,8 +93,8 @@ impl Choice {
     }
 
     pub fn log(&self) {
-        for sentence in self.modes.why_rejected() {
-            tracing::info!("{sentence}");
+        for rejection in self.modes.rejections() {
+            tracing::info!("{rejection}");
         }
         for (families, capabilities) in self.modes.grouped() {
             tracing::info!("intercepting with {} ({}) for {families}", capabilities.mode, capabilities.detail);
@@ -132,7 +132,7 @@ fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<RejectedM
     for &mode in modes {
         match probe_for_auto(mode, family) {
             Ok(interceptor) => return Some(interceptor),
-            Err(error) => rejected.push(RejectedMode { family, mode, cause: error.to_string() }),
+            Err(error) => rejected.push(RejectedMode { family, mode, cause: error.into() }),
         }
     }
     None

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::error::Error;
+use super::error::{Error, UnreadNatTable};
 use super::modes::InterceptModes;
 use super::names::{CHAIN_PREFIX, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE, is_iptables_mode};
 use super::nftables::Elements;
 use super::policy_routing::Routing;
-use super::wanted::ProxyPort;
 use super::xtables::Script;
-use super::{iptables, stacks, stale_flows, tables};
+use super::{iptables, iptables_stores, stale_flows, tables};
+use crate::listeners::ProxyPort;
 use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Chain};
@@ -68,19 +68,19 @@ pub fn remove_other_modes(modes: &InterceptModes) {
     let is_unused =
         |family: Option<Family>| !modes.all().any(|mode| mode.uses_nat() && family.is_none_or(|f| f == mode.family));
     report("an earlier kube-splice", close_firewalls(is_unused).map(|()| false));
-    for stack in stacks::having(&stacks::chain_names(&tables::chains()), is_ours) {
+    for stack in iptables_stores::with_chain(&iptables_stores::chain_names(&tables::chains()), is_ours) {
         let in_use = modes.of(stack.family).is_some_and(|mode| mode.flavour == Some(stack.flavour));
-        let result = stacks::read(stack).and_then(|(tool, found)| {
+        let result = iptables_stores::read(stack).and_then(|(tool, found)| {
             let mut script = Script::default();
             script.remove(&found, |table, chain| {
                 if is_iptables_mode(table, chain) { !in_use } else { is_ours(chain) && is_unused(Some(stack.family)) }
             });
             tool.restore(&script).map(|()| !script.is_empty())
         });
-        report(&format!("an earlier kube-splice in {}", stack.program()), result);
+        report(&format!("an earlier kube-splice in {stack}"), result);
     }
-    for error in stacks::unread_nat_tables() {
-        tracing::warn!("{error}; {}", stacks::UNREAD_REMEDY);
+    for error in iptables_stores::unread_nat_tables() {
+        tracing::warn!("{error}; {}", UnreadNatTable::REMEDY);
     }
 }
 
@@ -97,8 +97,8 @@ pub fn cleanup() -> Result<(), Error> {
         }
     }
     results.push(close_firewalls(|_| true));
-    for stack in stacks::having(&stacks::chain_names(&tables::chains()), is_ours) {
-        results.push(match stacks::read(stack) {
+    for stack in iptables_stores::with_chain(&iptables_stores::chain_names(&tables::chains()), is_ours) {
+        results.push(match iptables_stores::read(stack) {
             Ok((tool, found)) => {
                 redirects.extend(iptables::redirects_in(tool.family, &found));
                 let mut script = Script::default();
@@ -111,6 +111,6 @@ pub fn cleanup() -> Result<(), Error> {
     }
     results.extend(Family::ALL.map(Routing::remove));
     let ports: BTreeSet<_> = redirects.iter().map(|(redirect, port)| ProxyPort::of(redirect, *port)).collect();
-    stale_flows::forget(&ports);
+    stale_flows::delete_flows_to(&ports);
     results.into_iter().collect()
 }

@@ -17,7 +17,7 @@ use super::wanted::{Delta, Wanted};
 use crate::listeners::AddressSupport;
 use crate::model::{Family, Protocol, RedirectMatch};
 use crate::sys;
-use crate::sys::netlink::route::{Action, LOCAL_TABLE, RouteKey, RouteKind, Rule};
+use crate::sys::netlink::route::{LOCAL_TABLE, RouteKey, RouteKind, RoutingAction, RoutingRule};
 
 const BY_PORT_PRIORITY: u32 = DIRECT_PRIORITY;
 const FRAGMENT_PRIORITY: u32 = DIRECT_PRIORITY + 1;
@@ -141,20 +141,23 @@ fn routing(family: Family, address_support: AddressSupport, wanted: &Wanted) -> 
         }
         let protocol = redirect.protocol;
         let port = redirect.address.port();
-        let rule =
-            |priority, ports, action| Rule { protocol: Some(protocol), ports, ..Rule::new(family, priority, action) };
+        let rule = |priority, ports, action| RoutingRule {
+            protocol: Some(protocol),
+            ports,
+            ..RoutingRule::new(family, priority, action)
+        };
         let table = table_of(protocol, port);
         let refusal = if protocol == Protocol::Tcp { RouteKind::Unreachable } else { RouteKind::Prohibited };
         routing.routes.insert(route_in(table), if target.refuses { refusal } else { local });
-        routing.rules.insert(rule(BY_PORT_PRIORITY, Some((port, port)), Action::Lookup(table)));
+        routing.rules.insert(rule(BY_PORT_PRIORITY, Some((port, port)), RoutingAction::Lookup(table)));
         // A fragment has no port to match. Those for a cluster IP can be meant for nobody else; an external IP's can.
         if protocol == Protocol::Udp && target.is_cluster_ip && !target.refuses {
             routing.routes.insert(route_in(FRAGMENT_TABLE), local);
             // Packets that have a port jump over the rule for fragments.
             routing.rules.extend([
-                rule(FRAGMENT_PRIORITY, Some((1, u16::MAX - 1)), Action::Goto(FRAGMENT_PRIORITY + 2)),
-                rule(FRAGMENT_PRIORITY + 1, None, Action::Lookup(FRAGMENT_TABLE)),
-                Rule::new(family, FRAGMENT_PRIORITY + 2, Action::Nothing),
+                rule(FRAGMENT_PRIORITY, Some((1, u16::MAX - 1)), RoutingAction::Goto(FRAGMENT_PRIORITY + 2)),
+                rule(FRAGMENT_PRIORITY + 1, None, RoutingAction::Lookup(FRAGMENT_TABLE)),
+                RoutingRule::new(family, FRAGMENT_PRIORITY + 2, RoutingAction::Nothing),
             ]);
         }
     }
@@ -181,7 +184,8 @@ fn keep_busy_routes(
         let mut busy = busy_addresses.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX));
         if busy.any(|address| key.table == LOCAL_TABLE || key.table == table_of(Protocol::Tcp, address.port())) {
             routing.routes.insert(*key, RouteKind::Local { source: wanted.host.stable_ip(family) });
-            let leads_to_it = |rule: &&Rule| rule.family == family && rule.action == Action::Lookup(key.table);
+            let leads_to_it =
+                |rule: &&RoutingRule| rule.family == family && rule.action == RoutingAction::Lookup(key.table);
             routing.rules.extend(present.rules.iter().filter(leads_to_it));
             has_kept_any = true;
         }
@@ -194,7 +198,7 @@ pub fn redirects_in(found: &Routing) -> BTreeMap<RedirectMatch, u16> {
     let actions: BTreeSet<_> = found.rules.iter().map(|rule| rule.action).collect();
     let mut redirects = BTreeMap::new();
     for RouteKey { table, to } in found.routes.keys() {
-        if actions.contains(&Action::Lookup(*table))
+        if actions.contains(&RoutingAction::Lookup(*table))
             && let Some((protocol, port)) = protocol_and_port_of(*table)
         {
             let address = SocketAddr::new(to.addr(), port);

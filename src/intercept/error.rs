@@ -9,7 +9,7 @@ use crate::model::InterceptMode;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the program {0} is not on PATH")]
-    Missing(String), // SHIM: Missing(Program), once firewall.rs passes Program::Save(tool)
+    Missing(Program),
     #[error("{program} {failure}")]
     ProgramFailed { program: Program, failure: Failure },
     /// The rules that were read back differ from those that were written.
@@ -28,8 +28,6 @@ pub enum Error {
     KernelTooOld(String),
     #[error("the node's routing takes no rule or route of this family")]
     NoRouting,
-    #[error("the chain's name can't be written safely")]
-    OddName,
     #[error("cannot intercept with {mode}: {source}; leave --intercept out to take the best mode that works here")]
     Unavailable { mode: InterceptMode, source: Box<Error> },
 }
@@ -38,7 +36,7 @@ impl Error {
     /// A missing program has a variant of its own, as callers go on without it or try another.
     pub(super) fn of_program(program: Program, failure: Failure) -> Self {
         match failure {
-            Failure::NotFound => Self::Missing(program.to_string()),
+            Failure::NotFound => Self::Missing(program),
             failure => Self::ProgramFailed { program, failure },
         }
     }

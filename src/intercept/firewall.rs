@@ -9,13 +9,14 @@ mod openings;
 use std::collections::BTreeSet;
 use std::io;
 
-use host_filter::{Content, HostFilter, JUMP, Place};
+use host_filter::{Content, FilterTable, HostFilter, JUMP};
 
 use super::error::{Error, failed_to};
 use super::modes::InterceptModes;
 use super::names::NFTABLES_FIREWALL_CHAIN;
 use super::ruleset::parse_rule;
 use super::wanted::Wanted;
+use super::xtables::names::Program;
 use super::xtables::{Script, Xtables};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{Chain, ChainSpec, RuleSpec, Table, Transaction, Verdict};
@@ -54,7 +55,7 @@ pub struct Firewall {
 
 impl Firewall {
     /// Finds the host's chains again, and forgets what we wrote wherever it has been changed since.
-    pub fn look_again(&mut self, netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result<()> {
+    pub fn refresh(&mut self, netfilter: Option<&mut Netlink>, nft_chains: &[Chain]) -> io::Result<()> {
         let found = host_filter::find(netfilter, nft_chains)?;
         let mut known = std::mem::take(&mut self.openings);
         let mut chain_names = BTreeSet::new();
@@ -120,10 +121,10 @@ fn warn(warned: &mut BTreeSet<String>, filter: &HostFilter, cause: &NotOpened) {
 impl Opening {
     fn wanted_rules(&self, wanted: &Wanted, modes: &InterceptModes) -> AcceptRules {
         match &self.filter.place {
-            Place::Iptables(tool) | Place::Unread(tool) => {
+            FilterTable::Iptables(tool) | FilterTable::Unread(tool) => {
                 AcceptRules::Iptables(*tool, openings::for_iptables(wanted, tool.family, self.has_conntrack))
             }
-            Place::Native(table) => {
+            FilterTable::Native(table) => {
                 let families = self.filter.redirected_families(modes).into_iter();
                 let rules = families.flat_map(|family| openings::for_nftables(wanted, family, table.family.is_none()));
                 AcceptRules::Nftables(table.clone(), rules.collect())
@@ -139,8 +140,8 @@ impl Opening {
     ) -> Result<(), Error> {
         let is_first_write = self.written.take().is_none();
         match &mut rules {
-            AcceptRules::Iptables(tool, _) if matches!(self.filter.place, Place::Unread(_)) => {
-                return Err(Error::Missing(format!("{}-save", tool.program())));
+            AcceptRules::Iptables(tool, _) if matches!(self.filter.place, FilterTable::Unread(_)) => {
+                return Err(Error::Missing(Program::Save(*tool)));
             }
             AcceptRules::Iptables(tool, rules) => {
                 if let Err(error) = self.write_iptables(*tool, rules, is_first_write) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::error::Error;
 use super::modes::Capabilities;
+use super::ruleset::ChainPath;
 use super::wanted::{Delta, Wanted};
 use crate::model::RedirectMatch;
 
@@ -54,7 +55,7 @@ pub enum Condition {
     Intact,
     Damaged,
     /// All is there, but this foreign chain has come above a jump of ours that must be first.
-    Displaced(String),
+    Displaced(ChainPath),
     /// Other programs changed their rules too fast for ours to be read.
     Unknown,
 }

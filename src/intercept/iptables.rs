@@ -13,11 +13,13 @@ use layout::{Features, Layout};
 pub use read_back::redirects_in;
 
 use super::error::Error;
-use super::modes::{AddressSupport, Capabilities};
-use super::nat_rules::{Condition, NatRules};
+use super::interceptor::Condition;
+use super::modes::Capabilities;
+use super::nat_rules::NatRules;
 use super::ruleset::{ChainPath, Writer};
 use super::wanted::{Delta, Rank, Wanted};
 use super::xtables::{Chains, Xtables, reachable_chains};
+use crate::listeners::ListenMode;
 use crate::model::{Family, InterceptMode, RedirectMatch};
 use crate::sys::netlink::nftables::Table;
 
@@ -37,7 +39,7 @@ impl Iptables {
             family,
             mode: InterceptMode::Iptables,
             detail: Xtables { family: Family::V4, ..tool }.to_string(),
-            address_support: AddressSupport::Ports,
+            listen_mode: ListenMode::ProxyPort,
             bypass: features.marks,
             keep_source: features.keep_source,
             flavour: Some(tool.real_flavour()),
@@ -116,7 +118,7 @@ impl NatRules for Iptables {
     fn check(&mut self, _: &Wanted) -> Condition {
         let Some(found) = self.read().ok().filter(|found| self.written.is_in(found)) else { return Condition::Damaged };
         match self.displacer(&found) {
-            Some(path) => Condition::Displaced(path.to_string()), // SHIM: Condition::Displaced(ChainPath)
+            Some(path) => Condition::Displaced(path),
             None => Condition::Intact,
         }
     }

@@ -8,12 +8,12 @@ mod rules;
 use std::time::Instant;
 
 pub use detector::{Detector, Evidence};
-pub use ipvs::ipvs_warning;
+pub use ipvs::{IpvsInterface, find_ipvs_interface};
 pub use presence::Presence;
 use presence::{DETECTION_TIMEOUT, Observation};
 pub use rules::{TABLE, Traces, steers_services};
 
-use super::{stacks, tables};
+use super::{iptables_stores, tables};
 
 /// Follows whether kube-proxy runs on this node, and where it has rules.
 pub struct Watch {
@@ -49,7 +49,7 @@ impl Watch {
     }
 
     /// Updates the presence. `traces` is `None` if no rule has changed since the last call.
-    pub fn look(&mut self, traces: Option<Traces>) {
+    pub fn update(&mut self, traces: Option<Traces>) {
         let is_expected_to_change = matches!(self.presence, Presence::Running(_) | Presence::Suspected(_));
         match traces {
             Some(traces) => self.traces = traces,
@@ -110,7 +110,7 @@ impl Watch {
                 tracing::info!("removed the rules of kube-proxy from {places}, as it does not run");
                 self.presence = Presence::Absent;
                 let chains = tables::chains();
-                self.left_by_removal = Traces::find(&chains, &stacks::chain_names(&chains));
+                self.left_by_removal = Traces::find(&chains, &iptables_stores::chain_names(&chains));
             }
             Err(error) => {
                 tracing::warn!(

@@ -7,7 +7,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::ruleset::{Action, ChainPath, Field, Match, NetfilterRule, Ruleset, Table, Writer};
+use super::ruleset::{Action, ChainPath, Field, Match, NetfilterRule, Ruleset, Table};
 use crate::model::Family;
 
 /// Istio's chain in iptables. It counts even while it is empty, or can't be read.
@@ -21,13 +21,6 @@ const PROBE_ADDRESSES: [IpAddr; 2] = [
 ];
 /// The kernel's name for iptables' `-m owner`. Netlink tells no more than that name of a match that iptables-nft wrote.
 const OWNER_EXTENSION: &str = "owner";
-
-/// A chain that exempts probes from a mesh.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ProbeExemption {
-    pub writer: Writer, // SHIM: chain.writer
-    pub chain: ChainPath,
-}
 
 /// Whether the rule does source NAT to Istio's address for probes, or for every socket of the node.
 pub fn exempts_probes(rule: &NetfilterRule) -> bool {
@@ -47,16 +40,16 @@ fn tests_for_a_socket(condition: &Match) -> bool {
     }
 }
 
-fn find_in_table(table: &Table) -> Option<ProbeExemption> {
+fn find_in_table(table: &Table) -> Option<ChainPath> {
     let is_istio_table = table.id.name.starts_with(ISTIO_TABLE_PREFIX);
     let (name, _) = table.chains.iter().find(|(name, chain)| {
         let is_nat = chain.base.is_some_and(|base| base.is_nat);
         *name == ISTIO_CHAIN || (is_istio_table && is_nat) || chain.rules.iter().any(exempts_probes)
     })?;
-    Some(ProbeExemption { writer: table.writer, chain: table.path(&[name]) })
+    Some(table.path(&[name]))
 }
 
-/// Returns at most one chain for each table.
-pub fn find(ruleset: &Ruleset, family: Family) -> Vec<ProbeExemption> {
+/// Returns the chains that exempt probes from a mesh, at most one for each table.
+pub fn find(ruleset: &Ruleset, family: Family) -> Vec<ChainPath> {
     ruleset.tables.iter().filter(|table| table.serves(family)).filter_map(find_in_table).collect()
 }

@@ -1,12 +1,14 @@
 //! Which intercept mode serves each address family, and what it can do on this kernel.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use super::error::Error;
 use super::ruleset::Writer;
 use super::xtables::Flavour;
-pub use crate::listeners::AddressSupport; // SHIM
-use crate::listeners::{FamilySupport, ListenMode};
+use crate::listeners::{AddressSupport, FamilySupport, ListenMode};
 use crate::model::{Family, Host, InterceptMode, RedirectMatch};
 use crate::sys::netlink::route::LOOPBACK_INDEX;
 
@@ -17,7 +19,7 @@ pub struct Capabilities {
     pub mode: InterceptMode,
     /// The program in use, or what else sets this variant apart. It is only ever printed.
     pub detail: String,
-    pub address_support: AddressSupport,
+    pub listen_mode: ListenMode,
     /// The rules let our own marked dials pass.
     pub bypass: bool,
     /// A backend can be shown the client's address.
@@ -32,20 +34,16 @@ impl Capabilities {
             family,
             mode: InterceptMode::Direct,
             detail: detail.into(),
-            address_support,
+            listen_mode: ListenMode::Frontend(address_support),
             bypass: false,
             keep_source: false,
             flavour: None,
         }
     }
 
-    pub fn listen_mode(&self) -> ListenMode {
-        if self.uses_nat() { ListenMode::ProxyPort } else { ListenMode::Frontend(self.address_support) }
-    }
-
     /// Whether NAT rules lead to proxy ports. Otherwise listeners are bound to the frontends themselves.
     pub fn uses_nat(&self) -> bool {
-        self.mode != InterceptMode::Direct
+        self.listen_mode == ListenMode::ProxyPort
     }
 
     /// Whether our rules can settle a dial's source NAT before a chain of this writer does. iptables has no
@@ -62,15 +60,33 @@ impl Capabilities {
 }
 
 /// An intercept mode that was tried for a family and did not work.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct RejectedMode {
     pub family: Family,
     pub mode: InterceptMode,
-    pub cause: String,
+    pub cause: Arc<Error>,
+}
+
+/// The same as people read it. `family` is `None` if the mode works for no family.
+#[derive(Debug)]
+pub struct Rejection {
+    mode: InterceptMode,
+    family: Option<Family>,
+    cause: Arc<Error>,
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mode, family, cause } = self;
+        match family {
+            Some(family) => write!(f, "{mode} does not work here for {family}: {cause}"),
+            None => write!(f, "{mode} does not work here: {cause}"),
+        }
+    }
 }
 
 /// Each family has a mode of its own, as a kernel may have the modules for only one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct InterceptModes {
     /// There is one for each family that is served: at least one, and IPv4 first.
     pub(super) chosen: Vec<Capabilities>,
@@ -106,7 +122,7 @@ impl InterceptModes {
     pub fn for_listeners(&self) -> BTreeMap<Family, FamilySupport> {
         let support = |chosen: &Capabilities| FamilySupport {
             intercept_mode: chosen.mode,
-            listen_mode: chosen.listen_mode(),
+            listen_mode: chosen.listen_mode,
             keep_source: chosen.keep_source,
         };
         self.all().map(|chosen| (chosen.family, support(chosen))).collect()
@@ -118,19 +134,17 @@ impl InterceptModes {
         self.chosen.chunk_by(alike).map(|group| (names(group.iter().map(|one| one.family)), &group[0])).collect()
     }
 
-    /// A sentence for each mode that was rejected, or for each family if their causes differ.
-    pub fn why_rejected(&self) -> Vec<String> {
-        let mut all: Vec<_> = self.rejected.iter().collect();
-        all.sort_by_key(|one| (one.mode as u8, one.family));
-        let sentence = |group: &[&RejectedMode]| {
-            let RejectedMode { mode, cause, family } = group[0];
-            if group.len() < self.chosen.len() || self.of(*family).is_none() {
-                format!("{mode} does not work here for {family}: {cause}")
-            } else {
-                format!("{mode} does not work here: {cause}")
-            }
-        };
-        all.chunk_by(|a, b| a.mode == b.mode).map(sentence).collect()
+    /// One rejection for each mode that has any, best mode first.
+    pub fn rejections(&self) -> Vec<Rejection> {
+        let mut rejections = Vec::new();
+        for mode in InterceptMode::ALL {
+            let failures: Vec<_> = self.rejected.iter().filter(|rejected| rejected.mode == mode).collect();
+            let Some(first) = failures.iter().min_by_key(|rejected| rejected.family) else { continue };
+            let fails_everywhere = failures.len() >= self.chosen.len() && self.of(first.family).is_some();
+            let family = if fails_everywhere { None } else { Some(first.family) };
+            rejections.push(Rejection { mode, family, cause: first.cause.clone() });
+        }
+        rejections
     }
 
     /// The node's address to which our rules translate `dialled`, for a packet that arrives on this interface.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::error::Error;
-pub use super::interceptor::Condition; // SHIM: import it from `interceptor`
+use super::interceptor::Condition;
 use super::modes::Capabilities;
 use super::wanted::{Delta, Wanted};
 use crate::model::RedirectMatch;

@@ -13,11 +13,13 @@ pub use elements::Elements;
 use static_rules::{Features, StaticRules};
 
 use super::error::{Error, failed_to};
+use super::interceptor::Condition;
 use super::keep_source;
-use super::modes::{AddressSupport, Capabilities};
+use super::modes::Capabilities;
 use super::names::TABLE;
-use super::nat_rules::{Condition, NatRules};
+use super::nat_rules::NatRules;
 use super::wanted::{Delta, Wanted};
+use crate::listeners::ListenMode;
 use crate::model::{Family, InterceptMode, RedirectMatch};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Chain, Table, Transaction};
@@ -54,7 +56,7 @@ impl Nftables {
             family,
             mode: InterceptMode::Nftables,
             detail: "netlink".into(),
-            address_support: AddressSupport::Ports,
+            listen_mode: ListenMode::ProxyPort,
             bypass: true,
             keep_source: features.keep_source,
             flavour: None,
@@ -178,7 +180,8 @@ impl NatRules for Nftables {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::intercept::wanted::{Batch, Rank, Target};
+    use crate::intercept::wanted::Rank;
+    use crate::listeners::{Batch, RedirectTarget};
     use crate::sys::netlink::nftables::testing::{Namespace, in_new_namespace};
 
     fn installed(wanted: &Wanted) -> Nftables {
@@ -215,7 +218,7 @@ mod tests {
             assert_eq!(update(namespace, &mut mode, &wanted, &delta), 0);
 
             let (&redirect, &target) = wanted.redirects.first_key_value().unwrap();
-            let set = vec![(redirect, Target { port: 61009, ..target })];
+            let set = vec![(redirect, RedirectTarget { port: 61009, ..target })];
             wanted.apply(Batch { set, ..Batch::default() }, &mut delta);
             wanted.rank = Rank::BeforeStaleRules;
             assert_eq!(update(namespace, &mut mode, &wanted, &delta), 1);

@@ -1,6 +1,5 @@
 //! Runs other programs, such as `iptables-restore`, and tells how they failed.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -111,24 +110,6 @@ fn excerpt(stderr: &str) -> Option<String> {
     let joined = lines.take(MAX_QUOTED_LINES).collect::<Vec<_>>().join(": ");
     let text: String = joined.chars().filter(|c| !c.is_control()).take(MAX_QUOTED_CHARS).collect();
     if text.is_empty() { None } else { Some(text) }
-}
-
-// SHIM: netlink. It goes with `nft` below, and so does the import of `Display`.
-pub fn nft_set<T: Display>(items: impl IntoIterator<Item = T>) -> Option<String> {
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    (!items.is_empty()).then(|| format!("{{ {} }}", items.join(", ")))
-}
-
-// SHIM: netlink.
-pub fn nft(script: &str) -> Result<(), super::error::Error> {
-    run("nft", &["-f", "-"], script)?;
-    Ok(())
-}
-
-// SHIM: netlink. Only `nft` is run through this, and `Program::Nft` goes with it.
-pub fn run(nft: &str, arguments: &[&str], input: &str) -> Result<String, super::error::Error> {
-    output_of(nft, arguments, input)
-        .map_err(|failure| super::error::Error::of_program(super::xtables::names::Program::Nft, failure))
 }
 
 #[cfg(test)]

@@ -13,6 +13,5 @@ mod table;
 pub use chain_path::{ChainPath, Writer};
 pub use from_iptables::parse_rule;
 pub use read::{Ruleset, Scope};
-pub use rule::Rule; // SHIM: NetfilterRule
 pub use rule::{Action, Field, Match, NetfilterRule, address_value, name_value, state, tcp_flag};
 pub use table::{Chain, Table};

@@ -7,13 +7,14 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::modes::InterceptModes;
-use super::wanted::{ProxyPort, Rank, Wanted};
+use super::wanted::{Rank, Wanted};
+use crate::listeners::ProxyPort;
 use crate::model::{Family, Protocol, RedirectMatch, any_contains};
 use crate::sys::netlink::conntrack::{self, ConntrackEntry};
 
 /// What has changed in the rules since stale entries were last deleted.
 #[derive(Default)]
-pub struct Debts {
+pub struct PendingConntrackCleanup {
     /// The frontends whose redirects were added, removed or moved to another port. They have to be remembered, as an
     /// entry does not always show which of a frontend's two listeners is the right one for its client.
     pub redirects: BTreeSet<(Protocol, SocketAddr)>,
@@ -60,7 +61,7 @@ fn redirect_for(entry: &ConntrackEntry, wanted: &Wanted) -> Option<Redirect> {
 }
 
 /// `uses_nat` says that the intercept mode of the entry's family redirects to proxy ports.
-fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &Debts, uses_nat: bool) -> bool {
+fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &PendingConntrackCleanup, uses_nat: bool) -> bool {
     // A marked dial may go to an address that is a frontend too. Its entry is what leads the replies back to us.
     let is_our_dial = wanted.dial_marks().any(|mark| mark == entry.mark);
     if is_our_dial || !depends_on_listener(entry) {
@@ -83,7 +84,12 @@ fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &Debts, uses_nat: 
     }
 }
 
-fn reaches_wrong_listener(entry: &ConntrackEntry, redirect: &Redirect, wanted: &Wanted, changes: &Debts) -> bool {
+fn reaches_wrong_listener(
+    entry: &ConntrackEntry,
+    redirect: &Redirect,
+    wanted: &Wanted,
+    changes: &PendingConntrackCleanup,
+) -> bool {
     let reaches_external_port = redirect.external_port == Some(entry.reached.port());
     if entry.reached.port() != redirect.port && !reaches_external_port {
         return true;
@@ -100,7 +106,12 @@ fn reaches_wrong_listener(entry: &ConntrackEntry, redirect: &Redirect, wanted: &
 /// Deletes the stale entries, and returns the local ports to which entries that we could not or may not delete still
 /// lead. It leaves alone the families whose rules are `behind` the wanted ones, as their entries may be right for the
 /// rules that are in force.
-pub fn sweep(wanted: &Wanted, changes: &Debts, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
+pub fn delete_stale(
+    wanted: &Wanted,
+    changes: &PendingConntrackCleanup,
+    modes: &InterceptModes,
+    behind: &[Family],
+) -> BTreeSet<ProxyPort> {
     let mut pinned = BTreeSet::new();
     let deleted = conntrack::delete_where(|entry| {
         let family = Family::of(entry.dialled.ip());
@@ -131,7 +142,7 @@ pub fn translated_ports() -> BTreeSet<ProxyPort> {
 }
 
 /// Deletes the entries that lead to these ports, so that whichever proxy comes next gets their flows.
-pub fn forget(ports: &BTreeSet<ProxyPort>) {
+pub fn delete_flows_to(ports: &BTreeSet<ProxyPort>) {
     if !ports.is_empty() {
         let _ = conntrack::delete_where(|entry| pins_port(entry) && ports.contains(&reached_port(entry)));
     }
@@ -140,7 +151,7 @@ pub fn forget(ports: &BTreeSet<ProxyPort>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::intercept::wanted::Target;
+    use crate::listeners::RedirectTarget;
 
     const POD: [u8; 4] = [10, 244, 1, 9];
 
@@ -159,7 +170,7 @@ mod tests {
     fn only_entries_that_contradict_the_rules_are_stale() {
         let wanted = Wanted::example();
         let retired = ProxyPort { family: Family::V4, protocol: Protocol::Udp, port: 61009 };
-        let changes = Debts { retired_ports: [retired].into(), ..Debts::default() };
+        let changes = PendingConntrackCleanup { retired_ports: [retired].into(), ..PendingConntrackCleanup::default() };
         for (what, protocol, dialled, reached, has_seen_reply, stale) in [
             ("as the rules say", Protocol::Udp, "10.96.0.10:53", "10.244.1.1:61000", true, false),
             ("older than its Service", Protocol::Udp, "10.96.0.10:53", "10.96.0.10:53", false, true),
@@ -183,10 +194,14 @@ mod tests {
     fn a_flow_to_the_other_listener_is_stale_once_its_redirect_has_changed() {
         let mut wanted = Wanted::example();
         let address = "10.96.0.10:53".parse().unwrap();
-        let target: Target = wanted.redirects[&RedirectMatch { protocol: Protocol::Udp, address, outside: false }];
+        let target: RedirectTarget =
+            wanted.redirects[&RedirectMatch { protocol: Protocol::Udp, address, outside: false }];
         let external = RedirectMatch { protocol: Protocol::Udp, address, outside: true };
-        wanted.redirects.insert(external, Target { port: 61002, ..target });
-        let changes = Debts { redirects: [(Protocol::Udp, address)].into(), ..Debts::default() };
+        wanted.redirects.insert(external, RedirectTarget { port: 61002, ..target });
+        let changes = PendingConntrackCleanup {
+            redirects: [(Protocol::Udp, address)].into(),
+            ..PendingConntrackCleanup::default()
+        };
         for (client, reached, stale) in [
             (POD, "192.0.2.1:61000", false),
             (POD, "192.0.2.1:61002", true),
@@ -195,7 +210,7 @@ mod tests {
         ] {
             let entry = udp_entry(client, "10.96.0.10:53", reached);
             assert_eq!(is_stale(&entry, &wanted, &changes, true), stale, "{entry:?}");
-            assert!(!is_stale(&entry, &wanted, &Debts::default(), true), "{entry:?}, with no change");
+            assert!(!is_stale(&entry, &wanted, &PendingConntrackCleanup::default(), true), "{entry:?}, with no change");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use crate::listeners::{Batch, ProxyPort, RedirectTarget}; // SHIM
+use crate::listeners::{Batch, ProxyPort, RedirectTarget};
 use crate::model::{Family, Host, Marks, Protocol, RedirectMatch};
 
 /// Where our NAT rules stand in relation to kube-proxy's.

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Family, PortKey, Protocol, TrafficPolicy, any_contains};
+use super::ip::{Family, any_contains};
+use super::names::PortKey;
+use super::protocol::Protocol;
+use super::service_port::TrafficPolicy;
 
 /// Tells apart the listeners of one Service port. The names are part of the handover protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

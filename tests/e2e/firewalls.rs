@@ -1,7 +1,7 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Outcome, Service, Target, Way, daemons, each_way, ip};
+use crate::harness::{Cluster, Outcome, Programs, Service, Target, Way, daemons, each_way, ip};
 
 each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
 
@@ -134,6 +134,22 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
     proxy.await_log(&["WARN", "firewalld", "filter_INPUT", "not permitted", "`"]);
     proxy.settle();
     assert_eq!(proxy.logged(&["filter_INPUT"]).len(), 1);
+}
+
+/// iptables refuses to list or save a table that has a rule which it did not write itself.
+#[test]
+fn a_table_of_iptables_is_written_only_with_iptables() {
+    let c = Cluster::using(Way::Nftables);
+    let services = Services::apply(&c);
+    load_ufw(&c, "nft");
+    let proxy = c.proxy().programs(Programs::none()).start();
+    proxy.await_log(&["WARN", "INPUT of iptables-nft", "not on PATH", "`iptables-nft -I INPUT"]);
+    assert!(c.node.sh("iptables-nft -S").contains("-A INPUT -j ufw-before-input"));
+    assert!(!c.node.sh("nft list table ip filter").contains("kube-splice"));
+    proxy.stop();
+
+    let _proxy = c.proxy().programs(Programs::none().iptables("nft")).start();
+    c.pod.assert_reaches(services.web.cluster_ips(), &[&c.blue]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, getpid, kill_process};
 
+use crate::cli::wording;
 use crate::config::Settings;
 use crate::daemon;
 
@@ -31,7 +32,8 @@ pub struct Proxy {
 impl Proxy {
     /// Returns once the daemon has created `ready_file`, which `settings` must name.
     pub fn start(settings: Settings, ready_file: &Path) -> Result<Self, Error> {
-        let thread = thread::Builder::new().name("control".into()).spawn(|| daemon::run(settings));
+        let wording = wording::for_source(&settings.source);
+        let thread = thread::Builder::new().name("control".into()).spawn(move || daemon::run(settings, wording));
         let proxy = Self { thread: thread.map_err(Error::Thread)? };
         let started = Instant::now();
         while !ready_file.exists() {

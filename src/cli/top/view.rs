@@ -14,8 +14,9 @@ use super::poller::Reading;
 use super::rows::{self, Rates, RowId, SortOrder, TableRow, format_bytes};
 use crate::admin::control;
 use crate::admin::control::report::Traffic;
-use crate::cli::output::{plain, wants_colour};
+use crate::cli::output::wants_colour;
 use crate::model::ObjectName;
+use crate::model::printable;
 
 const HEADINGS: [&str; 8] = ["SERVICE", "STATE", "ACTIVE", "CONN/S", "BYTES/S", "BYTES", "ERR/S", "ERRORS"];
 const KEYS: &str = "q quit  Enter endpoints  sort by: c connections, b bytes, e errors, n name";
@@ -132,7 +133,7 @@ impl View {
             Some(error) => (error.to_string(), alarm),
             None => (format!("kube-splice on {node}: {} Services", services.len()), Style::new()),
         };
-        Line::styled(plain(&text), style.bold())
+        Line::styled(printable(&text), style.bold())
     }
 
     fn scroll_to_cursor(&mut self, area: Rect) {
@@ -167,8 +168,8 @@ impl View {
 
 fn cells(TableRow { label, state, counts, rate, .. }: &TableRow) -> [String; 8] {
     [
-        plain(label),
-        plain(state),
+        printable(label),
+        printable(state),
         counts.active.to_string(),
         format!("{:.0}", rate.connections),
         format_bytes(rate.bytes),

@@ -4,8 +4,8 @@ use super::words::{fact, problem};
 use crate::diagnose::Words;
 use crate::diagnose::cause::NeighbourCause;
 use crate::intercept::Presence;
-use crate::intercept::audit::{Client, Effect, Leg, MarkUser, Obstruction, OpenMesh, Outranked, Overlap};
-use crate::intercept::diagnosis::{self, ClosedChain};
+use crate::intercept::audit::{BypassedMesh, Client, Effect, Leg, MarkUser, Obstruction, Outranked, Overlap};
+use crate::intercept::diagnosis::{ClosedChain, KubeProxyRules, UnreadNatTable};
 use crate::model::Marks;
 
 const CALICO_REMEDY: &str = "Calico stays below us with `chainInsertMode: Append` in its FelixConfiguration";
@@ -34,7 +34,7 @@ pub fn neighbour(cause: &NeighbourCause) -> Words {
             format!("the host's chain {name} may block Services, and the proxy can't open it"),
             format!("if it does, run {remedy}"),
         ),
-        NeighbourCause::OpenMesh(OpenMesh { chain, mode }) => problem(
+        NeighbourCause::BypassedMesh(BypassedMesh { chain, mode }) => problem(
             format!(
                 "the mesh's chain {chain} takes the proxy's dials for the kubelet's probes, and {mode} can't prevent \
                  that here, so every client of a Service gets past mTLS and authorization at this node's pods"
@@ -53,8 +53,8 @@ pub fn neighbour(cause: &NeighbourCause) -> Words {
             problem(kube_proxy_rules(places), "if it has stopped, kube-splice removes them as it starts")
         }
         NeighbourCause::KubeProxyBesideUs { places, presence } => kube_proxy_beside_us(places, *presence),
-        NeighbourCause::IpvsInterface(warning) => fact(warning),
-        NeighbourCause::NatTableUnread(error) => problem(error, diagnosis::UNREAD_REMEDY),
+        NeighbourCause::IpvsInterface(interface) => fact(interface),
+        NeighbourCause::NatTableUnread(error) => problem(error, UnreadNatTable::REMEDY),
         NeighbourCause::NoPolicyPlugin => fact("no plugin that is known to enforce NetworkPolicy was found"),
         NeighbourCause::PolicyPlugins(plugins) => problem(
             format!(
@@ -129,11 +129,11 @@ fn mark_in_use(MarkUser { place, mark, overlap }: &MarkUser, free: Option<Marks>
     problem(format!("{place} uses the mark {mark:#x}, which {effect}"), remedy)
 }
 
-fn kube_proxy_rules(places: &[String]) -> String {
-    format!("kube-proxy has rules in {}", places.join(" and "))
+fn kube_proxy_rules(places: &KubeProxyRules) -> String {
+    format!("kube-proxy has rules in {places}")
 }
 
-fn kube_proxy_beside_us(places: &[String], presence: Presence) -> Words {
+fn kube_proxy_beside_us(places: &KubeProxyRules, presence: Presence) -> Words {
     let rules = kube_proxy_rules(places);
     match presence {
         Presence::Running(evidence) => problem(

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use crate::intercept::firewall::host_filter::{self, HostFilter, InputChain, Place};
+use crate::intercept::firewall::host_filter::{self, FilterTable, HostFilter, HostInputChain};
 use crate::intercept::modes::InterceptModes;
 use crate::intercept::tables;
 use crate::sys::netlink::Netlink;
 
 /// An input chain of the host that has no jump of ours.
+#[derive(Debug)]
 pub struct ClosedChain {
     pub name: HostChain,
     pub remedy: OpenByHand,
@@ -19,7 +20,7 @@ pub struct ClosedChain {
 #[derive(Clone, Debug)]
 pub struct HostChain {
     filter: HostFilter,
-    chain: InputChain,
+    chain: HostInputChain,
 }
 
 impl fmt::Display for HostChain {
@@ -54,7 +55,7 @@ pub fn closed_chains(modes: &InterceptModes) -> Vec<ClosedChain> {
             closed.push(ClosedChain {
                 remedy: OpenByHand { closed: name.clone(), is_redirected },
                 name,
-                can_be_opened: is_redirected && !matches!(filter.place, Place::Unread(_)),
+                can_be_opened: is_redirected && !matches!(filter.place, FilterTable::Unread(_)),
             });
         }
     }

@@ -7,7 +7,7 @@ use crate::intercept::error::UnreadNatTable;
 use crate::intercept::kube_proxy::{Detector, Evidence, Traces};
 use crate::intercept::names::{CHAIN_PREFIX, TABLE};
 use crate::intercept::policy_routing::Routing;
-use crate::intercept::{stacks, tables};
+use crate::intercept::{iptables_stores, tables};
 use crate::model::Family;
 use crate::sys::netlink::{Netlink, route};
 
@@ -57,11 +57,6 @@ impl KubeProxyRules {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    // SHIM: Display
-    pub fn join(&self, separator: &str) -> String {
-        self.0.places().join(separator)
-    }
 }
 
 impl fmt::Display for KubeProxyRules {
@@ -72,7 +67,7 @@ impl fmt::Display for KubeProxyRules {
 
 pub fn neighbours() -> Neighbours {
     let chains = tables::chains();
-    let in_iptables = stacks::chain_names(&chains);
+    let in_iptables = iptables_stores::chain_names(&chains);
     let mut names: BTreeSet<_> = in_iptables.iter().map(|(_, name)| name.as_str()).collect();
     for chain in &chains {
         names.extend([chain.table.name.as_str(), chain.name.as_str()]);
@@ -85,7 +80,7 @@ pub fn neighbours() -> Neighbours {
         kube_proxy: KubeProxyRules(Traces::find(&chains, &in_iptables)),
         kube_splice: names.contains(TABLE) || has_prefix(CHAIN_PREFIX) || Family::ALL.into_iter().any(has_our_routes),
         policy_plugins: POLICY_PLUGINS.iter().filter(is_installed).map(|plugin| plugin.name).collect(),
-        unread: stacks::unread_nat_tables(),
+        unread: iptables_stores::unread_nat_tables(),
     }
 }
 

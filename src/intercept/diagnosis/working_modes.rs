@@ -21,7 +21,7 @@ pub fn try_modes() -> Vec<InterceptModes> {
                     }
                     rank += 1;
                 }
-                Err(error) => rejected.push(RejectedMode { family, mode, cause: error.to_string() }),
+                Err(error) => rejected.push(RejectedMode { family, mode, cause: error.into() }),
             }
         }
     }

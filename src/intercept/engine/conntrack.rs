@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use crate::intercept::modes::InterceptModes;
-use crate::intercept::stale_flows::{self, Debts};
+use crate::intercept::stale_flows::{self, PendingConntrackCleanup};
 use crate::intercept::wanted::{Delta, Wanted};
 use crate::listeners::ProxyPort;
 use crate::model::{Family, Host, Protocol};
 
 #[derive(Default)]
 pub struct ConntrackCleaner {
-    pending: Debts,
+    pending: PendingConntrackCleanup,
 }
 
 impl ConntrackCleaner {
@@ -40,7 +40,7 @@ impl ConntrackCleaner {
 
     /// Returns the ports that entries still lead to. `behind` are the families whose rules are not the wanted ones.
     pub fn clean(&mut self, wanted: &Wanted, modes: &InterceptModes, behind: &[Family]) -> BTreeSet<ProxyPort> {
-        let pinned = stale_flows::sweep(wanted, &self.pending, modes, behind);
+        let pinned = stale_flows::delete_stale(wanted, &self.pending, modes, behind);
         self.pending.redirects.retain(|(_, address)| behind.contains(&Family::of(address.ip())));
         self.pending.retired_ports.retain(|port| pinned.contains(port) && !wanted.proxy_ports.contains_key(port));
         pinned

@@ -135,8 +135,8 @@ impl KernelEngine {
         if self.can_replace_others() {
             cleanup::remove_other_modes(self.modes());
         }
-        if let Some(warning) = kube_proxy::ipvs_warning() {
-            tracing::warn!("{warning}");
+        if let Some(interface) = kube_proxy::find_ipvs_interface() {
+            tracing::warn!("{interface}");
         }
         report(Report::TookOver);
         Event::FlowsMayBeStale
@@ -144,7 +144,7 @@ impl KernelEngine {
 
     /// Without the right to add a rule or a route, we serve too little to remove what others have left.
     fn can_replace_others(&self) -> bool {
-        self.modes().first().listen_mode() != ListenMode::Frontend(AddressSupport::None)
+        self.modes().first().listen_mode != ListenMode::Frontend(AddressSupport::None)
     }
 }
 

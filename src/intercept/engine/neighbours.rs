@@ -7,7 +7,7 @@ use super::writer::Writer;
 use crate::intercept::kube_proxy::{self, Traces};
 use crate::intercept::modes::Capabilities;
 use crate::intercept::ruleset::{Ruleset, Scope};
-use crate::intercept::{host_ports, mesh, stacks, tables};
+use crate::intercept::{host_ports, iptables_stores, mesh, tables};
 use crate::sys::netlink::nftables::Chain;
 
 /// Looks for kube-proxy, a mesh, host ports and the host's firewall. Their rules are read only if `rules_have_changed`.
@@ -29,7 +29,7 @@ pub fn read(
             Err(_) => writer.forget_fingerprint(),
         }
     }
-    kube_proxy.look(traces);
+    kube_proxy.update(traces);
     writer.wanted.rank = kube_proxy.presence().rank();
 
     let meshes_changed = writer.wanted.meshes != old_meshes;
@@ -46,9 +46,9 @@ pub fn read(
 /// Reading fails if other programs change their rules too fast.
 fn read_rules(writer: &mut Writer) -> io::Result<Traces> {
     let nft_chains = tables::read_chains(writer.netfilter.as_mut())?;
-    writer.firewall.look_again(writer.netfilter.as_mut(), &nft_chains)?;
+    writer.firewall.refresh(writer.netfilter.as_mut(), &nft_chains)?;
     find_meshes_in(writer, &nft_chains)?;
-    let iptables_chains = stacks::chain_names(&nft_chains);
+    let iptables_chains = iptables_stores::chain_names(&nft_chains);
     writer.wanted.has_host_ports = host_ports::are_in_use(&nft_chains, &iptables_chains);
     Ok(Traces::find(&nft_chains, &iptables_chains))
 }
@@ -60,9 +60,8 @@ pub fn find_meshes(writer: &mut Writer) -> io::Result<()> {
 
 fn find_meshes_in(writer: &mut Writer, nft_chains: &[Chain]) -> io::Result<()> {
     let ruleset = Ruleset::read(writer.netfilter.as_mut(), nft_chains, Scope::SourceNat)?;
-    let can_precede_one = |mode: &Capabilities| {
-        mesh::find(&ruleset, mode.family).iter().any(|exemption| mode.can_precede(exemption.writer))
-    };
+    let can_precede_one =
+        |mode: &Capabilities| mesh::find(&ruleset, mode.family).iter().any(|chain| mode.can_precede(chain.writer));
     writer.wanted.meshes = writer.choice.modes().families_with(can_precede_one).into_iter().collect();
     Ok(())
 }

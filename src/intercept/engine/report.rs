@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::intercept::error::Error;
 use crate::intercept::kube_proxy::Presence;
 use crate::intercept::modes::InterceptModes;
+use crate::intercept::ruleset::ChainPath;
 use crate::listeners::{BatchId, ProxyPort};
 use crate::model::Family;
 
@@ -33,5 +34,5 @@ pub enum Report {
     Mesh(bool),
     KubeProxy(Presence),
     /// This foreign chain had come above a jump of ours that must be first, and the jump was moved back up.
-    Displaced(String),
+    Displaced(ChainPath),
 }

@@ -7,21 +7,22 @@ use crate::intercept::error::Error;
 use crate::intercept::modes::InterceptModes;
 use crate::intercept::names::{IPTABLES_FIREWALL_CHAIN, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TABLE};
 use crate::intercept::ruleset::{self, parse_rule};
+use crate::intercept::xtables::names::Program;
 use crate::intercept::xtables::{Flavour, Jump, Xtables};
 use crate::intercept::{program, tables};
 use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::nftables::{self, Chain, Hook, ListedRule, Table};
+use crate::sys::netlink::nftables::{self, Chain, Expression, Hook, ListedRule, Table};
 
 pub const JUMP: Jump = Jump { table: "filter", from: "INPUT", to: IPTABLES_FIREWALL_CHAIN };
 
 /// A table in which the host may block input.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum FilterTable {
     /// The `filter` table of iptables. Only iptables may write there, as it can't read every nftables rule.
     Iptables(Xtables),
-    /// A legacy `filter` table whose INPUT has rules, on a node with no program to read them.
+    /// A `filter` table of iptables whose INPUT has rules, on a node where we have no program to write there.
     Unread(Xtables),
     /// An nftables table that iptables does not manage.
     Native(Table),
@@ -31,7 +32,7 @@ pub enum Place {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
     Netlink(Vec<Vec<u8>>),
-    Saved(Vec<ruleset::Rule>),
+    Saved(Vec<ruleset::NetfilterRule>),
 }
 
 /// A chain of the host that filters input.
@@ -47,7 +48,7 @@ pub struct HostInputChain {
 /// One of the host's tables, with its input chains and what our chain in it holds.
 #[derive(Clone, Debug)]
 pub struct HostFilter {
-    pub place: Place,
+    pub place: FilterTable,
     pub chains: Vec<HostInputChain>,
     pub content: Content,
 }
@@ -55,8 +56,8 @@ pub struct HostFilter {
 impl HostFilter {
     pub fn serves(&self, family: Family) -> bool {
         match &self.place {
-            Place::Iptables(tool) | Place::Unread(tool) => tool.family == family,
-            Place::Native(table) => table.family.is_none_or(|own| own == family),
+            FilterTable::Iptables(tool) | FilterTable::Unread(tool) => tool.family == family,
+            FilterTable::Native(table) => table.family.is_none_or(|own| own == family),
         }
     }
 
@@ -67,8 +68,8 @@ impl HostFilter {
 
     pub fn name_of(&self, chain: &HostInputChain) -> String {
         match &self.place {
-            Place::Iptables(tool) | Place::Unread(tool) => format!("INPUT of {}", tool.program()),
-            Place::Native(table) => format!("{table} {}", chain.name.escape_debug()),
+            FilterTable::Iptables(tool) | FilterTable::Unread(tool) => format!("INPUT of {}", tool),
+            FilterTable::Native(table) => format!("{table} {}", chain.name.escape_debug()),
         }
     }
 
@@ -80,8 +81,8 @@ impl HostFilter {
             ("-d SERVICE_CIDR -j ACCEPT", "ip daddr SERVICE_CIDR accept", "node ports and external IPs")
         };
         let command = match &self.place {
-            Place::Iptables(tool) | Place::Unread(tool) => format!("{} -I INPUT {iptables}", tool.program()),
-            Place::Native(_) => format!("nft insert rule {} {nft}", self.name_of(chain)),
+            FilterTable::Iptables(tool) | FilterTable::Unread(tool) => format!("{} -I INPUT {iptables}", tool),
+            FilterTable::Native(_) => format!("nft insert rule {} {nft}", self.name_of(chain)),
         };
         format!("`{command}`, and open {rest} too")
     }
@@ -102,7 +103,7 @@ fn in_legacy(family: Family) -> Option<HostFilter> {
         Ok(read) => read,
         Err(Error::Missing(_)) if table.has_rules(Hook::Input) => {
             return Some(HostFilter {
-                place: Place::Unread(legacy),
+                place: FilterTable::Unread(legacy),
                 chains: input(false),
                 content: Content::Saved(Vec::new()),
             });
@@ -115,40 +116,47 @@ fn in_legacy(family: Family) -> Option<HostFilter> {
     }
     let ours = saved.chains.get(&key(JUMP.to)).into_iter().flatten();
     Some(HostFilter {
-        place: Place::Iptables(tool),
+        place: FilterTable::Iptables(tool),
         chains: input(JUMP.position(&saved.chains).is_some()),
         content: Content::Saved(ours.map(|rule| parse_rule(rule)).collect()),
     })
 }
 
 /// Returns `None` for our own table, and for the input chains of iptables' other tables, which are no firewall.
-fn place_of(chain: &Chain) -> Option<Place> {
+fn place_of(netlink: &mut Netlink, chain: &Chain) -> io::Result<Option<FilterTable>> {
+    let native = FilterTable::Native(chain.table.clone());
     if chain.table.name == TABLE {
-        return None;
+        return Ok(None);
     }
-    if chain.name == JUMP.from
-        && let Some(family) = chain.table.family
-    {
-        let tool = Xtables { flavour: Flavour::Nft, family };
-        match chain.table.name.as_str() {
-            "mangle" | "security" => return None,
-            // Without the program, a chain with iptables' names is one that was written with `nft`.
-            "filter" if program::exists(&format!("{}-restore", tool.program())) => return Some(Place::Iptables(tool)),
-            _ => {}
+    let Some(family) = chain.table.family else { return Ok(Some(native)) };
+    let tool = Xtables { flavour: Flavour::Nft, family };
+    Ok(match (chain.table.name.as_str(), chain.name.as_str()) {
+        ("mangle" | "security", "INPUT") => None,
+        ("filter", "INPUT") if program::exists(&Program::Restore(tool).to_string()) => {
+            Some(FilterTable::Iptables(tool))
         }
-    }
-    Some(Place::Native(chain.table.clone()))
+        // The host's iptables would refuse the whole table once it held a rule that we wrote through netlink.
+        ("filter", "INPUT") if uses_xtables_modules(netlink, &chain.table)? => Some(FilterTable::Unread(tool)),
+        _ => Some(native),
+    })
 }
 
-fn our_chain(place: &Place) -> &'static str {
-    if matches!(place, Place::Native(_)) { NFTABLES_FIREWALL_CHAIN } else { IPTABLES_FIREWALL_CHAIN }
+/// Only iptables writes such rules. A table with its names and none of those rules may have been written with `nft`.
+fn uses_xtables_modules(netlink: &mut Netlink, table: &Table) -> io::Result<bool> {
+    let rules = nftables::rules(netlink, table, None)?;
+    let mut expressions = rules.iter().flat_map(ListedRule::expressions);
+    Ok(expressions.any(|expression| matches!(expression, Expression::XtablesMatch(_) | Expression::XtablesTarget(_))))
+}
+
+fn our_chain(place: &FilterTable) -> &'static str {
+    if matches!(place, FilterTable::Native(_)) { NFTABLES_FIREWALL_CHAIN } else { IPTABLES_FIREWALL_CHAIN }
 }
 
 /// Reads our chain in a place that is in nf_tables.
-pub fn read_content(netlink: &mut Netlink, place: &Place) -> io::Result<Content> {
+pub fn read_content(netlink: &mut Netlink, place: &FilterTable) -> io::Result<Content> {
     let table = match place {
-        Place::Iptables(tool) | Place::Unread(tool) => Table::new(tool.family, JUMP.table),
-        Place::Native(table) => table.clone(),
+        FilterTable::Iptables(tool) | FilterTable::Unread(tool) => Table::new(tool.family, JUMP.table),
+        FilterTable::Native(table) => table.clone(),
     };
     let rules = nftables::rules(netlink, &table, Some(our_chain(place)))?;
     Ok(Content::Netlink(rules.iter().map(ListedRule::content).collect()))
@@ -157,7 +165,7 @@ pub fn read_content(netlink: &mut Netlink, place: &Place) -> io::Result<Content>
 fn in_nftables(netlink: &mut Netlink, chains: &[Chain]) -> io::Result<Vec<HostFilter>> {
     let mut found: BTreeMap<(Table, &str), HostFilter> = BTreeMap::new();
     for chain in chains.iter().filter(|chain| chain.filters_input()).cloned() {
-        let Some(place) = place_of(&chain) else { continue };
+        let Some(place) = place_of(netlink, &chain)? else { continue };
         let rules = nftables::rules(netlink, &chain.table, Some(&chain.name))?;
         if rules.is_empty() && !chain.base.is_some_and(|base| base.drops_by_default) {
             continue;

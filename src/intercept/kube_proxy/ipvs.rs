@@ -10,7 +10,7 @@ const INTERFACE: &str = "kube-ipvs0";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IpvsInterface;
 
-pub fn ipvs_warning() -> Option<IpvsInterface> {
+pub fn find_ipvs_interface() -> Option<IpvsInterface> {
     route::interface_index(&mut Netlink::route().ok()?, INTERFACE)?;
     Some(IpvsInterface)
 }
@@ -22,12 +22,5 @@ impl fmt::Display for IpvsInterface {
             "kube-proxy's IPVS mode has left the interface {INTERFACE}, which makes Service IPs local addresses; \
              once it has stopped, run `kube-proxy --cleanup`, or `ipvsadm --clear; ip link delete {INTERFACE}`"
         )
-    }
-}
-
-// SHIM: to_string()
-impl From<IpvsInterface> for String {
-    fn from(interface: IpvsInterface) -> Self {
-        interface.to_string()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::intercept::error::Error;
 use crate::intercept::xtables::{Chains, Script, Xtables};
-use crate::intercept::{stacks, tables};
+use crate::intercept::{iptables_stores, tables};
 use crate::model::Family;
 use crate::sys::netlink::nftables::Chain;
 
@@ -47,7 +47,7 @@ pub struct Traces {
     tables: BTreeSet<Family>,
     /// This holds only the chains with fixed names, so that it stays the same while Services change.
     chains: BTreeSet<(Xtables, String)>,
-    stacks: Vec<Xtables>,
+    iptables_stores: Vec<Xtables>,
 }
 
 impl Traces {
@@ -58,19 +58,19 @@ impl Traces {
                 .filter(|chain| chain.table.name == TABLE)
                 .filter_map(|c| c.table.family)
                 .collect(),
-            stacks: stacks::having(in_iptables, steers_services),
+            iptables_stores: iptables_stores::with_chain(in_iptables, steers_services),
             chains: in_iptables.iter().filter(|(_, name)| CHAINS.contains(&name.as_str())).cloned().collect(),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.tables.is_empty() && self.stacks.is_empty()
+        self.tables.is_empty() && self.iptables_stores.is_empty()
     }
 
     /// Names the tables and the iptables programs, for people.
     pub fn places(&self) -> Vec<String> {
         let tables = self.tables.iter().map(|family| format!("the table {} {TABLE}", family.keyword()));
-        tables.chain(self.stacks.iter().map(|tool| tool.program())).collect()
+        tables.chain(self.iptables_stores.iter().map(Xtables::to_string)).collect()
     }
 
     /// Removes the rules. It goes on after a failure, and returns the first.
@@ -81,8 +81,8 @@ impl Traces {
                 results.push(Err(error));
             }
         }
-        for &stack in &self.stacks {
-            results.push(stacks::read(stack).and_then(|(tool, found)| tool.restore(&removal(&found))));
+        for &stack in &self.iptables_stores {
+            results.push(iptables_stores::read(stack).and_then(|(tool, found)| tool.restore(&removal(&found))));
         }
         results.into_iter().collect()
     }

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 
 use super::layout::{FORMAT_CHAIN, PROXY_PORTS, SERVICE_MAPS};
 use crate::intercept::names::TABLE;
-use crate::intercept::wanted::{Delta, ProxyPort, Wanted};
+use crate::intercept::wanted::{Delta, Wanted};
+use crate::listeners::ProxyPort;
 use crate::model::{Family, RedirectMatch};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Destination, Table, Transaction};
@@ -116,7 +117,7 @@ impl ElementChanges {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::intercept::wanted::{Batch, Target};
+    use crate::listeners::{Batch, RedirectTarget};
     use crate::model::Protocol;
     use crate::sys::netlink::nftables::testing::listing_after;
 
@@ -139,7 +140,7 @@ mod tests {
     fn a_change_touches_only_its_elements() {
         let (mut wanted, mut delta) = (Wanted::example(), Delta::default());
         let (&redirect, &target) = wanted.redirects.iter().find(|(_, target)| target.port == 61005).unwrap();
-        let set = vec![(redirect, Target { port: 61006, ..target })];
+        let set = vec![(redirect, RedirectTarget { port: 61006, ..target })];
         wanted.apply(Batch { remove: vec![redirect], set, ..Batch::default() }, &mut delta);
         assert!(ElementChanges::new(Family::V6, &wanted, &delta).is_empty());
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::rule::{Action, Field, Match, Rule};
+use super::rule::{Action, Field, Match, NetfilterRule};
 use crate::sys::netlink;
 use crate::sys::netlink::nftables::{
     Element, Expression, Key, NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_SADDR, Register, Verdict, header,
@@ -100,9 +100,9 @@ fn load(key: Key) -> Option<Loaded> {
 pub fn parse_rule(
     expressions: impl Iterator<Item = Expression>,
     mut elements: impl FnMut(&str) -> Option<Vec<Element>>,
-) -> Vec<Rule> {
+) -> Vec<NetfilterRule> {
     let mut registers = BTreeMap::new();
-    let mut rule = Rule::default();
+    let mut rule = NetfilterRule::default();
     let unknown = |what: &str| Match::Unknown(what.into());
     for expression in expressions {
         let loaded = |register| match registers.get(&register) {
@@ -229,10 +229,10 @@ fn entries(field: Loaded, mut elements: Vec<Element>) -> Option<Vec<(RangeInclus
 
 /// A map whose keys can't be judged leaves a rule that may do anything with the packet, which is to say accept it.
 fn expand_verdict_map(
-    rule: Rule,
+    rule: NetfilterRule,
     field: Option<Loaded>,
     entries: Option<Vec<(RangeInclusive<u128>, Element)>>,
-) -> Vec<Rule> {
+) -> Vec<NetfilterRule> {
     let with = |condition: Option<Match>, action: Option<Action>| {
         let mut one = rule.clone();
         one.matches.push(condition.unwrap_or(Match::Unknown("vmap".into())));

@@ -122,8 +122,6 @@ pub struct NetfilterRule {
     pub actions: Vec<Action>,
 }
 
-pub type Rule = NetfilterRule; // SHIM: NetfilterRule
-
 impl NetfilterRule {
     /// Returns the chain that the rule jumps or goes to.
     pub fn target(&self) -> Option<&str> {

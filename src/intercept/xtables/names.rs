@@ -21,13 +21,6 @@ pub struct Xtables {
     pub family: Family,
 }
 
-impl Xtables {
-    // SHIM: Display, or Program::Save(tool) and Program::Restore(tool)
-    pub fn program(self) -> String {
-        self.to_string()
-    }
-}
-
 impl fmt::Display for Xtables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let suffix = match self.flavour {
@@ -44,7 +37,6 @@ impl fmt::Display for Xtables {
 pub enum Program {
     Save(Xtables),
     Restore(Xtables),
-    Nft, // SHIM: netlink; it goes with program::nft
 }
 
 impl fmt::Display for Program {
@@ -52,7 +44,6 @@ impl fmt::Display for Program {
         match self {
             Self::Save(tool) => write!(f, "{tool}-save"),
             Self::Restore(tool) => write!(f, "{tool}-restore"),
-            Self::Nft => f.write_str("nft"),
         }
     }
 }

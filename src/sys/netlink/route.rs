@@ -11,4 +11,3 @@ pub use interfaces::{LOOPBACK_INDEX, addresses, interface_index, interface_name,
 pub use lookup::{NextHop, Origin, next_hop, next_hop_marked, next_hop_to_port};
 pub use routes::{LOCAL_TABLE, MAIN_TABLE, RouteKey, RouteKind, delete_route, routes, set_route};
 pub use rules::{MarkMatch, RoutingAction, RoutingRule, add_rule, delete_rule, foreign_rules, rules};
-pub use rules::{RoutingAction as Action, RoutingRule as Rule}; // SHIM: RoutingAction and RoutingRule

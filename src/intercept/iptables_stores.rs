@@ -7,8 +7,6 @@ use crate::model::Family;
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::nftables::{Chain, Hook};
 
-pub const UNREAD_REMEDY: &str = UnreadNatTable::REMEDY; // SHIM: UnreadNatTable::REMEDY
-
 const IPTABLES_TABLES: [&str; 4] = ["raw", "mangle", "nat", "filter"];
 
 /// Returns the name of each chain in iptables-legacy, and of each in `nft_chains` that iptables-nft could have made,
@@ -30,7 +28,7 @@ pub fn chain_names(nft_chains: &[Chain]) -> Vec<(Xtables, String)> {
 }
 
 /// Returns the stores that have a chain for whose name `is_wanted` holds.
-pub fn having(names: &[(Xtables, String)], is_wanted: impl Fn(&str) -> bool) -> Vec<Xtables> {
+pub fn with_chain(names: &[(Xtables, String)], is_wanted: impl Fn(&str) -> bool) -> Vec<Xtables> {
     let mut stores: Vec<_> = names.iter().filter(|(_, name)| is_wanted(name)).map(|(store, _)| *store).collect();
     stores.sort();
     stores.dedup();
