@@ -4,6 +4,7 @@ mod affinity;
 mod backend;
 #[cfg(test)]
 mod tests;
+mod time;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,27 +13,28 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use arc_swap::ArcSwap;
 
 use affinity::Affinity;
-pub use backend::{Backend, Lease};
+pub use backend::{Backend, EndpointGuard};
+pub use time::Millis;
 
 use crate::model::{Algorithm, Endpoint, Policies, TrafficPolicy};
 
-/// A time in milliseconds on a clock that only goes forward and starts above 0.
-pub type Millis = u64;
-
-/// Shared by all workers, which is what keeps round robin exact.
+/// The balancer of one Service port. All workers share it, which is what keeps round robin exact.
 #[derive(Default)]
 pub struct Balancer {
     pools: ArcSwap<Pools>,
+    /// The position of round robin in the Cluster set and in the Local set.
     turns: [AtomicUsize; 2],
+    /// A dial takes this lock only under ClientIP affinity, and makes no system call while it holds it.
     affinity: Mutex<Affinity>,
 }
 
-/// Each list is sorted by address.
+/// A snapshot of a Service port's endpoints. Each list is sorted by address.
 #[derive(Clone, Default)]
 struct Pools {
     policies: Policies,
-    /// With those that have left and still have connections, so that one that returns is the same backend.
+    /// This includes endpoints that have left and still have connections, so that one that returns keeps them.
     all: Box<[Arc<Backend>]>,
+    /// The endpoints that take new connections under the Cluster policy and under the Local policy.
     by_policy: [Box<[Arc<Backend>]>; 2],
 }
 
@@ -40,9 +42,15 @@ struct Pools {
 pub struct Request<'a> {
     pub policy: TrafficPolicy,
     pub client: IpAddr,
-    /// Endpoints that this connection has dialled already.
+    /// The endpoints that this connection has dialled already.
     pub tried: &'a [SocketAddr],
     pub now: Millis,
+}
+
+/// Whether an endpoint may keep the connections and flows that it has. With `publishNotReadyAddresses`, an endpoint is
+/// ready even if it is not serving.
+pub fn is_serving(endpoint: &Endpoint) -> bool {
+    endpoint.ready || endpoint.serving
 }
 
 fn find(backends: &[Arc<Backend>], address: SocketAddr) -> Option<&Arc<Backend>> {
@@ -50,13 +58,17 @@ fn find(backends: &[Arc<Backend>], address: SocketAddr) -> Option<&Arc<Backend>>
 }
 
 impl Balancer {
-    /// `endpoints` are sorted by address.
+    /// Publishes a new snapshot. `endpoints` must be sorted by address.
     pub fn update(&self, endpoints: &[Endpoint], policies: Policies, now: Millis) {
         let old = self.pools.load();
         let backend_of = |endpoint: &Endpoint| {
             let backend = find(&old.all, endpoint.address).cloned().unwrap_or_else(|| Backend::new(endpoint.address));
             backend.set_local(endpoint.local);
-            backend.set_serving(endpoint.ready || endpoint.serving, now);
+            if is_serving(endpoint) {
+                backend.mark_serving();
+            } else {
+                backend.mark_left(now);
+            }
             backend
         };
         let mut all: Vec<_> = endpoints.iter().map(backend_of).collect();
@@ -65,7 +77,7 @@ impl Balancer {
             members.map(|(backend, _)| backend.clone()).collect()
         });
         for gone in old.all.iter().filter(|old| endpoints.binary_search_by_key(&old.address, |e| e.address).is_err()) {
-            gone.set_serving(false, now);
+            gone.mark_left(now);
             if gone.active() > 0 {
                 all.push(gone.clone());
             }
@@ -73,7 +85,8 @@ impl Balancer {
         all.sort_by_key(|backend| backend.address);
         self.pools.store(Arc::new(Pools { policies, all: all.into(), by_policy }));
         if policies.affinity.is_none() {
-            *self.affinity() = Affinity::default();
+            // The table is freed after the lock has been released.
+            let _forgotten = std::mem::take(&mut *self.affinity());
         }
     }
 
@@ -93,47 +106,55 @@ impl Balancer {
         find(&self.pools.load().all, address).cloned()
     }
 
-    /// A lease for a connection that another process has dialled. `left_at` counts if the endpoint serves no more.
-    pub fn resume(&self, address: SocketAddr, left_at: Millis) -> Lease {
+    /// Takes on a connection that another process has dialled. `left_at` counts only if the endpoint serves no more.
+    pub fn resume(&self, address: SocketAddr, left_at: Millis) -> EndpointGuard {
         let known = self.backend(address);
         let serves = known.as_ref().is_some_and(|backend| backend.left_at().is_none());
-        let backend = known.unwrap_or_else(|| {
-            let (backend, mut pools) = (Backend::new(address), Pools::clone(&self.pools.load()));
-            let (before, after) = pools.all.split_at(pools.all.partition_point(|other| other.address < address));
-            pools.all = [before, std::slice::from_ref(&backend), after].concat().into();
-            self.pools.store(pools.into());
-            backend
-        });
-        backend.set_serving(serves, left_at.max(1));
-        Lease::new(backend)
+        let backend = known.unwrap_or_else(|| self.add_departed(address));
+        if !serves {
+            backend.mark_left(left_at);
+        }
+        EndpointGuard::new(backend)
     }
 
-    /// `None` when the set that applies has nothing left to try. `random(n)` gives a number below `n`.
-    pub fn pick(&self, request: Request<'_>, random: impl FnMut(usize) -> usize) -> Option<Lease> {
+    fn add_departed(&self, address: SocketAddr) -> Arc<Backend> {
+        let backend = Backend::new(address);
+        let mut pools = Pools::clone(&self.pools.load());
+        let (before, after) = pools.all.split_at(pools.all.partition_point(|other| other.address < address));
+        pools.all = [before, std::slice::from_ref(&backend), after].concat().into();
+        self.pools.store(pools.into());
+        backend
+    }
+
+    /// Returns `None` when the set that applies has nothing left to try. Only the random algorithm calls `random`.
+    pub fn pick(&self, request: Request<'_>, random: impl FnOnce() -> usize) -> Option<EndpointGuard> {
         let pools = self.pools.load();
         let set = &pools.by_policy[request.policy as usize];
+        let algorithm = pools.policies.algorithm;
+        // The number is drawn before the lock is taken, as a generator may ask the kernel for a new seed.
+        let random = if algorithm == Algorithm::Random { random() } else { 0 };
         let Some(timeout) = pools.policies.affinity else {
-            return Some(self.choose(set, pools.policies.algorithm, request, random)?.lease(request.now));
+            return Some(self.choose(set, algorithm, request, random)?.acquire(request.now));
         };
-        // Held throughout, so that a client's first connections agree even on different workers.
+        // The lock is held to the end, so that a client's first connections agree even on different workers.
         let mut affinity = self.affinity();
         let own = affinity.get(request.client, timeout, request.now).and_then(|address| find(set, address));
         let own = own.filter(|own| {
-            own.is_on_trial()
+            own.is_half_open()
                 || !own.is_ejected(request.now)
                 || set.iter().all(|backend| backend.is_ejected(request.now))
         });
         let chosen = match own {
             Some(own) if !request.tried.contains(&own.address) => own,
-            _ => self.choose(set, pools.policies.algorithm, request, random)?,
+            _ => self.choose(set, algorithm, request, random)?,
         };
-        // While its own endpoint is only being raced, the client has not moved; `settle` says if it does.
+        // While its own endpoint is only being raced, the client has not moved. `set_affinity` is called if it does.
         affinity.set(request.client, own.unwrap_or(chosen).address, timeout, request.now);
-        Some(chosen.lease(request.now))
+        Some(chosen.acquire(request.now))
     }
 
-    /// Binds a sticky client to the endpoint that has answered it.
-    pub fn settle(&self, client: IpAddr, endpoint: SocketAddr, now: Millis) {
+    /// Binds a client to the endpoint that has answered it, if the Service has ClientIP affinity.
+    pub fn set_affinity(&self, client: IpAddr, endpoint: SocketAddr, now: Millis) {
         if let Some(timeout) = self.policies().affinity {
             self.affinity().set(client, endpoint, timeout, now);
         }
@@ -149,7 +170,9 @@ impl Balancer {
     }
 
     pub fn set_turns(&self, turns: [usize; 2]) {
-        self.turns.iter().zip(turns).for_each(|(turn, value)| turn.store(value, Relaxed));
+        for (turn, value) in self.turns.iter().zip(turns) {
+            turn.store(value, Relaxed);
+        }
     }
 
     fn affinity(&self) -> MutexGuard<'_, Affinity> {
@@ -161,24 +184,24 @@ impl Balancer {
         set: &'a [Arc<Backend>],
         algorithm: Algorithm,
         request: Request<'_>,
-        mut random: impl FnMut(usize) -> usize,
+        random: usize,
     ) -> Option<&'a Arc<Backend>> {
         let turn = &self.turns[request.policy as usize];
         let start = turn.fetch_add(1, Relaxed).checked_rem(set.len())?;
-        // Those set aside come last, but they do come: all of them may have recovered.
-        [false, true].into_iter().find_map(|aside| {
+        // Ejected endpoints come last, but they do come: all of them may have recovered.
+        [false, true].into_iter().find_map(|ejected| {
             let mut candidates = set[start..].iter().chain(&set[..start]).enumerate().filter(|(_, backend)| {
-                backend.is_ejected(request.now) == aside && !request.tried.contains(&backend.address)
+                backend.is_ejected(request.now) == ejected && !request.tried.contains(&backend.address)
             });
             let (skipped, chosen) = match algorithm {
                 Algorithm::RoundRobin => candidates.next(),
                 Algorithm::LeastConnections => candidates.min_by_key(|(_, backend)| backend.active()),
                 Algorithm::Random => {
                     let count = candidates.clone().count();
-                    candidates.nth(random(count.max(1)))
+                    candidates.nth(random.checked_rem(count)?)
                 }
             }?;
-            // The skipped turns are used up, or the endpoint after a dead one would get a double share.
+            // The skipped turns are used up, or the endpoint after a dead one would get twice the clients.
             if skipped > 0 {
                 turn.fetch_add(skipped, Relaxed);
             }

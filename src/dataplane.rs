@@ -1,58 +1,82 @@
 //! Sockets and bytes: accept, balance, dial, relay.
 //!
-//! `Dataplane` is the control side. It owns the listeners and publishes endpoints; workers own all traffic.
+//! [`Dataplane`] is the control side. It owns the listeners and publishes endpoints, and workers own all traffic.
+//!
+//! To follow a TCP connection, read `worker` (accept), `tcp/dial` and `dialer` (find an endpoint), `tcp/relay` and
+//! `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
 
 mod budget;
+mod client;
+mod context;
+mod dial_error;
 mod dialer;
 mod listener;
+mod loops;
+mod network;
+mod outbox;
+mod paused;
+mod pipe_quota;
+mod pipes;
 mod poll;
 mod port;
+mod probe;
+mod quarantine;
+mod record;
+mod shared;
+mod snapshot_map;
+mod socket_options;
+mod source_address;
 mod tcp;
-mod transfer;
+#[cfg(test)]
+mod tests;
 mod udp;
 mod worker;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use socket2::Socket;
 
-use budget::Share;
-use dialer::Terrain;
-pub use dialer::{Abilities, Probe};
+use budget::ServiceQuota;
+pub use client::Client;
 use listener::Listener;
 pub use listener::{Binding, bind};
-pub use port::Port;
-pub use tcp::{Break, Held};
-pub use transfer::{ConnectionState, FlowState, Paused, SideState};
-pub use udp::{ANSWER_TIMEOUT, SourcePort};
-use worker::{Command, Shared};
+pub use network::DialCapabilities;
+pub use network::DialCapabilities as Abilities; // SHIM: DialCapabilities
+use network::NodeNetwork;
+pub use paused::Paused;
+use pipes::Pipe;
+pub use port::ServedPort as Port; // SHIM: ServedPort
+pub use port::{QuotaPermit, ServedPort};
+pub use probe::Probe;
+pub use quarantine::{PortQuarantine, SourcePort};
+use record::CloseReason;
+pub use record::{Delivery, Usage};
+pub use shared::Options;
+use shared::Shared;
+pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, StreamState, Upstream};
+pub use udp::{ANSWER_TIMEOUT, FlowState};
+use worker::{Interruption, WorkerCommand, WorkerHandle};
 
-use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort};
+use crate::model::{Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort};
 use crate::stats::Registry;
 use crate::sys;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub workers: usize,
-    pub splice: bool,
-    pub udp_idle_timeout: Duration,
-    pub preserve_client_ip: bool,
-}
-
-struct Served {
-    port: Arc<Port>,
+/// What the control side keeps for one Service port.
+struct PortEntry {
+    port: Arc<ServedPort>,
     service_port: Arc<ServicePort>,
-    /// Sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many.
+    /// These are sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many.
     listeners: Vec<Arc<Listener>>,
 }
 
-impl Served {
+impl PortEntry {
     /// Where the listener of this role is, or else where it belongs.
     fn position(&self, role: Role) -> Result<usize, usize> {
         self.listeners.binary_search_by_key(&role, |listener| listener.role)
@@ -61,194 +85,311 @@ impl Served {
 
 pub struct Dataplane {
     shared: Arc<Shared>,
+    workers: Arc<[WorkerHandle]>,
     registry: Arc<Registry>,
-    ports: HashMap<PortKey, Served>,
-    shares: HashMap<(ObjectName, Protocol), Weak<Share>>,
+    ports: HashMap<PortKey, PortEntry>,
+    /// A quota lasts as long as any port uses it, so the connections of a deleted Service still count if it returns.
+    quotas: HashMap<(ObjectName, Protocol), Weak<ServiceQuota>>,
+    /// The workers that have been told to close a listener since the last `wait_until_closed`.
+    closing: BTreeSet<usize>,
 }
 
 impl Dataplane {
-    pub fn start(options: Options, abilities: Abilities, registry: Arc<Registry>) -> io::Result<Self> {
-        let shared = worker::start(options, Terrain::new(abilities))?;
-        let dataplane = Self { shared, registry, ports: HashMap::new(), shares: HashMap::new() };
+    pub fn start(options: Options, capabilities: DialCapabilities, registry: Arc<Registry>) -> io::Result<Self> {
+        let shared = Arc::new(Shared::new(options, capabilities));
+        let workers = worker::start(&shared)?;
+        let dataplane =
+            Self { shared, workers, registry, ports: HashMap::new(), quotas: HashMap::new(), closing: BTreeSet::new() };
         dataplane.refresh_file_limit(0);
         dataplane.refresh_pipe_quota();
         Ok(dataplane)
     }
 
-    /// Follows the limit, which can be changed from outside. `others` are the files of HTTP listeners.
+    /// Follows `RLIMIT_NOFILE`, which can be changed from outside. `others` is the number of HTTP listeners.
     pub fn refresh_file_limit(&self, others: usize) {
         let limit = sys::process::file_limit();
-        // For the API, rule updates, health checks and scrapes, which must go on when traffic has taken the rest.
-        let reserve = (limit / 4).min(256) + 4 * self.shared.workers.len() + others;
-        self.shared.files.set_capacity(limit.saturating_sub(reserve));
+        // The reserve is for the API, rule updates, health checks and scrapes, which must go on when traffic has taken
+        // the rest.
+        let reserve = (limit / 4).min(256) + 4 * self.workers.len() + others;
+        self.shared.fds.set_capacity(limit.saturating_sub(reserve));
     }
 
-    /// Follows the sysctls, which can be changed from outside.
+    /// Follows the sysctls `fs.pipe-user-pages-*`, which can be changed from outside.
     pub fn refresh_pipe_quota(&self) {
         self.shared.pipe_quota.set_user_limit(sys::process::user_pipe_limit());
     }
 
-    /// The files in use, and those available.
+    /// The number of file descriptors that traffic uses, and the number that it may use.
     pub fn files(&self) -> (usize, usize) {
-        (self.shared.files.used(), self.shared.files.capacity())
+        (self.shared.fds.used(), self.shared.fds.capacity())
     }
 
     pub fn open_connections(&self) -> usize {
-        self.shared.workers.iter().map(|worker| worker.connections.load(Relaxed)).sum()
+        self.workers.iter().map(|worker| worker.connections.load(Relaxed)).sum()
     }
 
     pub fn set_host(&self, host: Arc<Host>) {
-        self.shared.terrain_mut().host = host;
+        self.change_network(|network| network.host = host);
     }
 
-    pub fn change_abilities(&self, change: impl FnOnce(&mut Abilities)) {
-        change(&mut self.shared.terrain_mut().abilities);
+    pub fn change_abilities(&self, change: impl FnOnce(&mut DialCapabilities)) {
+        self.change_network(|network| change(&mut network.capabilities));
+    }
+
+    fn change_network(&self, change: impl FnOnce(&mut NodeNetwork)) {
+        let mut network = NodeNetwork::clone(&self.shared.network.load());
+        change(&mut network);
+        self.shared.network.store(Arc::new(network));
     }
 
     /// Ends the connections and flows that have a socket on one of these addresses, which the node has lost.
     pub fn abandon_addresses(&self, lost: Arc<[IpAddr]>) {
-        for worker in &self.shared.workers {
-            worker.send(Command::Abandon(lost.clone()));
+        for worker in self.workers.iter() {
+            worker.send(WorkerCommand::AbandonAddresses(lost.clone()));
         }
     }
 
-    pub fn port(&self, key: &PortKey) -> Option<&Arc<Port>> {
-        self.ports.get(key).map(|served| &served.port)
+    pub fn port(&self, key: &PortKey) -> Option<&Arc<ServedPort>> {
+        self.ports.get(key).map(|entry| &entry.port)
     }
 
     pub fn probe(&self, key: &PortKey, endpoint: SocketAddr) -> Option<Probe> {
-        Some(Probe::new(&self.shared.terrain(), self.port(key)?.clone(), endpoint))
+        Some(Probe::new(&self.shared, self.port(key)?, endpoint))
     }
 
     pub fn service_port(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
-        self.ports.get(key).map(|served| &served.service_port)
+        self.ports.get(key).map(|entry| &entry.service_port)
     }
 
     pub fn service_ports(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
-        self.ports.values().map(|served| &served.service_port)
+        self.ports.values().map(|entry| &entry.service_port)
     }
 
-    pub fn ports(&self) -> impl Iterator<Item = &Arc<Port>> {
-        self.ports.values().map(|served| &served.port)
+    pub fn ports(&self) -> impl Iterator<Item = &Arc<ServedPort>> {
+        self.ports.values().map(|entry| &entry.port)
     }
 
+    /// Adds a Service port, or publishes its new version.
     pub fn set_port(&mut self, service_port: Arc<ServicePort>) {
-        let old = self.ports.remove(&service_port.key);
-        self.shared.terrain_mut().replace_frontends(old.as_ref().map(|old| &*old.service_port), Some(&service_port));
-        let (port, listeners) =
-            old.map_or_else(|| (self.new_port(&service_port.key), Vec::new()), |old| (old.port, old.listeners));
-        port.number.store(service_port.port, Relaxed);
-        port.balancer.update(&service_port.endpoints, service_port.policies, sys::now_millis());
-        port.stats.ready_endpoints.store(service_port.endpoints.iter().filter(|e| e.ready).count() as u64, Relaxed);
-        self.registry.insert(service_port.key.clone(), service_port.label(), port.stats.clone());
-        self.ports.insert(service_port.key.clone(), Served { port, service_port, listeners });
+        let key = service_port.key.clone();
+        let (port, listeners) = match self.ports.remove(&key) {
+            Some(old) => {
+                // The new frontends go in first, so that no dial misses one that stays.
+                if old.service_port.frontends != service_port.frontends {
+                    self.shared.loops.add_frontends(&service_port);
+                    self.shared.loops.remove_frontends(&old.service_port);
+                }
+                (old.port, old.listeners)
+            }
+            None => {
+                self.shared.loops.add_frontends(&service_port);
+                (self.new_port(&key), Vec::new())
+            }
+        };
+        port.update(&service_port, sys::now_millis());
+        self.registry.insert(service_port.clone(), port.stats.clone());
+        self.ports.insert(key, PortEntry { port, service_port, listeners });
     }
 
-    /// Its open TCP connections go on.
+    /// Removes a Service port with its listeners and its UDP flows. Its open TCP connections go on.
     pub fn remove_port(&mut self, key: &PortKey) {
-        let Some(Served { port, service_port, listeners }) = self.ports.remove(key) else { return };
-        listeners.into_iter().for_each(|listener| self.close(listener, Command::Unlisten));
+        let Some(PortEntry { port, service_port, listeners }) = self.ports.remove(key) else { return };
+        for listener in listeners {
+            self.close(listener, WorkerCommand::CloseListener);
+        }
         port.balancer.update(&[], service_port.policies, sys::now_millis());
-        self.shared.terrain_mut().replace_frontends(Some(&service_port), None);
+        self.shared.loops.remove_frontends(&service_port);
         self.registry.remove(key);
     }
 
-    fn new_port(&mut self, key: &PortKey) -> Arc<Port> {
-        if self.shares.len() > 2 * self.ports.len() + 64 {
-            self.shares.retain(|_, share| share.strong_count() > 0);
+    fn new_port(&mut self, key: &PortKey) -> Arc<ServedPort> {
+        // Dead entries are removed only once they are many, which keeps the cost for each new port constant.
+        if self.quotas.len() > 2 * self.ports.len() + 64 {
+            self.quotas.retain(|_, quota| quota.strong_count() > 0);
         }
         let owner = (key.service.clone(), key.protocol);
         // All of a Service's UDP is on one worker, which can then evict any of its flows to admit a new one.
-        let worker = self.shares.hasher().hash_one(&owner) as usize % self.shared.workers.len();
-        let share = self.shares.get(&owner).and_then(Weak::upgrade).unwrap_or_else(|| Share::new(&self.shared.files));
-        self.shares.insert(owner, Arc::downgrade(&share));
-        Arc::new(Port::new(key.clone(), share, worker))
+        let worker = self.quotas.hasher().hash_one(&owner) as usize % self.workers.len();
+        let existing = self.quotas.get(&owner).and_then(Weak::upgrade);
+        let quota = existing.unwrap_or_else(|| ServiceQuota::new(&self.shared.fds));
+        self.quotas.insert(owner, Arc::downgrade(&quota));
+        Arc::new(ServedPort::new(key.clone(), quota, worker))
     }
 
     /// The role and the address of each of a port's listeners.
     pub fn listeners(&self, key: &PortKey) -> Vec<(Role, SocketAddr)> {
-        let listeners = self.ports.get(key).into_iter().flat_map(|served| &served.listeners);
-        listeners.map(|listener| (listener.role, listener.address)).collect()
+        let Some(entry) = self.ports.get(key) else { return Vec::new() };
+        entry.listeners.iter().map(|listener| (listener.role, listener.binding.address)).collect()
     }
 
     pub fn listener_address(&self, id: &ListenerId) -> Option<SocketAddr> {
-        self.listener(id).map(|listener| listener.address)
-    }
-
-    /// Every listener's socket, for a successor.
-    pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
-        self.ports.values().flat_map(|served| &served.listeners).map(|listener| (listener.id(), &listener.socket))
+        self.listener(id).map(|listener| listener.binding.address)
     }
 
     pub fn has_room_for_listener(&self) -> bool {
-        self.shared.files.has_room_for_listener()
+        self.shared.fds.has_room_for_listener()
     }
 
     /// Whether the port's Service may have another listener, when this many proxy ports are free.
     pub fn is_within_quota(&self, key: &PortKey, free_ports: usize) -> bool {
-        self.port(key).is_some_and(|port| port.share.may_add_listener(free_ports))
+        self.port(key).is_some_and(|port| port.quota.may_add_listener(free_ports))
     }
 
-    /// Serves a bound socket, whose state stays as it is until `admit`.
+    // SHIM: add_listener_at
     pub fn add_listener(&mut self, id: &ListenerId, socket: Socket, admission: Admission) -> io::Result<()> {
-        let served = self.ports.get_mut(&id.port).ok_or(io::ErrorKind::NotFound)?;
-        let listener = Arc::new(Listener::new(served.port.clone(), id.role, socket, admission)?);
+        let protocol = id.port.protocol;
+        let binding = match id.role {
+            Role::Bound(address) => Binding { protocol, address, transparent: true },
+            // A refusing UDP socket reports the address that it is connected from, so only its port is of use.
+            _ => {
+                let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+                Binding { protocol, address: (id.port.family.unspecified(), port).into(), transparent: false }
+            }
+        };
+        self.add_listener_at(id, socket, binding, admission)
+    }
+
+    /// Serves a socket that is bound as `binding` says. The socket's state stays as it is until `admit`.
+    pub fn add_listener_at(
+        &mut self,
+        id: &ListenerId,
+        socket: Socket,
+        binding: Binding,
+        admission: Admission,
+    ) -> io::Result<()> {
+        let entry = self.ports.get_mut(&id.port).ok_or(io::ErrorKind::NotFound)?;
+        let listener = Arc::new(Listener::new(entry.port.clone(), id.role, socket, binding, admission));
         // Most ports never get a second listener.
-        if served.listeners.is_empty() {
-            served.listeners.reserve_exact(1);
+        if entry.listeners.is_empty() {
+            entry.listeners.reserve_exact(1);
         }
-        let (Ok(index) | Err(index)) = served.position(id.role);
-        served.listeners.insert(index, listener.clone());
-        served.port.share.add_listener();
-        self.shared.terrain_mut().set_bound(id.port.protocol, listener.address, true);
-        self.shared.workers[served.port.worker].send(Command::Listen(listener));
+        let (Ok(index) | Err(index)) = entry.position(id.role);
+        entry.listeners.insert(index, listener.clone());
+        entry.port.quota.add_listener();
+        self.shared.loops.add_listener(binding.protocol, binding.address);
+        self.workers[entry.port.worker].send(WorkerCommand::Listen(listener));
         Ok(())
     }
 
+    /// Sets whom a listener lets in, and which endpoints serve them.
     pub fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
-        if let Some(socket) = self.listener(id).ok_or(io::ErrorKind::NotFound)?.replacement(&admission.accept_policy)? {
-            self.take_listener(id).into_iter().for_each(|old| self.close(old, Command::Retire));
-            self.add_listener(id, socket, admission.clone())?;
+        let listener = self.listener(id).ok_or(io::ErrorKind::NotFound)?;
+        if let Some(socket) = listener.replacement(&admission.accept_policy)?
+            && let Some(old) = self.take_listener(id)
+        {
+            let binding = old.binding;
+            self.close(old, WorkerCommand::RetireListener);
+            self.add_listener_at(id, socket, binding, admission.clone())?;
         }
         self.listener(id).ok_or(io::ErrorKind::NotFound)?.admit(admission)
     }
 
+    /// The listener's worker closes the socket a moment later. `wait_until_closed` waits for that.
     pub fn remove_listener(&mut self, id: &ListenerId) {
-        self.take_listener(id).into_iter().for_each(|listener| self.close(listener, Command::Unlisten));
+        if let Some(listener) = self.take_listener(id) {
+            self.close(listener, WorkerCommand::CloseListener);
+        }
+    }
+
+    /// Returns once the sockets of all removed listeners are closed, so that their addresses can be bound again. No
+    /// worker is stopped, and with nothing to close this costs nothing. It must not be called during a [`Paused`].
+    #[allow(dead_code)] // SHIM: remove this line once the daemon calls it
+    pub fn wait_until_closed(&mut self) {
+        for index in std::mem::take(&mut self.closing) {
+            let (sender, acknowledged) = mpsc::channel();
+            self.workers[index].send(WorkerCommand::Acknowledge(sender));
+            // An error means that the worker has ended, which closes its sockets too.
+            let _ = acknowledged.recv();
+        }
     }
 
     fn take_listener(&mut self, id: &ListenerId) -> Option<Arc<Listener>> {
-        let served = self.ports.get_mut(&id.port)?;
-        let index = served.position(id.role).ok()?;
-        Some(served.listeners.remove(index))
+        let entry = self.ports.get_mut(&id.port)?;
+        let index = entry.position(id.role).ok()?;
+        Some(entry.listeners.remove(index))
     }
 
     fn listener(&self, id: &ListenerId) -> Option<&Arc<Listener>> {
-        let served = self.ports.get(&id.port)?;
-        served.listeners.get(served.position(id.role).ok()?)
+        let entry = self.ports.get(&id.port)?;
+        entry.listeners.get(entry.position(id.role).ok()?)
     }
 
-    fn close(&self, listener: Arc<Listener>, how: fn(Arc<Listener>) -> Command) {
+    fn all_listeners(&self) -> impl Iterator<Item = &Arc<Listener>> {
+        self.ports.values().flat_map(|entry| &entry.listeners)
+    }
+
+    fn close(&mut self, listener: Arc<Listener>, command: fn(Arc<Listener>) -> WorkerCommand) {
         listener.count_drops();
-        listener.port.share.remove_listener();
-        self.shared.terrain_mut().set_bound(listener.port.key.protocol, listener.address, false);
-        self.shared.workers[listener.port.worker].send(how(listener));
+        listener.port.quota.remove_listener();
+        self.shared.loops.remove_listener(listener.binding.protocol, listener.binding.address);
+        self.closing.insert(listener.port.worker);
+        self.workers[listener.port.worker].send(command(listener));
     }
 
+    /// Adds the packets that the kernel has dropped at the listeners to their ports' counters.
     pub fn count_drops(&self) {
-        self.ports.values().flat_map(|served| &served.listeners).for_each(|listener| listener.count_drops());
+        for listener in self.all_listeners() {
+            listener.count_drops();
+        }
     }
 
     /// Stops every worker between two events, with all commands so far carried out.
     pub fn pause(&self) -> Paused {
-        Paused::new(&self.shared)
+        Paused::new(&self.workers)
     }
 }
 
-/// Workers close what they hold without a word on the wire, so sockets that a successor shares are not disturbed.
+/// These methods serve the handover.
+impl Dataplane {
+    /// The socket of every listener.
+    pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
+        self.all_listeners().map(|listener| (listener.id(), &listener.socket))
+    }
+
+    pub fn quarantine(&self) -> &PortQuarantine {
+        &self.shared.quarantine
+    }
+
+    pub fn restore_pipe(&self, read: OwnedFd, write: OwnedFd) -> Pipe {
+        Pipe::inherited(read, write, &self.shared.pipe_quota)
+    }
+
+    /// Returns the port of this name. If its Service is gone, makes one for the connections that outlive it.
+    pub fn port_or_orphan(&mut self, key: &PortKey, drain_timeout: Option<Duration>) -> Arc<ServedPort> {
+        if let Some(port) = self.port(key) {
+            return port.clone();
+        }
+        let orphan = self.new_port(key);
+        orphan.balancer.update(&[], Policies { drain_timeout, ..Policies::default() }, sys::now_millis());
+        orphan
+    }
+
+    /// Takes on a flow of the previous process. One whose listener is no longer wanted ends here.
+    pub fn restore_flow(
+        &self,
+        paused: &mut Paused,
+        id: &ListenerId,
+        socket: Socket,
+        endpoint: SocketAddr,
+        state: FlowState,
+    ) -> io::Result<()> {
+        if let Some(listener) = self.listener(id) {
+            return paused.restore_flow(listener, socket, endpoint, state);
+        }
+        state.record(&id.port, endpoint).log(CloseReason::ListenerClosed);
+        udp::quarantine_session(&socket, endpoint, state.last_active, &self.shared);
+        Ok(())
+    }
+}
+
+/// Workers close what they hold without sending a packet, so sockets that a successor shares are not disturbed.
 impl Drop for Dataplane {
     fn drop(&mut self) {
-        self.shared.workers.iter().for_each(|worker| worker.send(Command::Stop));
-        self.ports.keys().for_each(|key| self.registry.remove(key));
+        for worker in self.workers.iter() {
+            worker.send(WorkerCommand::Interrupt(Interruption::Stop));
+        }
+        for key in self.ports.keys() {
+            self.registry.remove(key);
+        }
     }
 }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 
-use super::Millis;
+use super::time::Millis;
 
-/// Past this, the client that connected longest ago is forgotten.
+/// Past this many clients, the one that connected longest ago is forgotten.
 pub const MAX_CLIENTS: usize = 65_536;
 
+/// Holds the endpoint and the time of each client's latest connection, oldest first.
 #[derive(Default)]
 pub struct Affinity(LinkedHashMap<IpAddr, (SocketAddr, Millis)>);
 

@@ -1,4 +1,7 @@
 //! What we have learned of one endpoint by using it.
+//!
+//! An endpoint that fails is *ejected* for a backoff that doubles with each failure. After the backoff it is
+//! *half-open*: one client tries it, and the others wait for the outcome.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
@@ -6,24 +9,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-use super::Millis;
+use super::time::{AtomicTime, Millis};
 
-const FIRST_REST: Millis = 1_000;
-const LONGEST_REST: Millis = 10_000;
-/// How long one client tries a rested endpoint before the others may.
-const TRIAL: Millis = 1_000;
+const FIRST_BACKOFF: Millis = 1_000;
+const MAX_BACKOFF: Millis = 10_000;
+/// More failures in a row than this are not counted, so that the doubling can't overflow.
+const MAX_FAILURES: u8 = 8;
+/// How long one client tries a half-open endpoint before the others may.
+const HALF_OPEN_TIMEOUT: Millis = 1_000;
 
-/// Workers race on these fields without a lock. The worst outcome is a second trial, or a rest of the wrong length.
+/// Workers race on these fields without a lock. At worst two clients try a half-open endpoint, or a backoff has the
+/// wrong length.
 #[derive(Debug)]
 pub struct Backend {
     pub address: SocketAddr,
     local: AtomicBool,
-    /// 0 while it serves.
-    left_at: AtomicU64,
-    /// 0 while it is healthy.
-    aside_until: AtomicU64,
-    on_trial: AtomicBool,
-    strikes: AtomicU8,
+    /// When the endpoint stopped serving or was removed.
+    left_at: AtomicTime,
+    /// The end of the latest backoff. It stays set until the endpoint has proved healthy.
+    ejected_until: AtomicTime,
+    half_open: AtomicBool,
+    /// Failures in a row, which set the length of the next backoff.
+    failures: AtomicU8,
     active: AtomicU32,
     pub connections: AtomicU64,
     pub bytes: AtomicU64,
@@ -35,10 +42,10 @@ impl Backend {
         Arc::new(Self {
             address,
             local: false.into(),
-            left_at: 0.into(),
-            aside_until: 0.into(),
-            on_trial: false.into(),
-            strikes: 0.into(),
+            left_at: AtomicTime::default(),
+            ejected_until: AtomicTime::default(),
+            half_open: false.into(),
+            failures: 0.into(),
             active: 0.into(),
             connections: 0.into(),
             bytes: 0.into(),
@@ -46,6 +53,7 @@ impl Backend {
         })
     }
 
+    /// Whether the endpoint is on this node.
     pub fn is_local(&self) -> bool {
         self.local.load(Relaxed)
     }
@@ -54,70 +62,79 @@ impl Backend {
         self.local.store(local, Relaxed);
     }
 
-    /// When it stopped serving or was removed.
+    /// When the endpoint stopped serving or was removed, or `None` while it serves.
     pub fn left_at(&self) -> Option<Millis> {
-        Some(self.left_at.load(Relaxed)).filter(|time| *time != 0)
+        self.left_at.get()
     }
 
-    pub(super) fn set_serving(&self, serving: bool, now: Millis) {
-        self.left_at.store(if serving { 0 } else { self.left_at().map_or(now, |time| time.min(now)) }, Relaxed);
+    pub(super) fn mark_serving(&self) {
+        self.left_at.set(None);
     }
 
+    /// The earliest time counts, so that later updates don't restart a drain timeout.
+    pub(super) fn mark_left(&self, time: Millis) {
+        self.left_at.set(Some(self.left_at().map_or(time, |earlier| earlier.min(time))));
+    }
+
+    /// The number of connections, flows and dials that use the endpoint now.
     pub fn active(&self) -> u32 {
         self.active.load(Relaxed)
     }
 
     pub fn is_ejected(&self, now: Millis) -> bool {
-        now < self.aside_until.load(Relaxed)
+        self.ejected_until.get().is_some_and(|until| now < until)
     }
 
-    pub(super) fn is_on_trial(&self) -> bool {
-        self.on_trial.load(Relaxed)
+    pub(super) fn is_half_open(&self) -> bool {
+        self.half_open.load(Relaxed)
     }
 
-    pub fn failed(&self, now: Millis) {
-        self.errors.fetch_add(1, Relaxed);
+    /// Starts a backoff after a failed dial.
+    pub fn eject(&self, now: Millis) {
+        let was_half_open = self.half_open.swap(false, Relaxed);
         // Dials that were under way when the first one failed say nothing new.
-        if self.on_trial.swap(false, Relaxed) || !self.is_ejected(now) {
-            let strikes = self.strikes.load(Relaxed).min(8);
-            self.strikes.store(strikes + 1, Relaxed);
-            self.aside_until.store(now + (FIRST_REST << strikes).min(LONGEST_REST), Relaxed);
+        if was_half_open || !self.is_ejected(now) {
+            let failures = self.failures.load(Relaxed).min(MAX_FAILURES);
+            self.failures.store(failures + 1, Relaxed);
+            self.ejected_until.set(Some(now + (FIRST_BACKOFF << failures).min(MAX_BACKOFF)));
         }
     }
 
-    pub fn answered(&self) {
-        if self.aside_until.load(Relaxed) != 0 {
-            self.aside_until.store(0, Relaxed);
-            self.on_trial.store(false, Relaxed);
-            self.strikes.store(0, Relaxed);
+    pub fn mark_healthy(&self) {
+        if self.ejected_until.get().is_some() {
+            self.ejected_until.set(None);
+            self.half_open.store(false, Relaxed);
+            self.failures.store(0, Relaxed);
         }
     }
 
-    pub(super) fn lease(self: &Arc<Self>, now: Millis) -> Lease {
-        if (1..=now).contains(&self.aside_until.load(Relaxed)) {
-            if self.on_trial.swap(true, Relaxed) {
-                // A trial without a failure is passed: a UDP endpoint may be well and never answer.
-                self.answered();
+    /// Gives the endpoint to a client. If its backoff is over, that client is the one that tries it.
+    pub(super) fn acquire(self: &Arc<Self>, now: Millis) -> EndpointGuard {
+        if self.ejected_until.get().is_some_and(|until| until <= now) {
+            let was_half_open = self.half_open.swap(true, Relaxed);
+            if was_half_open {
+                // The last try ended without a failure, which must do: a UDP endpoint may be well and never answer.
+                self.mark_healthy();
             } else {
-                self.aside_until.store(now + TRIAL, Relaxed);
+                self.ejected_until.set(Some(now + HALF_OPEN_TIMEOUT));
             }
         }
-        Lease::new(self.clone())
+        EndpointGuard::new(self.clone())
     }
 }
 
-/// Counts as one of a backend's active connections until it is dropped.
+/// Counts as one of an endpoint's active connections until it is dropped.
 #[derive(Debug)]
-pub struct Lease(Arc<Backend>);
+pub struct EndpointGuard(Arc<Backend>);
 
-impl Lease {
+impl EndpointGuard {
     pub(super) fn new(backend: Arc<Backend>) -> Self {
         backend.active.fetch_add(1, Relaxed);
         Self(backend)
     }
 }
 
-impl Deref for Lease {
+impl Deref for EndpointGuard {
     type Target = Backend;
 
     fn deref(&self) -> &Backend {
@@ -125,7 +142,7 @@ impl Deref for Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for EndpointGuard {
     fn drop(&mut self) {
         self.0.active.fetch_sub(1, Relaxed);
     }

@@ -18,7 +18,7 @@ fn address(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-/// Endpoints go by their port. Number 1 is local.
+/// The tests tell endpoints apart by their port. The one with port 1 is local.
 fn endpoints(ports: impl IntoIterator<Item = u16>) -> Vec<Endpoint> {
     let endpoint = |port| Endpoint {
         address: address(port),
@@ -43,20 +43,25 @@ fn request(client: u32, now: Millis) -> Request<'static> {
 }
 
 fn pick(balancer: &Balancer, request: Request<'_>) -> u16 {
-    balancer.pick(request, |count| count - 1).unwrap().address.port()
+    balancer.pick(request, || 3).unwrap().address.port()
 }
 
 fn fail(balancer: &Balancer, port: u16, now: Millis) {
-    balancer.backend(address(port)).unwrap().failed(now);
+    balancer.backend(address(port)).unwrap().eject(now);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn round_robin_is_exact_among_the_healthy(dead in prop::collection::vec(any::<bool>(), 1..12), rounds in 1..5usize) {
+    fn round_robin_is_exact_among_the_healthy(
+        dead in prop::collection::vec(any::<bool>(), 1..12),
+        rounds in 1..5usize,
+    ) {
         let balancer = balancer(dead.len() as u16, Policies::default());
-        (1..).zip(&dead).filter(|(_, dead)| **dead).for_each(|(port, _)| fail(&balancer, port, 1));
+        for (port, _) in (1..).zip(&dead).filter(|(_, dead)| **dead) {
+            fail(&balancer, port, 1);
+        }
         let all_dead = dead.iter().all(|dead| *dead);
         let expected: Vec<_> = dead.iter().map(|dead| if *dead && !all_dead { 0 } else { rounds }).collect();
         let mut counts = vec![0; dead.len()];
@@ -68,19 +73,20 @@ proptest! {
 }
 
 #[test]
-fn rests_double_and_one_client_tries_first() {
+fn backoffs_double_and_one_client_tries_first() {
     let balancer = balancer(1, Policies::default());
-    let (backend, mut now) = (balancer.backend(address(1)).unwrap(), 1);
-    for rest in [1_000, 2_000, 4_000, 8_000, 10_000, 10_000] {
-        backend.failed(now);
-        backend.failed(now);
-        now += rest;
-        assert!(backend.is_ejected(now - 1) && !backend.is_ejected(now), "{rest}");
+    let backend = balancer.backend(address(1)).unwrap();
+    let mut now = 1;
+    for backoff in [1_000, 2_000, 4_000, 8_000, 10_000, 10_000] {
+        backend.eject(now);
+        backend.eject(now);
+        now += backoff;
+        assert!(backend.is_ejected(now - 1) && !backend.is_ejected(now), "{backoff}");
         pick(&balancer, request(1, now));
-        assert!(backend.is_ejected(now), "others wait for the trial");
+        assert!(backend.is_ejected(now), "others wait while it is half-open");
     }
     pick(&balancer, request(1, now + 1_000));
-    assert!(!backend.is_ejected(now + 1_000), "a trial without a failure is passed");
+    assert!(!backend.is_ejected(now + 1_000), "a try without a failure makes it healthy");
 }
 
 #[test]
@@ -89,7 +95,7 @@ fn a_policy_binds_even_when_its_endpoints_have_failed() {
     fail(&balancer, 1, 1);
     let local = Request { policy: TrafficPolicy::Local, ..request(1, 2) };
     assert_eq!(pick(&balancer, local), 1);
-    assert!(balancer.pick(Request { tried: &[address(1)], ..local }, |_| 0).is_none());
+    assert!(balancer.pick(Request { tried: &[address(1)], ..local }, || 0).is_none());
 }
 
 #[test]
@@ -124,7 +130,7 @@ fn the_affinity_table_is_bounded() {
 #[test]
 fn least_connections_and_random() {
     let least = balancer(3, Policies { algorithm: Algorithm::LeastConnections, ..Policies::default() });
-    let _held = [(); 2].map(|()| least.pick(request(1, 1), |_| 0));
+    let _held = [(); 2].map(|()| least.pick(request(1, 1), || 0));
     assert_eq!([(); 3].map(|()| pick(&least, request(1, 1))), [3, 3, 3]);
 
     let random = balancer(3, Policies { algorithm: Algorithm::Random, ..Policies::default() });
@@ -135,15 +141,17 @@ fn least_connections_and_random() {
 #[test]
 fn an_endpoint_that_returns_keeps_its_connections() {
     let balancer = balancer(1, Policies::default());
-    let lease = balancer.pick(request(1, 1), |_| 0).unwrap();
-    [5, 6].into_iter().for_each(|now| balancer.update(&[], Policies::default(), now));
-    assert_eq!(lease.left_at(), Some(5));
+    let endpoint = balancer.pick(request(1, 1), || 0).unwrap();
+    for now in [0, 6] {
+        balancer.update(&[], Policies::default(), now);
+    }
+    assert_eq!(endpoint.left_at(), Some(0));
     balancer.update(&endpoints([1]), Policies::default(), 7);
-    assert_eq!(lease.left_at(), None);
+    assert_eq!(endpoint.left_at(), None);
 }
 
 #[test]
-fn so_does_one_that_left_before_a_handover() {
+fn an_endpoint_that_left_before_a_handover_and_returns_keeps_its_connections() {
     let balancer = balancer(1, Policies::default());
     let (present, departed) = (balancer.resume(address(1), 5), balancer.resume(address(2), 5));
     assert_eq!((present.left_at(), departed.left_at()), (None, Some(5)));
@@ -152,7 +160,7 @@ fn so_does_one_that_left_before_a_handover() {
 }
 
 #[test]
-fn a_trial_moves_no_sticky_client() {
+fn a_half_open_endpoint_loses_no_sticky_client() {
     let balancer = balancer(2, STICKY);
     assert_eq!(pick(&balancer, request(1, 1)), 1);
     fail(&balancer, 1, 2);

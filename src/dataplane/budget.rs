@@ -1,4 +1,4 @@
-//! Files are the one resource that all Services share. These rules keep one from starving the others.
+//! File descriptors are the one resource that all Services quota. These quotas keep one from starving the others.
 //!
 //! A Service may hold a multiple of what is still free. However many flood, each stops with some left over, and
 //! nothing has to be reserved for the thousands that are idle.
@@ -13,14 +13,18 @@ const MAX_FLOWS: usize = 16_384;
 /// A Service may have this many listeners whatever the others use: a flood must not keep a new Service from starting.
 const FEW_LISTENERS: usize = 64;
 
+/// This many listeners may come out of the reserve of file descriptors, which a flood leaves alone.
+const LISTENERS_FROM_RESERVE: usize = 16;
+
+/// The file descriptors that the process has for listeners, connections, flows and pipes.
 #[derive(Default)]
-pub struct Budget {
+pub struct FdBudget {
     capacity: AtomicUsize,
     used: AtomicUsize,
     flows: AtomicUsize,
 }
 
-impl Budget {
+impl FdBudget {
     pub fn set_capacity(&self, capacity: usize) {
         self.capacity.store(capacity, Relaxed);
     }
@@ -37,41 +41,42 @@ impl Budget {
         self.capacity().saturating_sub(self.used())
     }
 
-    /// Whether files can go to something that only makes things faster, such as a pipe.
+    /// Whether file descriptors can go to something that only makes things faster, such as a pipe.
     pub fn has_plenty(&self) -> bool {
         self.free() > self.capacity() / 8
     }
 
-    /// A few may come out of the reserve, which a flood leaves alone.
     pub fn has_room_for_listener(&self) -> bool {
-        self.used() < self.capacity() + 16
+        self.used() < self.capacity() + LISTENERS_FROM_RESERVE
     }
 
-    pub fn add(&self, files: usize) {
-        self.used.fetch_add(files, Relaxed);
+    pub fn add(&self, fds: usize) {
+        self.used.fetch_add(fds, Relaxed);
     }
 
-    pub fn release(&self, files: usize) {
-        self.used.fetch_sub(files, Relaxed);
+    pub fn release(&self, fds: usize) {
+        self.used.fetch_sub(fds, Relaxed);
     }
 }
 
-/// What one Service holds for one protocol.
-pub struct Share {
-    budget: Arc<Budget>,
+/// The file descriptors that one Service holds for one protocol.
+pub struct ServiceQuota {
+    budget: Arc<FdBudget>,
+    /// The file descriptors of its connections or flows.
     used: AtomicUsize,
     listeners: AtomicUsize,
 }
 
-fn files_of(protocol: Protocol) -> usize {
+/// The file descriptors that one connection or flow takes.
+fn fds_of(protocol: Protocol) -> usize {
     match protocol {
         Protocol::Tcp => 2,
         Protocol::Udp => 1,
     }
 }
 
-impl Share {
-    pub fn new(budget: &Arc<Budget>) -> Arc<Self> {
+impl ServiceQuota {
+    pub fn new(budget: &Arc<FdBudget>) -> Arc<Self> {
         Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into() })
     }
 
@@ -81,15 +86,16 @@ impl Share {
 
     /// TCP may take three quarters of what the others leave. UDP may take half, as its flows can be evicted.
     pub fn has_room(&self, protocol: Protocol) -> bool {
-        let (own, free) = (self.used(), self.budget.free());
-        free >= files_of(protocol)
+        let own = self.used();
+        let free = self.budget.free();
+        free >= fds_of(protocol)
             && match protocol {
                 Protocol::Tcp => own < 3 * free,
                 Protocol::Udp => own < free && own < 3 * MAX_FLOWS.saturating_sub(self.budget.flows.load(Relaxed)),
             }
     }
 
-    /// Listeners may take three quarters of the files, and of the `free_ports`, that the others leave.
+    /// Listeners may take three quarters of the file descriptors, and of the `free_ports`, that the others leave.
     pub fn may_add_listener(&self, free_ports: usize) -> bool {
         self.listeners.load(Relaxed) < FEW_LISTENERS.max(3 * self.budget.free().min(free_ports))
     }
@@ -105,34 +111,34 @@ impl Share {
     }
 
     pub fn take(&self, protocol: Protocol) {
-        self.used.fetch_add(files_of(protocol), Relaxed);
-        self.budget.add(files_of(protocol));
+        self.used.fetch_add(fds_of(protocol), Relaxed);
+        self.budget.add(fds_of(protocol));
         if protocol == Protocol::Udp {
             self.budget.flows.fetch_add(1, Relaxed);
         }
     }
 
     pub fn give_back(&self, protocol: Protocol) {
-        self.used.fetch_sub(files_of(protocol), Relaxed);
-        self.budget.release(files_of(protocol));
+        self.used.fetch_sub(fds_of(protocol), Relaxed);
+        self.budget.release(fds_of(protocol));
         if protocol == Protocol::Udp {
             self.budget.flows.fetch_sub(1, Relaxed);
         }
     }
 }
 
-/// One file beyond a connection's two, for a dial that races another.
-pub struct ExtraFile(Arc<Share>);
+/// One file descriptor beyond a connection's two, for a dial that races another.
+pub struct ExtraFd(Arc<ServiceQuota>);
 
-impl ExtraFile {
-    pub fn new(share: &Arc<Share>) -> Self {
-        share.used.fetch_add(1, Relaxed);
-        share.budget.add(1);
-        Self(share.clone())
+impl ExtraFd {
+    pub fn new(quota: &Arc<ServiceQuota>) -> Self {
+        quota.used.fetch_add(1, Relaxed);
+        quota.budget.add(1);
+        Self(quota.clone())
     }
 }
 
-impl Drop for ExtraFile {
+impl Drop for ExtraFd {
     fn drop(&mut self) {
         self.0.used.fetch_sub(1, Relaxed);
         self.0.budget.release(1);
@@ -144,11 +150,16 @@ mod tests {
     use super::*;
 
     fn flood(capacity: usize, protocols: &[Protocol]) -> Vec<usize> {
-        let budget = Arc::new(Budget::default());
+        let budget = Arc::new(FdBudget::default());
         budget.set_capacity(capacity);
         let admitted = |protocol: &Protocol| {
-            let share = Share::new(&budget);
-            std::iter::from_fn(|| share.has_room(*protocol).then(|| share.take(*protocol))).count()
+            let quota = ServiceQuota::new(&budget);
+            let mut count = 0;
+            while quota.has_room(*protocol) {
+                quota.take(*protocol);
+                count += 1;
+            }
+            count
         };
         protocols.iter().map(admitted).collect()
     }
@@ -159,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn flows_are_bounded_however_many_files_there_are() {
+    fn flows_are_bounded_however_many_fds_there_are() {
         assert_eq!(flood(1 << 20, &[Protocol::Udp; 2]), [12_288, 3_072]);
     }
 }

@@ -1,4 +1,4 @@
-//! A listening socket, and the gate that it presents to clients.
+//! A listening socket, and how it enforces its accept policy.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,25 +9,28 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use arc_swap::ArcSwap;
 use socket2::Socket;
 
-use super::port::Port;
+use super::port::ServedPort;
+use super::record::Delivery;
+use super::socket_options::configure_tcp;
 use crate::model::{AcceptPolicy, Admission, EndpointScope, Family, ListenerId, Protocol, Role, TrafficPolicy};
 use crate::stats::Counter;
 use crate::sys;
 
-/// Room for bursts of queries, and for replies that wait on a client that has vanished without holding up the others.
-/// It is a limit, and costs nothing while the queues are empty.
+/// The size of a UDP listener's buffers. They hold bursts of queries, and replies that wait on a client that has
+/// vanished, without holding up the others. It is a limit, and costs nothing while the queues are empty.
 const UDP_BUFFER: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Binding {
     pub protocol: Protocol,
-    /// Never port 0: the kernel takes back a port that it chose when the socket stops listening.
+    /// A proxy port has its family's unspecified IP. The port is never 0, because the kernel takes back a port that it
+    /// chose when the socket stops listening.
     pub address: SocketAddr,
     /// The node does not have the address, or may lose it.
     pub transparent: bool,
 }
 
-/// A socket that holds its port and lets nobody in yet.
+/// Returns a socket that holds its port and lets nobody in yet.
 pub fn bind(binding: Binding) -> io::Result<Socket> {
     let socket = prepare(binding)?;
     socket.bind(&binding.address.into())?;
@@ -42,13 +45,13 @@ fn prepare(Binding { protocol, address, transparent }: Binding) -> io::Result<So
     }
     // Without the right to be transparent, a local route will make the address ours once we are bound to it.
     if transparent && sys::set_transparent(&socket, family).is_err() {
-        socket.set_freebind_v4(true)?; // one flag serves both families
+        socket.set_freebind_v4(true)?; // This one option serves both families.
     }
     match protocol {
-        // Accepted sockets inherit these.
+        // Accepted sockets inherit these options.
         Protocol::Tcp => {
             socket.set_reuse_address(true)?;
-            super::tcp::configure(&socket)?;
+            configure_tcp(&socket)?;
         }
         Protocol::Udp => {
             sys::enable_packet_info(socket.as_fd(), family)?;
@@ -64,46 +67,45 @@ fn prepare(Binding { protocol, address, transparent }: Binding) -> io::Result<So
 }
 
 pub struct Listener {
-    pub port: Arc<Port>,
+    pub port: Arc<ServedPort>,
     pub role: Role,
     pub socket: Socket,
-    pub address: SocketAddr,
+    pub binding: Binding,
     pub admission: ArcSwap<Admission>,
     /// Whether the socket is known to be in the state that `admission` asks for.
     in_force: AtomicBool,
-    /// The kernel's count of dropped packets, as far as it has gone into ours.
+    /// The kernel's count of dropped packets, as far as it has been added to our counters.
     drops: AtomicU32,
-    /// The gate is shut to clients whose policy leaves them no endpoint.
+    /// The accept policy drops clients because their traffic policy leaves them no endpoint.
     lacks_endpoints: AtomicBool,
 }
 
 impl Listener {
-    pub fn new(port: Arc<Port>, role: Role, socket: Socket, admission: Admission) -> io::Result<Self> {
-        let address = match role {
-            Role::Bound(address) => address,
-            // A refusing UDP socket reports the address that it is connected from.
-            _ => (port.key.family.unspecified(), socket.local_addr()?.as_socket().map_or(0, |a| a.port())).into(),
-        };
-        Ok(Self {
+    pub fn new(port: Arc<ServedPort>, role: Role, socket: Socket, binding: Binding, admission: Admission) -> Self {
+        Self {
             drops: sys::dropped_packets(socket.as_fd()).unwrap_or(0).into(),
             port,
             role,
             socket,
-            address,
+            binding,
             admission: ArcSwap::from_pointee(admission),
             in_force: false.into(),
             lacks_endpoints: false.into(),
-        })
+        }
     }
 
     pub fn id(&self) -> ListenerId {
         ListenerId { port: self.port.key.clone(), role: self.role }
     }
 
+    pub fn delivery(&self) -> Delivery {
+        if self.binding.address.ip().is_unspecified() { Delivery::Redirected } else { Delivery::Direct }
+    }
+
     /// An IPv6 UDP socket remembers its peer after a disconnect, so one that has refused can never serve again.
-    /// Returns a new socket on its port, if `gate` needs one.
+    /// Returns a new socket on its port, if `accept_policy` needs one.
     pub fn replacement(&self, accept_policy: &AcceptPolicy) -> io::Result<Option<Socket>> {
-        let (protocol, address) = (self.port.key.protocol, self.address);
+        let Binding { protocol, address, .. } = self.binding;
         if protocol != Protocol::Udp
             || address.is_ipv4()
             || *accept_policy == AcceptPolicy::Refuse
@@ -111,7 +113,7 @@ impl Listener {
         {
             return Ok(None);
         }
-        let socket = prepare(Binding { protocol, address, transparent: matches!(self.role, Role::Bound(_)) })?;
+        let socket = prepare(self.binding)?;
         self.socket.set_reuse_address(true)?;
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())?;
@@ -123,7 +125,7 @@ impl Listener {
         let accept_policy = admission.accept_policy.clone();
         let is_same = self.admission.load().accept_policy == accept_policy && self.in_force.load(Relaxed);
         if !is_same {
-            self.take_drops();
+            self.read_drops();
         }
         let needs_local = admission.scope != EndpointScope::Set(TrafficPolicy::Cluster);
         self.lacks_endpoints.store(needs_local && !self.port.balancer.has_endpoints(TrafficPolicy::Local), Relaxed);
@@ -131,7 +133,7 @@ impl Listener {
         if is_same {
             return Ok(());
         }
-        let result = self.present(&accept_policy);
+        let result = self.apply_to_socket(&accept_policy);
         self.in_force.store(result.is_ok(), Relaxed);
         result
     }
@@ -140,13 +142,13 @@ impl Listener {
     pub fn count_drops(&self) {
         let has_flows = self.port.key.protocol == Protocol::Udp && self.port.stats.active.load(Relaxed) > 0;
         if has_flows || matches!(self.admission.load().accept_policy, AcceptPolicy::Only(_)) {
-            self.take_drops();
+            self.read_drops();
         }
     }
 
-    fn take_drops(&self) {
+    fn read_drops(&self) {
         let Ok(total) = sys::dropped_packets(self.socket.as_fd()) else { return };
-        let fresh = total.wrapping_sub(self.drops.swap(total, Relaxed));
+        let new_drops = total.wrapping_sub(self.drops.swap(total, Relaxed));
         let reason = match (&self.admission.load().accept_policy, self.port.key.protocol) {
             (AcceptPolicy::Only(_), _) if self.lacks_endpoints.load(Relaxed) => Counter::NoEndpoints,
             (AcceptPolicy::Only(_), _) => Counter::NotAllowed,
@@ -154,20 +156,23 @@ impl Listener {
             // A SYN that finds the queue full is sent again, and nobody has been turned away.
             (_, Protocol::Tcp) => return,
         };
-        self.port.stats.add(reason, fresh.into());
+        self.port.stats.add(reason, new_drops.into());
     }
 
-    fn present(&self, accept_policy: &AcceptPolicy) -> io::Result<()> {
+    fn apply_to_socket(&self, accept_policy: &AcceptPolicy) -> io::Result<()> {
         // Workers check each client again, so a filter that the kernel won't take only turns a drop into a reset.
-        if !matches!(accept_policy, AcceptPolicy::Only(sources) if self.socket.attach_filter(&sys::source_filter(sources)).is_ok())
-        {
+        let has_filter = match accept_policy {
+            AcceptPolicy::Only(sources) => self.socket.attach_filter(&sys::source_filter(sources)).is_ok(),
+            AcceptPolicy::Open | AcceptPolicy::Refuse => false,
+        };
+        if !has_filter {
             let _ = self.socket.detach_filter();
         }
         // A socket that does not listen, or is connected elsewhere, keeps its port while the kernel refuses clients.
         match (self.port.key.protocol, accept_policy) {
             (Protocol::Tcp, AcceptPolicy::Refuse) => {
-                // On a socket that does not listen, this would fail and yet mark it, and all that it later accepts, as
-                // having nothing to read.
+                // On a socket that does not listen, `shutdown` would fail and yet mark it, and all that it later
+                // accepts, as having nothing to read.
                 if self.socket.is_listener()? {
                     self.socket.shutdown(std::net::Shutdown::Read)?;
                 }
@@ -175,7 +180,7 @@ impl Listener {
             }
             (Protocol::Tcp, _) => {
                 self.socket.set_reuse_address(true)?;
-                self.socket.listen(i32::MAX) // the kernel cuts this to somaxconn
+                self.socket.listen(i32::MAX) // The kernel cuts the backlog to net.core.somaxconn.
             }
             (Protocol::Udp, AcceptPolicy::Refuse) => {
                 // With loopback down this fails, and workers drop the datagrams instead.

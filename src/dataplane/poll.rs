@@ -9,11 +9,11 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use crate::balance::Millis;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Waker,
-    Listener,
-    Connection,
-    Flow,
+pub enum TokenKind {
+    Waker = 0,
+    Listener = 1,
+    Connection = 2,
+    Flow = 3,
 }
 
 /// A place in a slab. The generation tells a late event for a closed socket from one for the place's next owner.
@@ -25,19 +25,30 @@ pub struct Slot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token {
-    pub kind: Kind,
+    pub kind: TokenKind,
     pub slot: Slot,
-    /// Which of a connection's sockets: 0 is the client's, and dials count from 1.
+    /// Tells the sockets of one connection apart. Other owners have only one socket, and leave it at 0.
     pub leg: u8,
 }
 
 impl Token {
+    /// A token for an owner that is not in a slab, and is known by `index` alone.
+    pub fn fixed(kind: TokenKind, index: u32) -> Self {
+        Self { kind, slot: Slot { index, generation: 0 }, leg: 0 }
+    }
+
     pub fn of(event: &Event) -> Self {
         let bits = { event.data }.u64();
-        let kind = [Kind::Waker, Kind::Listener, Kind::Connection, Kind::Flow][(bits >> 56) as usize % 4];
+        let kind = match bits >> 56 {
+            0 => TokenKind::Waker,
+            1 => TokenKind::Listener,
+            2 => TokenKind::Connection,
+            _ => TokenKind::Flow,
+        };
         Self { kind, slot: Slot { index: bits as u32, generation: (bits >> 32) as u16 }, leg: (bits >> 48) as u8 }
     }
 
+    /// From the top, the kind and the leg take 8 bits each, the generation 16 and the index 32.
     fn data(self) -> EventData {
         let Self { kind, slot, leg } = self;
         let high = (kind as u64) << 24 | u64::from(leg) << 16 | u64::from(slot.generation);
@@ -55,6 +66,7 @@ impl Poll {
         Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, generation: 0 })
     }
 
+    /// Starts a new generation for the slab's place at `index`.
     pub fn slot(&mut self, index: usize) -> Slot {
         self.generation = self.generation.wrapping_add(1);
         Slot { index: index as u32, generation: self.generation }

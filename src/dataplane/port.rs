@@ -1,85 +1,105 @@
 //! A Service port as workers see it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::budget::Share;
-use crate::balance::{Balancer, Lease, Millis, Request};
-use crate::model::{PortKey, TrafficPolicy};
+use arc_swap::ArcSwapOption;
+
+use super::budget::ServiceQuota;
+use super::client::Client;
+use crate::balance::{Balancer, EndpointGuard, Millis, Request};
+use crate::model::{FrontendKind, PortKey, ServicePort};
 use crate::stats::PortStats;
 
-/// One connection tries no more endpoints than this. Those that failed are set aside, so the next gets further.
+/// One connection tries no more endpoints than this. Those that failed are ejected, so the next one gets further.
 const MAX_TRIES: usize = 64;
 const DNS_PORT: u16 = 53;
 
-pub struct Port {
+/// It lasts through every change of the Service, and after its deletion for as long as connections are open.
+pub struct ServedPort {
     pub key: PortKey,
     pub balancer: Balancer,
     pub stats: Arc<PortStats>,
-    /// The Service port's number, which can change under one name.
-    pub(super) number: AtomicU16,
-    pub(super) share: Arc<Share>,
-    /// The worker that has its listeners.
+    /// The latest version of the Service port. There is none if it was deleted before this process took over.
+    latest: ArcSwapOption<ServicePort>,
+    pub(super) quota: Arc<ServiceQuota>,
+    /// The index of the worker that has the port's listeners.
     pub(super) worker: usize,
 }
 
-impl Port {
-    pub(super) fn new(key: PortKey, share: Arc<Share>, worker: usize) -> Self {
-        Self { key, balancer: Balancer::default(), stats: Arc::default(), number: 0.into(), share, worker }
+impl ServedPort {
+    pub(super) fn new(key: PortKey, quota: Arc<ServiceQuota>, worker: usize) -> Self {
+        Self {
+            key,
+            balancer: Balancer::default(),
+            stats: Arc::default(),
+            latest: ArcSwapOption::empty(),
+            quota,
+            worker,
+        }
+    }
+
+    pub(super) fn update(&self, service_port: &Arc<ServicePort>, now: Millis) {
+        self.latest.store(Some(service_port.clone()));
+        self.balancer.update(&service_port.endpoints, service_port.policies, now);
     }
 
     /// DNS is the one protocol of which we know that a query has a single answer, which the client checks by its ID.
     pub(super) fn is_dns(&self) -> bool {
-        self.number.load(Relaxed) == DNS_PORT
+        self.latest.load().as_ref().is_some_and(|service_port| service_port.port == DNS_PORT)
     }
 
+    /// The address at which clients reach the port, if there is only one.
+    pub(super) fn only_frontend(&self) -> Option<SocketAddr> {
+        match self.latest.load().as_ref()?.frontends[..] {
+            [frontend] if frontend.kind != FrontendKind::NodePort => Some(frontend.address),
+            _ => None,
+        }
+    }
+
+    /// Whether the Service's quota has room for another connection or flow.
     pub(super) fn has_room(&self) -> bool {
-        self.share.has_room(self.key.protocol)
+        self.quota.has_room(self.key.protocol)
     }
 
-    /// The files that its Service holds for this protocol, if it may take no more.
+    /// The file descriptors that the Service holds for this protocol, if it may take no more.
     pub fn full_quota(&self) -> Option<usize> {
-        (!self.has_room()).then(|| self.share.used())
+        if self.has_room() { None } else { Some(self.quota.used()) }
     }
 
-    pub(super) fn pick(
-        &self,
-        policy: TrafficPolicy,
-        client: IpAddr,
-        tried: &[SocketAddr],
-        now: Millis,
-    ) -> Option<Lease> {
+    pub(super) fn pick(&self, client: Client, tried: &[SocketAddr], now: Millis) -> Option<EndpointGuard> {
         if tried.len() >= MAX_TRIES {
             return None;
         }
-        self.balancer.pick(Request { policy, client, tried, now }, |count| rand::random_range(0..count))
+        let request = Request { policy: client.policy, client: client.ip, tried, now };
+        self.balancer.pick(request, || rand::random::<u64>() as usize)
     }
 }
 
-/// Counts as an active connection or flow of a port, with its files, until it is dropped.
-pub struct Ticket(Arc<Port>);
+/// Counts as an active connection or flow of a port, and against its Service's quota, until it is dropped.
+pub struct QuotaPermit(Arc<ServedPort>);
 
-impl Ticket {
-    pub fn new(port: &Arc<Port>) -> Self {
-        port.share.take(port.key.protocol);
+impl QuotaPermit {
+    pub fn new(port: &Arc<ServedPort>) -> Self {
+        port.quota.take(port.key.protocol);
         port.stats.active.fetch_add(1, Relaxed);
         Self(port.clone())
     }
 }
 
-impl Deref for Ticket {
-    type Target = Port;
+impl Deref for QuotaPermit {
+    type Target = ServedPort;
 
-    fn deref(&self) -> &Port {
+    fn deref(&self) -> &ServedPort {
         &self.0
     }
 }
 
-impl Drop for Ticket {
+impl Drop for QuotaPermit {
     fn drop(&mut self) {
-        self.share.give_back(self.key.protocol);
+        self.quota.give_back(self.key.protocol);
         self.stats.active.fetch_sub(1, Relaxed);
     }
 }

@@ -2,58 +2,37 @@
 
 mod connection;
 mod dial;
-mod pipe_quota;
-mod pipes;
 mod relay;
+mod reset;
+mod side;
+mod stream;
 
 use std::collections::VecDeque;
 use std::io;
 use std::mem::take;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 use slab::Slab;
-use socket2::Socket;
 
 use connection::Next;
-pub use connection::{Connection, Link, Upstream};
-pub use pipe_quota::PipeQuota;
-pub use pipes::{Pipe, Pipes};
-pub use relay::{Break, Held, Side};
+pub use connection::{Connection, ConnectionState, NewConnection};
+pub use dial::Upstream;
+pub use side::{Pending, Side};
+pub use stream::StreamState;
 
-use super::dialer::Caller;
+use super::context::Context;
 use super::poll::{Slot, Token};
-use super::port::Ticket;
-use super::worker::Context;
-use crate::model::TrafficPolicy;
-
-/// What both legs need from their first byte on.
-pub fn configure(socket: &Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    // Every close is a reset, our own death included, until both streams have ended cleanly. A FIN would make a stream
-    // that was cut off look whole.
-    socket.set_linger(Some(Duration::ZERO))?;
-    // Otherwise a read that passes an urgent byte loses it. Some sandboxes have no urgent data at all.
-    let _ = socket.set_out_of_band_inline(true);
-    Ok(())
-}
-
-/// A client that has been let in.
-pub struct Arrival {
-    pub socket: Socket,
-    pub caller: Caller,
-    pub policy: TrafficPolicy,
-    pub ticket: Ticket,
-}
+use super::record::CloseReason;
+use crate::balance::Millis;
 
 #[derive(Default)]
 pub struct Connections {
     slab: Slab<Connection>,
-    /// Those that used up their turn with bytes left to move. Epoll won't mention them again.
-    backlog: VecDeque<Slot>,
-    /// Those that are dialling, or waiting to pass on a reset.
-    ticking: Vec<Slot>,
+    /// The connections that used up their turn with bytes left to move. Epoll won't mention them again.
+    awaiting_turn: VecDeque<Slot>,
+    /// The connections that are dialling, or waiting to pass on a reset.
+    awaiting_tick: Vec<Slot>,
 }
 
 impl Connections {
@@ -62,33 +41,36 @@ impl Connections {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.awaiting_turn.is_empty()
     }
 
     pub fn needs_ticks(&self) -> bool {
-        !self.ticking.is_empty()
+        !self.awaiting_tick.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Connection> {
         self.slab.iter().map(|(_, connection)| connection)
     }
 
-    pub fn start(&mut self, arrival: Arrival, context: &mut Context) {
+    /// Takes on a client that has just been accepted, and dials for it.
+    pub fn start(&mut self, accepted: NewConnection, context: &mut Context) {
         let slot = context.poll.slot(self.slab.vacant_key());
-        self.slab.insert(Connection::dialling(slot, arrival, context.now));
+        self.slab.insert(Connection::new(slot, accepted, context.now));
         self.drive(slot, context, |connection, context| match connection.watch(context) {
-            Ok(()) => connection.tick(context),
-            Err(_) => connection.shed(),
+            Ok(()) => connection.on_tick(context),
+            Err(_) => Next::Finish(CloseReason::Overload),
         });
     }
 
     /// Takes on a connection of the previous process, without touching its sockets.
-    pub fn restore(&mut self, context: &mut Context, make: impl FnOnce(Slot) -> Connection) -> io::Result<()> {
+    pub fn restore(&mut self, inherited: NewConnection, now: Millis, context: &mut Context) -> io::Result<()> {
         let slot = context.poll.slot(self.slab.vacant_key());
-        let mut connection = make(slot);
+        let mut connection = Connection::new(slot, inherited, now);
         connection.watch(context)?;
-        connection.ticking = matches!(connection.link, Link::Dialling(_));
-        self.ticking.extend(connection.ticking.then_some(slot));
+        if connection.upstream().is_none() {
+            connection.awaits_tick = true;
+            self.awaiting_tick.push(slot);
+        }
         self.slab.insert(connection);
         Ok(())
     }
@@ -98,65 +80,64 @@ impl Connections {
     }
 
     pub fn work_off_backlog(&mut self, context: &mut Context) {
-        for _ in 0..self.backlog.len() {
-            let Some(slot) = self.backlog.pop_front() else { break };
+        for _ in 0..self.awaiting_turn.len() {
+            let Some(slot) = self.awaiting_turn.pop_front() else { break };
             self.drive(slot, context, |connection, context| {
-                connection.queued = false;
+                connection.awaits_turn = false;
                 connection.relay(context)
             });
         }
     }
 
-    pub fn tick(&mut self, context: &mut Context) {
-        for slot in take(&mut self.ticking) {
+    pub fn on_tick(&mut self, context: &mut Context) {
+        for slot in take(&mut self.awaiting_tick) {
             self.drive(slot, context, |connection, context| {
-                connection.ticking = false;
-                connection.tick(context)
+                connection.awaits_tick = false;
+                connection.on_tick(context)
             });
         }
     }
 
-    pub fn sweep(&mut self, context: &mut Context) {
-        self.slab.retain(|_, connection| {
-            let mut next = connection.sweep(context);
-            // A stalled reader would keep its pipe for ever.
-            if context.shared.pipe_quota.is_exceeded() && connection.give_up_pipes().is_err() {
-                next = Next::Reset;
-            }
-            !connection.end(next, context)
-        });
+    pub fn housekeeping(&mut self, context: &Context) {
+        self.finish_where(context, |connection| connection.housekeeping(context));
         if self.slab.is_empty() {
             self.slab.shrink_to_fit();
         }
     }
 
     pub fn reset_bound_to(&mut self, lost: &[IpAddr], context: &Context) {
-        self.slab.retain(|_, connection| {
-            let is_doomed = connection.depends_on(lost, &context.shared.terrain());
-            !(is_doomed && connection.end(Next::Reset, context))
+        self.finish_where(context, |connection| {
+            connection.depends_on(lost, &context.shared.loops).then_some(CloseReason::AddressLost)
         });
     }
 
     pub fn reset_all(&mut self, context: &Context) {
-        for connection in self.slab.drain() {
-            connection.end(Next::Reset, context);
+        self.finish_where(context, |_| Some(CloseReason::Shutdown));
+    }
+
+    fn finish_where(&mut self, context: &Context, mut reason_for: impl FnMut(&mut Connection) -> Option<CloseReason>) {
+        let ending: Vec<_> =
+            self.slab.iter_mut().filter_map(|(index, connection)| Some((index, reason_for(connection)?))).collect();
+        for (index, reason) in ending {
+            self.slab.remove(index).finish(reason, context);
         }
     }
 
+    /// Runs one step of the connection in `slot`, if it is still there, and does what the step asks for.
     fn drive(&mut self, slot: Slot, context: &mut Context, step: impl FnOnce(&mut Connection, &mut Context) -> Next) {
         let index = slot.index as usize;
         let Some(connection) = self.slab.get_mut(index).filter(|connection| connection.slot == slot) else { return };
         match step(connection, context) {
-            Next::Again if !connection.queued => {
-                connection.queued = true;
-                self.backlog.push_back(slot);
+            Next::OnTurn if !connection.awaits_turn => {
+                connection.awaits_turn = true;
+                self.awaiting_turn.push_back(slot);
             }
-            Next::Tick if !connection.ticking => {
-                connection.ticking = true;
-                self.ticking.push(slot);
+            Next::OnTick if !connection.awaits_tick => {
+                connection.awaits_tick = true;
+                self.awaiting_tick.push(slot);
             }
-            next if connection.end(next, context) => drop(self.slab.remove(index)),
-            _ => {}
+            Next::OnEvent | Next::OnTurn | Next::OnTick => {}
+            Next::Finish(reason) => self.slab.remove(index).finish(reason, context),
         }
     }
 }

@@ -3,12 +3,11 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
-use std::mem::take;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use foldhash::HashMap;
 use rustix::event::epoll::Event;
@@ -17,209 +16,185 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use socket2::Socket;
 
-use super::Options;
-use super::budget::Budget;
-use super::dialer::{Caller, Dialer, Terrain};
+use super::client::Client;
+use super::context::Context;
 use super::listener::Listener;
-use super::poll::{Kind, Poll, Slot, Token};
-use super::port::Ticket;
-use super::tcp::{Arrival, Connections, PipeQuota, Pipes};
-use super::udp::{Flows, Outbox, Resting};
+use super::poll::{Token, TokenKind};
+use super::port::QuotaPermit;
+use super::record::Usage;
+use super::shared::Shared;
+use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
+use super::udp::Flows;
 use crate::balance::Millis;
-use crate::model::{EndpointScope, Protocol};
+use crate::model::Protocol;
 use crate::stats::Counter;
 use crate::sys;
 
-/// For dials and resets under way.
+/// How often dials and resets under way are looked at.
 const TICK: Millis = 20;
-/// For everything that can wait: keepalive, idle flows, drain timeouts.
-const SWEEP: Millis = 500;
+/// How often everything that can wait is looked at: keepalive, drain timeouts, idle flows and idle pipes.
+const HOUSEKEEPING_INTERVAL: Millis = 500;
 const ACCEPTS_PER_TURN: usize = 32;
+const EVENTS_PER_TURN: usize = 256;
 
-pub enum Command {
+pub enum WorkerCommand {
     Listen(Arc<Listener>),
-    Unlisten(Arc<Listener>),
-    /// The same, but its flows still pass on the answers that are under way.
-    Retire(Arc<Listener>),
-    Adopt(Arrival),
-    /// The node has lost these addresses.
-    Abandon(Arc<[IpAddr]>),
-    /// Lend yourself out, and go on when you are given back.
-    Pause(Sender<Box<Worker>>, Receiver<Box<Worker>>),
+    /// Stop serving the listener, and close its flows.
+    CloseListener(Arc<Listener>),
+    /// Stop serving the listener, but let its flows pass on the answers that are under way.
+    RetireListener(Arc<Listener>),
+    /// Serve a client that a busier worker has accepted.
+    Adopt(NewConnection),
+    /// End the connections and flows on these addresses, which the node has lost.
+    AbandonAddresses(Arc<[IpAddr]>),
+    /// Send a message, which shows that all earlier commands have been carried out.
+    Acknowledge(Sender<()>),
+    Interrupt(Interruption),
+}
+
+/// A command that stops the event loop.
+pub enum Interruption {
+    /// The thread sends its whole state through `lend`, and goes on when that comes back. If it never does, it ends.
+    Pause {
+        lend: Sender<Box<Worker>>,
+        take_back: Receiver<Box<Worker>>,
+    },
     Stop,
 }
 
-pub struct Handle {
-    commands: Sender<Command>,
+/// What other threads have of a worker.
+pub struct WorkerHandle {
+    commands: Sender<WorkerCommand>,
     waker: OwnedFd,
+    /// The number of its TCP connections, as of its last turn.
     pub connections: AtomicUsize,
 }
 
-impl Handle {
-    pub fn send(&self, command: Command) {
+impl WorkerHandle {
+    pub fn send(&self, command: WorkerCommand) {
         if self.commands.send(command).is_ok() {
             let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
         }
     }
 }
 
-pub struct Shared {
-    pub options: Options,
-    pub files: Arc<Budget>,
-    pub pipe_quota: Arc<PipeQuota>,
-    pub resting: Resting,
-    pub workers: Vec<Handle>,
-    terrain: RwLock<Terrain>,
-}
-
-impl Shared {
-    pub fn terrain(&self) -> RwLockReadGuard<'_, Terrain> {
-        self.terrain.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn terrain_mut(&self) -> RwLockWriteGuard<'_, Terrain> {
-        self.terrain.write().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn least_busy(&self) -> usize {
-        (0..self.workers.len()).min_by_key(|index| self.workers[*index].connections.load(Relaxed)).unwrap_or(0)
-    }
-}
-
-/// What a worker lends to the connection or flow that it is serving.
-pub struct Context {
-    pub shared: Arc<Shared>,
-    pub poll: Poll,
-    pub dialer: Dialer,
-    pub pipes: Pipes,
-    /// For streams, and for a batch of datagrams. Only what is touched is resident.
-    pub buffer: Box<[u8]>,
-    pub inbox: Box<[u8]>,
-    pub outbox: Outbox,
-    pub now: Millis,
-    /// A successor that failed may hang on with copies of our sockets, and then closing one has no effect.
-    pub others_have_copies: bool,
-}
-
 pub struct Worker {
-    pub index: usize,
     pub context: Context,
     pub connections: Connections,
     pub flows: Flows,
-    commands: Receiver<Command>,
-    /// By the number of the socket's file.
+    /// The handles of all workers, among which this one's is at `index`.
+    handles: Arc<[WorkerHandle]>,
+    index: usize,
+    commands: Receiver<WorkerCommand>,
+    /// The listeners, by their file descriptors.
     listeners: HashMap<u32, Arc<Listener>>,
-    /// TCP listeners with clients left over from their last turn, and those that must wait for a tick.
+    /// The TCP listeners that may have clients waiting.
     accepting: VecDeque<u32>,
+    /// The TCP listeners on which `accept` keeps failing. They are tried again at the next tick.
     stalled: Vec<u32>,
-    /// Given up to take a client off the queue when there is no other file.
-    spare: Option<File>,
+    /// This is closed to take a client off the queue when the process has no other file descriptor.
+    spare_fd: Option<File>,
     next_tick: Millis,
-    next_sweep: Millis,
+    next_housekeeping: Millis,
 }
 
-pub fn start(options: Options, terrain: Terrain) -> io::Result<Arc<Shared>> {
-    let (mut workers, mut inboxes) = (Vec::new(), Vec::new());
-    for _ in 0..options.workers.max(1) {
-        let (commands, inbox) = mpsc::channel();
+/// Starts the worker threads.
+pub fn start(shared: &Arc<Shared>) -> io::Result<Arc<[WorkerHandle]>> {
+    let mut handles = Vec::new();
+    let mut receivers = Vec::new();
+    for _ in 0..shared.options.workers.max(1) {
+        let (commands, receiver) = mpsc::channel();
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        workers.push(Handle { commands, waker, connections: 0.into() });
-        inboxes.push(inbox);
+        handles.push(WorkerHandle { commands, waker, connections: 0.into() });
+        receivers.push(receiver);
     }
-    let shared = Arc::new(Shared {
-        options,
-        files: Arc::default(),
-        pipe_quota: Arc::default(),
-        resting: Resting::default(),
-        workers,
-        terrain: terrain.into(),
-    });
-    for (index, commands) in inboxes.into_iter().enumerate() {
-        let worker = Box::new(Worker::new(index, commands, &shared)?);
+    let handles: Arc<[WorkerHandle]> = handles.into();
+    for (index, commands) in receivers.into_iter().enumerate() {
+        let worker = Box::new(Worker::new(handles.clone(), index, commands, shared)?);
         std::thread::Builder::new().name(format!("worker-{index}")).spawn(|| worker.run())?;
     }
-    Ok(shared)
+    Ok(handles)
 }
 
-fn number_of(listener: &Listener) -> u32 {
-    std::os::fd::AsRawFd::as_raw_fd(&listener.socket).cast_unsigned()
+fn fd_of(listener: &Listener) -> u32 {
+    listener.socket.as_raw_fd().cast_unsigned()
 }
 
 impl Worker {
-    fn new(index: usize, commands: Receiver<Command>, shared: &Arc<Shared>) -> io::Result<Self> {
-        let poll = Poll::new()?;
-        let token = Token { kind: Kind::Waker, slot: Slot { index: 0, generation: 0 }, leg: 0 };
-        poll.watch_input(&shared.workers[index].waker, token)?;
-        let context = Context {
-            shared: shared.clone(),
-            poll,
-            dialer: Dialer::new(shared.options.preserve_client_ip),
-            pipes: Pipes::new(shared.options.splice, shared.files.clone(), shared.pipe_quota.clone()),
-            buffer: vec![0; 1 << 16].into(),
-            inbox: vec![0; sys::BATCH * sys::LARGEST_DATAGRAM].into(),
-            outbox: Outbox::default(),
-            now: sys::now_millis(),
-            others_have_copies: false,
-        };
+    fn new(
+        handles: Arc<[WorkerHandle]>,
+        index: usize,
+        commands: Receiver<WorkerCommand>,
+        shared: &Arc<Shared>,
+    ) -> io::Result<Self> {
+        let context = Context::new(shared)?;
+        context.poll.watch_input(&handles[index].waker, Token::fixed(TokenKind::Waker, 0))?;
         Ok(Self {
-            index,
+            next_tick: context.now,
+            next_housekeeping: context.now,
             context,
             connections: Connections::default(),
             flows: Flows::default(),
+            handles,
+            index,
             commands,
             listeners: HashMap::default(),
             accepting: VecDeque::new(),
             stalled: Vec::new(),
-            spare: File::open("/").ok(),
-            next_tick: 0,
-            next_sweep: 0,
+            spare_fd: File::open("/").ok(),
         })
     }
 
     fn run(mut self: Box<Self>) {
-        let mut events = Vec::with_capacity(256);
+        let mut events = Vec::with_capacity(EVENTS_PER_TURN);
         loop {
-            if !self.turn(&mut events) {
+            let has_commands = self.turn(&mut events);
+            if !has_commands {
                 continue;
             }
-            match self.obey() {
+            match self.run_commands() {
                 None => {}
-                Some(Command::Pause(lend, back)) => match lend.send(self).ok().and_then(|()| back.recv().ok()) {
-                    Some(worker) => self = worker,
-                    None => return,
-                },
-                Some(_) => return,
+                Some(Interruption::Pause { lend, take_back }) => {
+                    // If nobody takes the worker, nothing comes back either.
+                    let _ = lend.send(self);
+                    let Ok(worker) = take_back.recv() else { return };
+                    self = worker;
+                }
+                Some(Interruption::Stop) => return,
             }
         }
     }
 
-    /// Carries out commands up to the first that stops the loop, and returns that.
-    pub fn obey(&mut self) -> Option<Command> {
+    /// Carries out commands up to the first interruption, and returns that.
+    pub fn run_commands(&mut self) -> Option<Interruption> {
         while let Ok(command) = self.commands.try_recv() {
             match command {
-                Command::Listen(listener) => self.listen(listener),
-                Command::Unlisten(listener) => {
+                WorkerCommand::Listen(listener) => self.listen(listener),
+                WorkerCommand::CloseListener(listener) => {
                     self.unlisten(&listener);
-                    self.flows.close_listener(&listener, &mut self.context);
+                    self.flows.close_listener(&listener, &self.context);
                 }
-                Command::Retire(listener) => {
+                WorkerCommand::RetireListener(listener) => {
                     self.unlisten(&listener);
                     self.flows.retire_listener(&listener, self.context.now);
                 }
-                Command::Adopt(arrival) => self.connections.start(arrival, &mut self.context),
-                Command::Abandon(lost) => {
+                WorkerCommand::Adopt(accepted) => self.connections.start(accepted, &mut self.context),
+                WorkerCommand::AbandonAddresses(lost) => {
                     self.connections.reset_bound_to(&lost, &self.context);
-                    self.flows.close_bound_to(&lost, &mut self.context);
+                    self.flows.close_bound_to(&lost, &self.context);
                 }
-                Command::Pause(..) | Command::Stop => return Some(command),
+                WorkerCommand::Acknowledge(sender) => {
+                    let _ = sender.send(());
+                }
+                WorkerCommand::Interrupt(interruption) => return Some(interruption),
             }
         }
         None
     }
 
     fn listen(&mut self, listener: Arc<Listener>) {
-        let index = number_of(&listener);
-        let token = Token { kind: Kind::Listener, slot: Slot { index, generation: 0 }, leg: 0 };
+        let fd = fd_of(&listener);
+        let token = Token::fixed(TokenKind::Listener, fd);
         let watched = match listener.port.key.protocol {
             // A refusing socket reports a hang-up for as long as it refuses.
             Protocol::Tcp => self.context.poll.watch_edges(&listener.socket, token),
@@ -228,134 +203,159 @@ impl Worker {
         if let Err(error) = watched {
             tracing::error!("{} is not served: {error}; raise fs.epoll.max_user_watches", listener.port.key);
         }
-        self.listeners.insert(index, listener);
+        self.listeners.insert(fd, listener);
     }
 
     fn unlisten(&mut self, listener: &Listener) {
         self.context.poll.forget(&listener.socket);
-        self.listeners.remove(&number_of(listener));
+        self.listeners.remove(&fd_of(listener));
     }
 
+    /// How long epoll may wait. A worker that has nothing open sleeps until an event comes.
     fn timeout(&self) -> Option<Millis> {
         let due = if self.connections.has_backlog() || !self.accepting.is_empty() {
-            0
+            self.context.now
         } else if self.connections.needs_ticks() || !self.stalled.is_empty() {
-            self.next_tick.min(self.next_sweep)
+            self.next_tick.min(self.next_housekeeping)
         } else if self.connections.count() + self.flows.count() + self.context.pipes.idle() > 0 {
-            self.next_sweep
+            self.next_housekeeping
         } else {
             return None;
         };
         Some(due.saturating_sub(self.context.now))
     }
 
-    /// Returns whether there may be commands.
+    /// Handles one batch of events, and returns whether there may be commands.
     fn turn(&mut self, events: &mut Vec<Event>) -> bool {
         self.context.poll.wait(events, self.timeout());
         self.context.now = sys::now_millis();
         let mut woken = false;
         for event in events.iter() {
             let token = Token::of(event);
-            if token.kind != Kind::Flow {
+            // UDP replies are gathered only over a run of flows' events, so that other work does not delay them.
+            if token.kind != TokenKind::Flow {
                 self.context.outbox.flush();
             }
             match token.kind {
-                Kind::Connection => self.connections.on_event(token, event.flags, &mut self.context),
-                Kind::Flow => self.flows.on_reply(token.slot, &mut self.context),
-                Kind::Listener => self.on_listener(token.slot.index),
-                Kind::Waker => {
-                    woken = rustix::io::read(&self.context.shared.workers[self.index].waker, &mut [0; 8]).is_ok()
-                }
+                TokenKind::Connection => self.connections.on_event(token, event.flags, &mut self.context),
+                TokenKind::Flow => self.flows.on_reply(token.slot, &mut self.context),
+                TokenKind::Listener => self.on_listener(token.slot.index),
+                TokenKind::Waker => woken = rustix::io::read(&self.handles[self.index].waker, &mut [0; 8]).is_ok(),
             }
         }
         self.context.outbox.flush();
         for _ in 0..self.accepting.len() {
-            if let Some(number) = self.accepting.pop_front() {
-                self.accept(number);
+            if let Some(fd) = self.accepting.pop_front() {
+                self.accept(fd);
             }
         }
         self.connections.work_off_backlog(&mut self.context);
-        self.keep_time();
+        self.run_timers();
         self.publish_load();
         woken
     }
 
     pub fn publish_load(&self) {
-        self.context.shared.workers[self.index].connections.store(self.connections.count(), Relaxed);
+        self.handles[self.index].connections.store(self.connections.count(), Relaxed);
     }
 
-    fn keep_time(&mut self) {
+    fn run_timers(&mut self) {
         let now = self.context.now;
         if now >= self.next_tick {
             self.next_tick = now + TICK;
-            self.connections.tick(&mut self.context);
-            self.accepting.extend(take(&mut self.stalled));
+            self.connections.on_tick(&mut self.context);
+            self.accepting.extend(self.stalled.drain(..));
         }
-        if now >= self.next_sweep {
-            self.next_sweep = now + SWEEP;
-            self.connections.sweep(&mut self.context);
-            self.flows.sweep(&mut self.context);
-            self.context.pipes.sweep();
-        }
-    }
-
-    fn on_listener(&mut self, number: u32) {
-        match self.listeners.get(&number) {
-            Some(listener) if listener.port.key.protocol == Protocol::Udp => {
-                self.flows.on_datagrams(listener, &mut self.context);
-            }
-            Some(_) if !self.accepting.contains(&number) => self.accepting.push_back(number),
-            _ => {}
+        if now >= self.next_housekeeping {
+            self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
+            self.connections.housekeeping(&self.context);
+            self.flows.close_expired(&self.context);
+            self.context.pipes.close_unused();
         }
     }
 
-    fn accept(&mut self, number: u32) {
-        let Some(listener) = self.listeners.get(&number).cloned() else { return };
-        let next = || rustix::net::acceptfrom_with(&listener.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
+    fn on_listener(&mut self, fd: u32) {
+        let Some(listener) = self.listeners.get(&fd) else { return };
+        match listener.port.key.protocol {
+            Protocol::Udp => self.flows.on_datagrams(listener, &mut self.context),
+            Protocol::Tcp if self.accepting.contains(&fd) => {}
+            Protocol::Tcp => self.accepting.push_back(fd),
+        }
+    }
+
+    fn accept(&mut self, fd: u32) {
+        let Some(listener) = self.listeners.get(&fd).cloned() else { return };
         for _ in 0..ACCEPTS_PER_TURN {
-            match next() {
+            match rustix::net::acceptfrom_with(&listener.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
                 Ok((socket, peer)) => {
                     if let Some(peer) = peer.and_then(|peer| SocketAddr::try_from(peer).ok()) {
                         self.admit(&listener, socket.into(), peer);
                     }
                 }
+                // A socket that refuses clients does not listen, and gives `EINVAL`.
                 Err(Errno::AGAIN | Errno::INVAL) => return,
                 Err(Errno::CONNABORTED | Errno::INTR) => {}
-                Err(_) => {
-                    self.spare = None;
-                    let shed = next().map(drop);
-                    self.spare = File::open("/").ok();
-                    match shed {
-                        Ok(()) => listener.port.stats.count(Counter::Overload),
-                        Err(Errno::AGAIN) => return,
-                        Err(_) if self.stalled.contains(&number) => return,
-                        Err(_) => return self.stalled.push(number),
+                Err(_) => match self.reset_next_client(&listener) {
+                    Ok(()) => listener.port.stats.count(Counter::Overload),
+                    Err(Errno::AGAIN) => return,
+                    Err(_) => {
+                        if !self.stalled.contains(&fd) {
+                            self.stalled.push(fd);
+                        }
+                        return;
                     }
-                }
+                },
             }
         }
-        self.accepting.push_back(number);
+        self.accepting.push_back(fd);
     }
 
+    /// Accepts a client on the spare file descriptor and closes it at once, so that it does not wait in vain.
+    fn reset_next_client(&mut self, listener: &Listener) -> Result<(), Errno> {
+        self.spare_fd = None;
+        let result = rustix::net::accept_with(&listener.socket, SocketFlags::CLOEXEC).map(drop);
+        self.spare_fd = File::open("/").ok();
+        result
+    }
+
+    /// A client that is turned away here is reset by the drop of its socket, and never becomes a connection.
     fn admit(&mut self, listener: &Listener, socket: Socket, peer: SocketAddr) {
-        let (port, admission) = (&listener.port, listener.admission.load());
-        let allowed = admission.accept_policy.admits(peer.ip());
-        if !allowed || !port.has_room() {
-            // Dropping the socket resets it.
-            return port.stats.count(if allowed { Counter::Overload } else { Counter::NotAllowed });
+        let port = &listener.port;
+        let admission = listener.admission.load();
+        if !admission.accept_policy.admits(peer.ip()) {
+            port.stats.count(Counter::NotAllowed);
+            return;
+        }
+        if !port.has_room() {
+            port.stats.count(Counter::Overload);
+            return;
         }
         port.stats.count(Counter::Connections);
-        let caller = Caller { ip: peer.ip(), outside: admission.scope == EndpointScope::Outside };
-        let arrival = Arrival { socket, caller, policy: admission.scope.policy(peer.ip()), ticket: Ticket::new(port) };
-        // Waking another thread costs more than the accept, so it is done only to even out a real difference.
-        let shared = &self.context.shared;
-        let other = &shared.workers[shared.least_busy()];
-        let theirs = other.connections.load(Relaxed);
-        if !std::ptr::eq(other, &shared.workers[self.index]) && self.connections.count() > theirs + theirs / 4 + 1 {
-            other.connections.fetch_add(1, Relaxed);
-            other.send(Command::Adopt(arrival));
-        } else {
-            self.connections.start(arrival, &mut self.context);
+        let accepted = NewConnection {
+            permit: QuotaPermit::new(port),
+            state: ConnectionState {
+                client: Client::new(peer, &admission.scope),
+                delivery: listener.delivery(),
+                usage: Usage::starting_at(self.context.now),
+                has_keepalive: false,
+            },
+            client: Side::new(socket, StreamState::default(), None),
+            upstream: None,
+        };
+        match self.much_less_busy_worker() {
+            Some(other) => {
+                other.connections.fetch_add(1, Relaxed);
+                other.send(WorkerCommand::Adopt(accepted));
+            }
+            None => self.connections.start(accepted, &mut self.context),
         }
+    }
+
+    /// Waking another thread costs more than the accept, so it is done only to even out a real difference.
+    fn much_less_busy_worker(&self) -> Option<&WorkerHandle> {
+        let loads = self.handles.iter().map(|handle| handle.connections.load(Relaxed));
+        let (index, theirs) = loads.enumerate().min_by_key(|(_, load)| *load)?;
+        let is_worth_it = index != self.index && self.connections.count() > theirs + theirs / 4 + 1;
+        is_worth_it.then_some(&self.handles[index])
     }
 }

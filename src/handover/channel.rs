@@ -1,6 +1,7 @@
-//! Messages with files, over a Unix socket between two processes of one user.
+//! Messages with file descriptors, over a Unix socket between two processes of one user.
 //!
-//! A frame is its length in four big-endian bytes, then JSON. Its `files` follow in groups, each attached to one byte.
+//! A frame is its length in four big-endian bytes, then JSON. Its file descriptors follow in groups, each attached to
+//! one byte.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -13,17 +14,18 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::error::{Error, ProtocolError};
 use super::wire::Message;
+use crate::sys;
 
-/// The kernel's limit for one message.
-const FILES_AT_ONCE: usize = 253;
-const LARGEST_FRAME: usize = 1 << 30;
+/// The kernel takes no more file descriptors in one message (`SCM_MAX_FD`).
+const MAX_FDS_AT_ONCE: usize = 253;
+const MAX_FRAME: usize = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
 struct Frame<M> {
-    #[serde(default)]
-    files: usize,
+    #[serde(rename = "files", default)]
+    fds: usize,
     message: M,
 }
 
@@ -33,37 +35,42 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(stream: UnixStream, time: Duration) -> Result<Self, Error> {
-        let (theirs, ours) = (crate::sys::peer_user(stream.as_fd())?, rustix::process::geteuid().as_raw());
+    pub fn new(stream: UnixStream, timeout: Duration) -> Result<Self, Error> {
+        let theirs = sys::peer_user(stream.as_fd())?;
+        let ours = rustix::process::geteuid().as_raw();
         if theirs != ours {
-            return Err(Error::Refused(format!("user {theirs} may not exchange sockets with user {ours}")));
+            return Err(Error::OtherUser { theirs, ours });
         }
         stream.set_nonblocking(false)?;
-        Ok(Self { stream, deadline: Instant::now() + time })
+        Ok(Self { stream, deadline: Instant::now() + timeout })
     }
 
     /// Sets the deadline for everything that follows.
-    pub fn allow(&mut self, time: Duration) {
-        self.deadline = Instant::now() + time;
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.deadline = Instant::now() + timeout;
     }
 
-    fn arm(&self) -> io::Result<()> {
-        let left = self.deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
-        let left = Some(left.ok_or(io::ErrorKind::TimedOut)?);
-        self.stream.set_read_timeout(left).and_then(|()| self.stream.set_write_timeout(left))
+    fn apply_deadline(&self) -> io::Result<()> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.stream.set_read_timeout(Some(left))?;
+        self.stream.set_write_timeout(Some(left))
     }
 
-    pub fn send(&mut self, message: &Message, files: &[BorrowedFd<'_>]) -> Result<(), Error> {
+    pub fn send(&mut self, message: &Message, fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
         let mut frame = vec![0; 4];
-        serde_json::to_writer(&mut frame, &Frame { files: files.len(), message }).map_err(io::Error::from)?;
-        let length = u32::try_from(frame.len() - 4).map_err(|_| Error::Protocol("the state exceeds 4 GiB".into()))?;
-        frame[..4].copy_from_slice(&length.to_be_bytes());
+        serde_json::to_writer(&mut frame, &Frame { fds: fds.len(), message }).map_err(io::Error::from)?;
+        let length = frame.len() - 4;
+        check_length(length)?;
+        frame[..4].copy_from_slice(&(length as u32).to_be_bytes());
         self.write_all(&frame)?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
-        for group in files.chunks(FILES_AT_ONCE) {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS_AT_ONCE))];
+        for group in fds.chunks(MAX_FDS_AT_ONCE) {
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(group));
-            self.arm()?;
+            self.apply_deadline()?;
             retry_on_intr(|| sendmsg(&self.stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL))
                 .map_err(io::Error::from)?;
         }
@@ -83,46 +90,52 @@ impl Channel {
         let mut length = [0; 4];
         self.read_exact(&mut length)?;
         let length = u32::from_be_bytes(length) as usize;
-        if length > LARGEST_FRAME {
-            return Err(Error::Protocol(format!("a message of {length} bytes exceeds the limit of {LARGEST_FRAME}")));
-        }
+        check_length(length)?;
         let mut bytes = vec![0; length];
         self.read_exact(&mut bytes)?;
-        let frame: Frame<Message> = serde_json::from_slice(&bytes)
-            .map_err(|error| Error::Protocol(error.to_string().replace(char::is_control, " ")))?;
-        let mut files = Vec::new();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
-        while files.len() < frame.files {
+        let frame: Frame<Message> = serde_json::from_slice(&bytes).map_err(ProtocolError::Json)?;
+        let mut fds = Vec::new();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS_AT_ONCE))];
+        while fds.len() < frame.fds {
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            self.arm()?;
+            self.apply_deadline()?;
             let received = retry_on_intr(|| {
                 recvmsg(&self.stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
-            });
-            match received.map_err(io::Error::from)? {
-                received if received.flags.contains(ReturnFlags::CTRUNC) => return Err(Error::TooManyFiles),
-                received if received.bytes == 0 => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
-                _ => {}
+            })
+            .map_err(io::Error::from)?;
+            if received.flags.contains(ReturnFlags::CTRUNC) {
+                return Err(Error::TooManyFds { limit: sys::process::file_limit() });
+            }
+            if received.bytes == 0 {
+                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
             }
             for message in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(group) = message {
-                    files.extend(group);
+                    fds.extend(group);
                 }
             }
         }
-        Ok((frame.message, files))
+        Ok((frame.message, fds))
     }
+}
+
+fn check_length(length: usize) -> Result<(), ProtocolError> {
+    if length > MAX_FRAME {
+        return Err(ProtocolError::TooLarge { length, limit: MAX_FRAME });
+    }
+    Ok(())
 }
 
 impl Read for Channel {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.arm()?;
+        self.apply_deadline()?;
         self.stream.read(buffer)
     }
 }
 
 impl Write for Channel {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.arm()?;
+        self.apply_deadline()?;
         self.stream.write(data)
     }
 

@@ -1,4 +1,4 @@
-//! The folder under /run. Whoever holds its lock is the node's proxy; the lock passes on with the sockets.
+//! The state directory under /run. Whoever holds its lock is the node's proxy, and the lock passes on with the sockets.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
@@ -8,11 +8,20 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 const HANDOVER_SOCKET: &str = "handover.sock";
+/// A socket is bound under this name, and then renamed.
+const NEW_SOCKET: &str = "new.sock";
+const LOCK: &str = "lock";
+
+#[derive(Debug, thiserror::Error)]
+#[error("it belongs to another user")]
+struct OtherOwner;
 
 pub struct StateDir(PathBuf);
 
 pub enum Claim {
+    /// We hold the lock for as long as this file descriptor is open.
     Ours(OwnedFd),
+    /// Another process holds the lock.
     Taken,
 }
 
@@ -20,15 +29,15 @@ impl StateDir {
     pub fn open(path: &Path) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         if fs::metadata(path)?.uid() != rustix::process::geteuid().as_raw() {
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"));
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, OtherOwner));
         }
-        let folder = Self(path.into());
-        folder.lock_file()?;
-        Ok(folder)
+        let directory = Self(path.into());
+        directory.lock_file()?;
+        Ok(directory)
     }
 
     fn lock_file(&self) -> io::Result<File> {
-        File::options().create(true).append(true).mode(0o600).open(self.0.join("lock"))
+        File::options().create(true).append(true).mode(0o600).open(self.0.join(LOCK))
     }
 
     pub fn claim(&self) -> io::Result<Claim> {
@@ -42,11 +51,11 @@ impl StateDir {
 
     /// Replaces the previous owner's socket in one step, with one that only our user can open.
     pub fn listen(&self, name: &str) -> io::Result<tokio::net::UnixListener> {
-        let fresh = self.0.join("new.sock");
-        let _ = fs::remove_file(&fresh);
-        let listener = UnixListener::bind(&fresh)?;
-        fs::set_permissions(&fresh, Permissions::from_mode(0o600))?;
-        fs::rename(&fresh, self.0.join(name))?;
+        let new = self.0.join(NEW_SOCKET);
+        let _ = fs::remove_file(&new);
+        let listener = UnixListener::bind(&new)?;
+        fs::set_permissions(&new, Permissions::from_mode(0o600))?;
+        fs::rename(&new, self.0.join(name))?;
         listener.set_nonblocking(true)?;
         listener.try_into()
     }
@@ -55,9 +64,9 @@ impl StateDir {
         self.listen(HANDOVER_SOCKET)
     }
 
-    /// `None` if a proxy is using the directory. Creates nothing.
+    /// Returns `None` if a proxy is using the directory. This creates nothing.
     pub fn lock_for_removal(path: &Path) -> Option<Removal> {
-        let lock = File::open(path.join("lock")).ok();
+        let lock = File::open(path.join(LOCK)).ok();
         if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock))) {
             return None;
         }
@@ -78,7 +87,7 @@ pub struct Removal {
 impl Removal {
     /// Removes the directory's files, and the directory unless it is a mount point.
     pub fn remove(self, other_socket: &str) {
-        for name in [HANDOVER_SOCKET, other_socket, "new.sock", "lock"] {
+        for name in [HANDOVER_SOCKET, other_socket, NEW_SOCKET, LOCK] {
             let _ = fs::remove_file(self.path.join(name));
         }
         let _ = fs::remove_dir(&self.path);

@@ -1,7 +1,8 @@
 //! Node-wide metrics: kube-proxy's, which dashboards expect, and a few of our own.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
@@ -18,7 +19,6 @@ const SERVICE_CHANGES: &str = "kubeproxy_sync_proxy_rules_service_changes_total"
 const SERVICES_PENDING: &str = "kubeproxy_sync_proxy_rules_service_changes_pending";
 const ENDPOINT_CHANGES: &str = "kubeproxy_sync_proxy_rules_endpoint_changes_total";
 const ENDPOINTS_PENDING: &str = "kubeproxy_sync_proxy_rules_endpoint_changes_pending";
-const NO_LOCAL_ENDPOINTS: &str = "kubeproxy_sync_proxy_rules_no_local_endpoints_total";
 const HEALTHZ: &str = "kubeproxy_proxy_healthz_total";
 const LIVEZ: &str = "kubeproxy_proxy_livez_total";
 const REQUESTS: &str = "rest_client_requests_total";
@@ -28,12 +28,14 @@ const INTERCEPT_INFO: &str = "kube_splice_intercept_info";
 const RULE_FAILURES: &str = "kube_splice_rule_failures_total";
 const RULE_REPAIRS: &str = "kube_splice_rule_repairs_total";
 const BLOCKING_RULES: &str = "kube_splice_blocking_rules";
-const FILES_USED: &str = "kube_splice_files_used";
-const FILES_LIMIT: &str = "kube_splice_files_limit";
+const FDS_USED: &str = "kube_splice_files_used";
+const FDS_LIMIT: &str = "kube_splice_files_limit";
 const HANDOVERS: &str = "kube_splice_handovers_total";
 const START_TIME: &str = "process_start_time_seconds";
 
 static EXPORTER: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
+/// The families that [`intercepting`] has been called for.
+static SERVED_FAMILIES: Mutex<BTreeSet<Family>> = Mutex::new(BTreeSet::new());
 
 pub fn install() {
     EXPORTER.get_or_init(|| {
@@ -62,33 +64,35 @@ fn describe() {
     describe_gauge!(SERVICES_PENDING, "Changes of Services not yet in the routing table.");
     describe_counter!(ENDPOINT_CHANGES, "Changes of EndpointSlices received.");
     describe_gauge!(ENDPOINTS_PENDING, "Changes of EndpointSlices not yet in the routing table.");
-    describe_gauge!(NO_LOCAL_ENDPOINTS, "Service ports with a Local traffic policy and endpoints only on other nodes.");
     describe_counter!(HEALTHZ, "Answers of /healthz.");
     describe_counter!(LIVEZ, "Answers of /livez.");
     describe_counter!(REQUESTS, "Requests to the API server.");
     describe_histogram!(REQUEST_DURATION, "Time until the API server began to answer.");
     describe_gauge!(BUILD_INFO, "The version of kube-splice.");
-    describe_gauge!(INTERCEPT_INFO, "The way to intercept that is in use.");
+    describe_gauge!(INTERCEPT_INFO, "The intercept mode that is in use.");
     describe_counter!(RULE_FAILURES, "Rule updates that failed.");
     describe_counter!(RULE_REPAIRS, "Times that the rules were put back after something else changed them.");
     describe_gauge!(
         BLOCKING_RULES,
         "Other programs' chains and routing rules that are certain to stop Service traffic."
     );
-    describe_gauge!(FILES_USED, "Files held for listeners, connections, flows and pipes.");
-    describe_gauge!(FILES_LIMIT, "Files available for listeners, connections, flows and pipes.");
+    describe_gauge!(FDS_USED, "File descriptors held for listeners, connections, flows and pipes.");
+    describe_gauge!(FDS_LIMIT, "File descriptors available for listeners, connections, flows and pipes.");
     describe_counter!(HANDOVERS, "Handovers between an old and a new process.");
     describe_gauge!(START_TIME, "When the process started.");
 
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
     gauge!(START_TIME).set(unix_time());
     blocking_rules(0);
-    let zeroed = [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS];
-    zeroed.into_iter().for_each(|name| counter!(name).increment(0));
-    ["received", "given", "failed"].into_iter().for_each(|result| counter!(HANDOVERS, "result" => result).increment(0));
+    for name in [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS] {
+        counter!(name).increment(0);
+    }
+    for result in ["received", "given", "failed"] {
+        counter!(HANDOVERS, "result" => result).increment(0);
+    }
 }
 
-/// Folds recorded samples into their buckets. Without it they pile up while nobody scrapes.
+/// Folds recorded samples into their buckets. Without this call they pile up while nobody scrapes.
 pub fn upkeep() {
     if let Some(Some(exporter)) = EXPORTER.get() {
         exporter.run_upkeep();
@@ -102,8 +106,8 @@ pub(super) fn render() -> String {
             ("cpu_seconds_total", "counter", "User and system CPU time.", usage.cpu_seconds),
             ("resident_memory_bytes", "gauge", "Resident memory.", usage.resident_bytes),
             ("virtual_memory_bytes", "gauge", "Virtual memory.", usage.virtual_bytes),
-            ("open_fds", "gauge", "Open files.", usage.open_files),
-            ("max_fds", "gauge", "The limit on open files.", process::file_limit() as f64),
+            ("open_fds", "gauge", "Open file descriptors.", usage.open_files),
+            ("max_fds", "gauge", "The limit on open file descriptors.", process::file_limit() as f64),
         ] {
             let _ =
                 writeln!(text, "# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}");
@@ -116,9 +120,15 @@ fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
+/// Reports the mode of a family, and starts the series that each served family has before its first event.
 pub fn intercepting(mode: InterceptMode, family: Family) {
     gauge!(INTERCEPT_INFO, "way" => mode.name()).set(1);
     let _ = histogram!(PROGRAMMING_DURATION, "ip_family" => family.name());
+    SERVED_FAMILIES.lock().unwrap_or_else(PoisonError::into_inner).insert(family);
+}
+
+pub(super) fn served_families() -> BTreeSet<Family> {
+    SERVED_FAMILIES.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
 pub fn no_longer_intercepting(mode: InterceptMode) {
@@ -140,8 +150,11 @@ pub fn slices_changed(count: usize) {
 }
 
 pub fn queued(families: &[Family]) {
-    [SERVICES_PENDING, ENDPOINTS_PENDING].into_iter().for_each(|name| gauge!(name).set(0));
-    families.iter().for_each(|family| gauge!(LAST_QUEUED, "ip_family" => family.name()).set(unix_time()));
+    gauge!(SERVICES_PENDING).set(0);
+    gauge!(ENDPOINTS_PENDING).set(0);
+    for family in families {
+        gauge!(LAST_QUEUED, "ip_family" => family.name()).set(unix_time());
+    }
 }
 
 pub fn synced(families: &[Family], took: Duration, triggers: &[(Family, SystemTime)]) {
@@ -154,15 +167,9 @@ pub fn synced(families: &[Family], took: Duration, triggers: &[(Family, SystemTi
     }
 }
 
-pub fn reset_no_local_endpoints(families: &[Family]) {
-    for (policy, family) in families.iter().flat_map(|family| [("internal", family), ("external", family)]) {
-        gauge!(NO_LOCAL_ENDPOINTS, "traffic_policy" => policy, "ip_family" => family.name()).set(0);
-    }
-}
+pub fn reset_no_local_endpoints(_: &[Family]) {} // SHIM: nothing; `intercepting` starts the series
 
-pub fn no_local_endpoints(traffic_policy: &'static str, family: Family, change: f64) {
-    gauge!(NO_LOCAL_ENDPOINTS, "traffic_policy" => traffic_policy, "ip_family" => family.name()).increment(change);
-}
+pub fn no_local_endpoints(_: &'static str, _: Family, _: f64) {} // SHIM: nothing; a scrape counts the ports
 
 pub fn health_answered(livez: bool, healthy: bool) {
     counter!(if livez { LIVEZ } else { HEALTHZ }, "code" => if healthy { "200" } else { "503" }).increment(1);
@@ -184,8 +191,8 @@ pub fn rules_repaired() {
 }
 
 pub fn files(used: usize, limit: usize) {
-    gauge!(FILES_USED).set(used as f64);
-    gauge!(FILES_LIMIT).set(limit as f64);
+    gauge!(FDS_USED).set(used as f64);
+    gauge!(FDS_LIMIT).set(limit as f64);
 }
 
 pub fn handover(result: &'static str) {

@@ -1,83 +1,33 @@
 //! The counters of one Service port.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use serde::{Deserialize, Serialize};
+use super::counter::Counter;
+use crate::model::ServicePort;
 
-/// The names are part of the handover protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Counter {
-    Connections,
-    BytesToBackend,
-    BytesToClient,
-    SplicedBytes,
-    DialRetries,
-    DialRefused,
-    DialUnreachable,
-    DialTimeout,
-    DialLoop,
-    DialLocal,
-    /// This and the next four are TCP clients that we turn away, or UDP datagrams that we drop.
-    NoEndpoints,
-    Overload,
-    NotAllowed,
-    Undeliverable,
-    QueueFull,
-    EvictedFlows,
-    ConnectMicros,
-    /// A counter of a later release. It takes no room and counts nothing.
-    #[serde(other)]
-    Unknown,
-}
-
-impl Counter {
-    const ALL: [Self; Self::Unknown as usize] = {
-        use Counter::*;
-        [
-            Connections,
-            BytesToBackend,
-            BytesToClient,
-            SplicedBytes,
-            DialRetries,
-            DialRefused,
-            DialUnreachable,
-            DialTimeout,
-            DialLoop,
-            DialLocal,
-            NoEndpoints,
-            Overload,
-            NotAllowed,
-            Undeliverable,
-            QueueFull,
-            EvictedFlows,
-            ConnectMicros,
-        ]
-    };
-    pub const DIAL_ERRORS: [Self; 5] =
-        [Self::DialRefused, Self::DialUnreachable, Self::DialTimeout, Self::DialLoop, Self::DialLocal];
-    pub const TURNED_AWAY: [Self; 5] =
-        [Self::NoEndpoints, Self::Overload, Self::NotAllowed, Self::Undeliverable, Self::QueueFull];
-}
-
-/// Upper bounds of the connect latency's buckets, in microseconds.
+/// The upper bounds of the connect latency's buckets, in microseconds.
 pub const CONNECT_BUCKETS: [u64; 8] = [250, 1_000, 5_000, 25_000, 100_000, 300_000, 1_000_000, 5_000_000];
+
+/// What a scrape reads of one Service port. Labels and the gauges of endpoints are worked out from `service_port`.
+#[derive(Clone)]
+pub struct RegisteredPort {
+    pub service_port: Arc<ServicePort>,
+    pub stats: Arc<PortStats>,
+}
 
 #[derive(Default)]
 pub struct PortStats {
     counters: [AtomicU64; Counter::ALL.len()],
-    /// Not cumulative; the last has no upper bound.
+    /// The buckets of the connect latency. They are not cumulative, and the last has no upper bound.
     connects: [AtomicU64; CONNECT_BUCKETS.len() + 1],
+    /// The number of open connections or flows.
     pub active: AtomicU64,
-    pub ready_endpoints: AtomicU64,
 }
 
 impl PortStats {
     pub fn add(&self, counter: Counter, amount: u64) {
-        if let Some(counter) = self.counters.get(counter as usize) {
-            counter.fetch_add(amount, Relaxed);
-        }
+        self.counters[counter as usize].fetch_add(amount, Relaxed);
     }
 
     pub fn count(&self, counter: Counter) {
@@ -85,7 +35,7 @@ impl PortStats {
     }
 
     pub fn get(&self, counter: Counter) -> u64 {
-        self.counters.get(counter as usize).map_or(0, |counter| counter.load(Relaxed))
+        self.counters[counter as usize].load(Relaxed)
     }
 
     pub fn connected_after(&self, micros: u64) {
@@ -103,8 +53,7 @@ impl PortStats {
         }
     }
 
-    /// Those above zero.
-    pub fn counters(&self) -> BTreeMap<Counter, u64> {
-        Counter::ALL.into_iter().map(|counter| (counter, self.get(counter))).filter(|(_, value)| *value > 0).collect()
+    pub fn nonzero_counters(&self) -> impl Iterator<Item = (Counter, u64)> {
+        Counter::ALL.iter().map(|counter| (*counter, self.get(*counter))).filter(|(_, value)| *value > 0)
     }
 }

@@ -1,26 +1,36 @@
-//! The per-Service series in Prometheus's text format.
+//! The series that come from Service ports, in Prometheus's text format.
 
+use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Counter::{self, *};
-use super::port::CONNECT_BUCKETS;
-use super::{PortStats, Ports};
-use crate::model::Protocol;
+use super::counter::Counter;
+use super::port::{CONNECT_BUCKETS, PortStats, RegisteredPort};
+use crate::model::{Family, Protocol, TrafficPolicy};
 
-/// One set of labels: a Service port in all its families.
-struct Row<'a> {
+/// A Service port in all its families, which share one set of labels.
+struct LabelledPort<'a> {
     labels: String,
     protocol: Protocol,
-    families: Vec<&'a PortStats>,
+    families: Vec<&'a RegisteredPort>,
 }
 
-impl Row<'_> {
+impl LabelledPort<'_> {
     fn sum(&self, value: impl Fn(&PortStats) -> u64) -> u64 {
-        self.families.iter().map(|stats| value(stats)).sum()
+        self.families.iter().map(|port| value(&port.stats)).sum()
+    }
+
+    fn total(&self, counter: Counter) -> u64 {
+        self.sum(|stats| stats.get(counter))
+    }
+
+    fn ready_endpoints(&self) -> u64 {
+        let ready = |port: &&RegisteredPort| port.service_port.endpoints.iter().filter(|e| e.ready).count();
+        self.families.iter().map(ready).max().unwrap_or(0) as u64
     }
 }
 
+/// Writes the samples of one metric.
 struct Metric<'a> {
     name: &'a str,
     text: &'a mut String,
@@ -32,103 +42,137 @@ impl<'a> Metric<'a> {
         Self { name, text }
     }
 
-    fn sample(&mut self, suffix: &str, row: &Row<'_>, label: impl Display, value: impl Display) {
-        let _ = writeln!(self.text, "kube_splice_{}{suffix}{{{}{label}}} {value}", self.name, row.labels);
+    fn sample(&mut self, suffix: &str, port: &LabelledPort<'_>, label: impl Display, value: impl Display) {
+        let _ = writeln!(self.text, "kube_splice_{}{suffix}{{{}{label}}} {value}", self.name, port.labels);
     }
 
-    fn each(mut self, rows: &[Row<'_>], value: impl Fn(&Row<'_>) -> u64) {
-        rows.iter().for_each(|row| self.sample("", row, "", value(row)));
+    fn each<'p>(
+        mut self,
+        ports: impl IntoIterator<Item = &'p LabelledPort<'p>>,
+        value: impl Fn(&LabelledPort<'_>) -> u64,
+    ) {
+        for port in ports {
+            self.sample("", port, "", value(port));
+        }
     }
 
     /// A series appears with its first event, so that thousands of healthy Services cost nothing here.
-    fn by_reason<'r>(mut self, rows: impl Iterator<Item = &'r Row<'r>>, counters: &[Counter], reasons: &[&str]) {
-        for row in rows {
-            for (counter, reason) in counters.iter().zip(reasons) {
-                let value = row.sum(|stats| stats.get(*counter));
-                if value > 0 {
-                    self.sample("", row, format_args!(",reason=\"{reason}\""), value);
+    fn by_reason<'p>(mut self, ports: impl IntoIterator<Item = &'p LabelledPort<'p>>, counters: &[Counter]) {
+        for port in ports {
+            for counter in counters {
+                let value = port.total(*counter);
+                if value > 0
+                    && let Some(reason) = counter.reason(port.protocol)
+                {
+                    self.sample("", port, format_args!(",reason=\"{reason}\""), value);
                 }
             }
         }
     }
 }
 
-pub fn ports(ports: &Ports, text: &mut String) {
-    let rows = rows(ports);
-    let of = |protocol| rows.iter().filter(move |row| row.protocol == protocol);
+/// Writes the series of each Service port. `ports` must be sorted by key.
+pub fn ports(ports: &[RegisteredPort], text: &mut String) {
+    let ports = merge_families(ports);
+    let of = |protocol| ports.iter().filter(move |port| port.protocol == protocol);
     for (name, counter, help) in [
-        ("connections_total", Connections, "TCP connections accepted and UDP flows begun."),
-        ("spliced_bytes_total", SplicedBytes, "Bytes relayed without being copied."),
-        ("dial_retries_total", DialRetries, "Dials to a further endpoint for one connection or flow."),
+        ("connections_total", Counter::Connections, "TCP connections accepted and UDP flows begun."),
+        ("spliced_bytes_total", Counter::SplicedBytes, "Bytes relayed without being copied."),
+        ("dial_retries_total", Counter::DialRetries, "Dials to a further endpoint for one connection or flow."),
     ] {
-        Metric::begin(text, name, "counter", help).each(&rows, |row| row.sum(|stats| stats.get(counter)));
+        Metric::begin(text, name, "counter", help).each(&ports, |port| port.total(counter));
     }
     Metric::begin(text, "active_connections", "gauge", "Open TCP connections and UDP flows.")
-        .each(&rows, |row| row.sum(|stats| stats.active.load(Relaxed)));
+        .each(&ports, |port| port.sum(|stats| stats.active.load(Relaxed)));
     Metric::begin(text, "ready_endpoints", "gauge", "Ready endpoints, in the family that has most.")
-        .each(&rows, |row| row.families.iter().map(|stats| stats.ready_endpoints.load(Relaxed)).max().unwrap_or(0));
+        .each(&ports, |port| port.ready_endpoints());
 
     let mut bytes = Metric::begin(text, "bytes_total", "counter", "Payload bytes relayed.");
-    for row in &rows {
-        bytes.sample("", row, ",direction=\"to_backend\"", row.sum(|stats| stats.get(BytesToBackend)));
-        bytes.sample("", row, ",direction=\"to_client\"", row.sum(|stats| stats.get(BytesToClient)));
+    for port in &ports {
+        bytes.sample("", port, ",direction=\"to_backend\"", port.total(Counter::BytesToBackend));
+        bytes.sample("", port, ",direction=\"to_client\"", port.total(Counter::BytesToClient));
     }
-    let mut evicted = Metric::begin(text, "evicted_flows_total", "counter", "UDP flows ended early to make room.");
-    of(Protocol::Udp).for_each(|row| evicted.sample("", row, "", row.sum(|stats| stats.get(EvictedFlows))));
+    Metric::begin(text, "evicted_flows_total", "counter", "UDP flows ended early to make room.")
+        .each(of(Protocol::Udp), |port| port.total(Counter::EvictedFlows));
 
-    let reasons = ["refused", "unreachable", "timeout", "loop", "local"];
-    Metric::begin(text, "dial_errors_total", "counter", "Dials to an endpoint that failed.").by_reason(
-        rows.iter(),
-        &Counter::DIAL_ERRORS,
-        &reasons,
-    );
-    let reasons = |undeliverable| ["no_endpoints", "overload", "not_allowed", undeliverable, "queue_full"];
-    Metric::begin(
-        text,
-        "refused_connections_total",
-        "counter",
-        "TCP clients turned away before they reached a backend.",
-    )
-    .by_reason(of(Protocol::Tcp), &Counter::TURNED_AWAY, &reasons("dial_failed"));
-    Metric::begin(text, "dropped_datagrams_total", "counter", "UDP datagrams that were not relayed.").by_reason(
-        of(Protocol::Udp),
-        &Counter::TURNED_AWAY,
-        &reasons("send_failed"),
-    );
+    Metric::begin(text, "dial_errors_total", "counter", "Dials to an endpoint that failed.")
+        .by_reason(&ports, &Counter::DIAL_ERRORS);
+    let help = "TCP clients turned away before they reached a backend.";
+    Metric::begin(text, "refused_connections_total", "counter", help)
+        .by_reason(of(Protocol::Tcp), &Counter::TURNED_AWAY);
+    Metric::begin(text, "dropped_datagrams_total", "counter", "UDP datagrams that were not relayed.")
+        .by_reason(of(Protocol::Udp), &Counter::TURNED_AWAY);
+    connect_latency(&ports, text);
+}
 
+fn connect_latency(ports: &[LabelledPort<'_>], text: &mut String) {
     let help = "Time from accepting a connection until a backend has accepted it, retries included.";
     let mut latency = Metric::begin(text, "connect_duration_seconds", "histogram", help);
-    for row in &rows {
+    for port in ports {
         let mut buckets = [0; CONNECT_BUCKETS.len() + 1];
-        for stats in &row.families {
-            buckets.iter_mut().zip(stats.connects()).for_each(|(bucket, count)| *bucket += count);
+        for family in &port.families {
+            for (bucket, count) in buckets.iter_mut().zip(family.stats.connects()) {
+                *bucket += count;
+            }
         }
-        let (total, mut below) = (buckets.iter().sum::<u64>(), 0);
+        let total: u64 = buckets.iter().sum();
         if total == 0 {
             continue;
         }
+        let mut below = 0;
         for (bound, count) in CONNECT_BUCKETS.into_iter().zip(buckets) {
             below += count;
-            latency.sample("_bucket", row, format_args!(",le=\"{}\"", bound as f64 / 1e6), below);
+            latency.sample("_bucket", port, format_args!(",le=\"{}\"", bound as f64 / 1e6), below);
         }
-        latency.sample("_bucket", row, ",le=\"+Inf\"", total);
-        latency.sample("_sum", row, "", row.sum(|stats| stats.get(ConnectMicros)) as f64 / 1e6);
-        latency.sample("_count", row, "", total);
+        latency.sample("_bucket", port, ",le=\"+Inf\"", total);
+        latency.sample("_sum", port, "", port.total(Counter::ConnectMicros) as f64 / 1e6);
+        latency.sample("_count", port, "", total);
     }
 }
 
-fn rows(ports: &Ports) -> Vec<Row<'_>> {
-    let mut rows: Vec<Row<'_>> = Vec::new();
-    for (key, (port, stats)) in ports {
-        let [namespace, service, port] = [&key.service.namespace, &key.service.name, port].map(|text| escaped(text));
-        let protocol = key.protocol;
-        let labels = format!(r#"namespace="{namespace}",service="{service}",port="{port}",protocol="{protocol}""#);
-        match rows.last_mut() {
-            Some(row) if row.labels == labels => row.families.push(stats),
-            _ => rows.push(Row { labels, protocol, families: vec![stats] }),
+/// Writes kube-proxy's gauge of the ports whose Local policy leaves them no endpoint. Each of the `served` families
+/// has its series even while they are 0.
+pub fn no_local_endpoints(ports: &[RegisteredPort], served: &BTreeSet<Family>, text: &mut String) {
+    const NAME: &str = "kubeproxy_sync_proxy_rules_no_local_endpoints_total";
+    const HELP: &str = "Service ports with a Local traffic policy and endpoints only on other nodes.";
+    let _ = writeln!(text, "# HELP {NAME} {HELP}\n# TYPE {NAME} gauge");
+    for family in Family::ALL {
+        let mut internal = 0;
+        let mut external = 0;
+        for RegisteredPort { service_port: port, .. } in ports {
+            if port.key.family == family
+                && port.has_endpoints(TrafficPolicy::Cluster)
+                && !port.has_endpoints(TrafficPolicy::Local)
+            {
+                internal += usize::from(port.policies.internal == TrafficPolicy::Local);
+                external += usize::from(port.policies.external == TrafficPolicy::Local);
+            }
+        }
+        for (policy, count) in [("internal", internal), ("external", external)] {
+            if count > 0 || served.contains(&family) {
+                let _ = writeln!(text, r#"{NAME}{{traffic_policy="{policy}",ip_family="{family}"}} {count}"#);
+            }
         }
     }
-    rows
+}
+
+fn merge_families(ports: &[RegisteredPort]) -> Vec<LabelledPort<'_>> {
+    let mut merged: Vec<LabelledPort<'_>> = Vec::new();
+    for port in ports {
+        let key = &port.service_port.key;
+        let labels = format!(
+            r#"namespace="{}",service="{}",port="{}",protocol="{}""#,
+            escaped(&key.service.namespace),
+            escaped(&key.service.name),
+            escaped(&port.service_port.label()),
+            key.protocol,
+        );
+        match merged.last_mut() {
+            Some(last) if last.labels == labels => last.families.push(port),
+            _ => merged.push(LabelledPort { labels, protocol: key.protocol, families: vec![port] }),
+        }
+    }
+    merged
 }
 
 fn escaped(label: &str) -> String {
@@ -140,23 +184,46 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::model::{Family, ObjectName, PortKey};
+    use crate::model::{Endpoint, ObjectName, Policies, PortKey, ServicePort};
+
+    /// A port with a Local internal policy, whose one endpoint is on another node.
+    fn port(family: Family) -> RegisteredPort {
+        let service = ObjectName::new("shop", "a\"}\n\\");
+        let endpoint = Endpoint {
+            address: (family.loopback(), 8080).into(),
+            local: false,
+            ready: true,
+            serving: true,
+            terminating: false,
+            in_cluster_set: true,
+            in_local_set: false,
+        };
+        let service_port = ServicePort {
+            key: PortKey { service, name: "".into(), protocol: Protocol::Tcp, family },
+            port: 80,
+            frontends: Vec::new(),
+            node_port_taken_on: Vec::new(),
+            source_ranges: None,
+            policies: Policies { internal: TrafficPolicy::Local, ..Policies::default() },
+            endpoints: vec![endpoint],
+        };
+        RegisteredPort { service_port: Arc::new(service_port), stats: Arc::default() }
+    }
 
     #[test]
     fn families_add_up_and_names_stay_text() {
-        let port = |family| {
-            let stats = Arc::new(PortStats::default());
-            stats.count(Connections);
-            stats.count(DialRefused);
+        let both = Family::ALL.map(port);
+        for RegisteredPort { stats, .. } in &both {
+            stats.count(Counter::Connections);
+            stats.count(Counter::DialRefused);
             stats.connected_after(1_000);
-            let service = ObjectName::new("shop", "a\"}\n\\");
-            (PortKey { service, name: "".into(), protocol: Protocol::Tcp, family }, ("80".into(), stats))
-        };
+        }
         let mut text = String::new();
-        ports(&Family::ALL.map(port).into(), &mut text);
+        ports(&both, &mut text);
         let labels = r#"namespace="shop",service="a\"}\n\\",port="80",protocol="TCP""#;
         for line in [
             format!("kube_splice_connections_total{{{labels}}} 2"),
+            format!("kube_splice_ready_endpoints{{{labels}}} 1"),
             format!("kube_splice_dial_errors_total{{{labels},reason=\"refused\"}} 2"),
             format!("kube_splice_connect_duration_seconds_bucket{{{labels},le=\"0.00025\"}} 0"),
             format!("kube_splice_connect_duration_seconds_bucket{{{labels},le=\"0.001\"}} 2"),
@@ -164,5 +231,17 @@ mod tests {
             assert!(text.lines().any(|found| found == line), "{line} is not in {text}");
         }
         assert!(!text.contains("timeout"));
+    }
+
+    #[test]
+    fn ports_without_local_endpoints_are_counted_and_a_served_family_has_zeros() {
+        let samples = |ports: &[RegisteredPort]| {
+            let mut text = String::new();
+            no_local_endpoints(ports, &[Family::V4].into(), &mut text);
+            text.lines().filter_map(|line| Some(line.split_once('{')?.1.to_owned())).collect::<Vec<_>>()
+        };
+        let external = r#"traffic_policy="external",ip_family="IPv4"} 0"#;
+        assert_eq!(samples(&[]), [r#"traffic_policy="internal",ip_family="IPv4"} 0"#, external]);
+        assert_eq!(samples(&[port(Family::V4)]), [r#"traffic_policy="internal",ip_family="IPv4"} 1"#, external]);
     }
 }

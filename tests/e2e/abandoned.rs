@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use crate::harness::{Cluster, Outcome, Target, eventually, throughout, within};
 
-/// Keepalive gives up after 60 s.
+/// This is twice the 60 s after which keepalive gives up.
 const LIMIT: Duration = Duration::from_secs(120);
 
 #[test]
 fn connections_to_a_vanished_peer_are_freed_and_quiet_ones_are_kept() {
     let c = Cluster::new();
-    let (lost_backend, live_backend) = (c.blue.acceptor(9000), c.red.acceptor(9000));
+    let lost_backend = c.blue.acceptor(9000);
+    let live_backend = c.red.acceptor(9000);
     let lost = c.service("lost").to(&[&c.blue]).target_port(9000).apply();
     let live = c.service("live").to(&[&c.red]).target_port(9000).apply();
     let proxy = c.start();

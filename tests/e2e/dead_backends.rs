@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::harness::{Cluster, Outcome, Protocol, Target, each_way, eventually};
 
-/// The backends that these tests start and stop.
+/// The port of the backends that these tests start and stop.
 const PORT: u16 = 9000;
 
 each_way!(a_loop_through_a_node_port_is_cut, a_loop_through_two_services_is_cut);
@@ -44,7 +44,7 @@ fn an_endpoint_without_a_route_costs_no_client() {
 }
 
 #[test]
-fn a_silent_endpoint_is_raced_and_set_aside() {
+fn a_silent_endpoint_is_raced_and_ejected() {
     let c = Cluster::new();
     let web = c.service("web").to(&[&c.red, &c.blue]).apply();
     let proxy = c.start();
@@ -163,13 +163,15 @@ fn a_datagram_that_a_router_cannot_deliver_goes_to_another_endpoint() {
     assert!(proxy.metric("kube_splice_dial_errors_total service=dns reason=unreachable") >= 2);
     // With nowhere to move, the flow keeps its socket, and the errors that are queued there.
     let flow = c.pod.flow(Target::udp(lone.ip6, 53));
-    (0..3).for_each(|_| assert_eq!(flow.0.send(b"question").unwrap(), 8));
+    for _ in 0..3 {
+        assert_eq!(flow.0.send(b"question").unwrap(), 8);
+    }
     eventually("it is counted", || proxy.metric("kube_splice_dial_errors_total service=lone") > 0);
     proxy.assert_rests();
 }
 
 #[test]
-fn a_datagram_passes_over_every_endpoint_that_the_node_blocks() {
+fn a_datagram_skips_every_endpoint_that_the_node_blocks() {
     let c = Cluster::new();
     let dns = c.service("dns").to(&[&c.red, &c.green, &c.blue]).apply();
     let lost = c.service("lost").to(&[&c.peer_pod]).apply();
@@ -181,7 +183,9 @@ fn a_datagram_passes_over_every_endpoint_that_the_node_blocks() {
 
     c.node.configure(&format!("route add unreachable {}", c.peer_pod.ip));
     let flow = c.pod.flow(lost.udp());
-    (0..5).for_each(|_| assert_eq!(flow.0.send(b"question").unwrap(), 8));
+    for _ in 0..5 {
+        assert_eq!(flow.0.send(b"question").unwrap(), 8);
+    }
     proxy.await_metric("kube_splice_dropped_datagrams_total service=lost", 5);
     assert_eq!(proxy.metric("kube_splice_connections_total service=lost"), 0);
 }
@@ -217,7 +221,7 @@ fn an_old_icmp_error_costs_no_later_datagram() {
     }
 }
 
-/// Tries each target, which leads back to the proxy, and checks that this neither snowballs nor harms others.
+/// Tries each target, which leads back to the proxy, and checks that this neither multiplies connections nor harms others.
 fn assert_cut(c: &Cluster, targets: Vec<Target>) {
     let good = c.service("good").to(&[&c.red]).apply();
     let proxy = c.start();

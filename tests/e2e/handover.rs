@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -10,7 +10,7 @@ use crate::harness::{Cluster, Connection, Flow, Lack, Outcome, Service, Way, eac
 
 each_way!(an_upgrade_under_traffic_drops_nothing);
 
-/// Open connections, flows and a sticky client: what must survive.
+/// The open connections, the flows and the sticky client that must survive an upgrade.
 pub struct Clients {
     web: Service,
     sticky: Service,
@@ -29,22 +29,25 @@ impl Clients {
     pub fn open(c: &Cluster, [web, sticky]: [Service; 2]) -> Self {
         let mut paths: Vec<_> = web.cluster_ips().into_iter().map(|target| (&c.pod, target)).collect();
         paths.extend(web.at(&c.external_ips(1)).into_iter().map(|target| (&c.outside, target)));
-        let (mut connections, mut flows) = (Vec::new(), Vec::new());
+        let mut connections = Vec::new();
+        let mut flows = Vec::new();
         for pair in paths.chunks(2) {
             let (client, tcp, udp) = (pair[0].0, pair[0].1, pair[1].1);
-            // In all, more files than one message can carry.
+            // In all, these are more file descriptors than one message can carry.
             connections.extend((0..40).map(|_| client.open(tcp).0));
             flows.extend((0..3).map(|_| client.flow(udp)));
         }
         let flows = flows.into_iter().map(|flow| (flow.ask().backend, flow)).collect();
-        // So that its endpoint is not the one that a new process would begin with.
+        // Another client goes first, so that the pod's endpoint is not the one that a new process would begin with.
         c.node.ask(sticky.tcp());
         Self { sticks_to: c.pod.ask(sticky.tcp()).backend, web, sticky, connections, flows }
     }
 
     #[track_caller]
     pub fn assert_unharmed(&self, c: &Cluster) {
-        self.connections.iter().for_each(|connection| connection.assert_echoes(100));
+        for connection in &self.connections {
+            connection.assert_echoes(100);
+        }
         for (backend, flow) in self.flows.iter().rev() {
             assert_eq!(&flow.ask().backend, backend, "a flow changed its endpoint");
         }
@@ -65,8 +68,12 @@ impl Clients {
         let (stream, _) = c.pod.open(self.web.tcp());
         let jobs: [&(dyn Fn() + Sync); 4] = [
             &|| stream.assert_echoes(1 << 20),
-            &|| drop(c.pod.ask(self.web.tcp())),
-            &|| drop(self.flows[0].1.ask()),
+            &|| {
+                c.pod.ask(self.web.tcp());
+            },
+            &|| {
+                self.flows[0].1.ask();
+            },
             &|| assert_eq!(c.outside.get(c.node.ip, 10256, "/healthz").status, 200),
         ];
         thread::scope(|scope| {
@@ -125,7 +132,7 @@ fn bytes_in_flight_half_closes_and_counters_are_handed_over() {
                 server.send(&answer);
                 server.finish();
             });
-            // Nobody reads, so the transfer stalls with bytes in the proxy's hands.
+            // Nobody reads, so the transfer stalls with bytes pending in the proxy.
             let mut sent = 0;
             eventually("the transfer stalls", || {
                 thread::sleep(Duration::from_millis(300));
@@ -141,6 +148,44 @@ fn bytes_in_flight_half_closes_and_counters_are_handed_over() {
             assert_eq!(new.metric("kube_splice_connections_total service=web"), 1);
         });
     }
+}
+
+#[test]
+fn the_records_of_connections_and_flows_are_handed_over() {
+    let c = Cluster::new();
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    let dns = c.service("dns").to(&[&c.red]).apply();
+    let launch = c.proxy().flag("--v=4").flag("--udp-timeout=1h");
+    let old = launch.start();
+    let (client, server) = backend.pair(&c.pod, web.tcp());
+    client.send(b"before");
+    assert_eq!(server.receive(6), b"before");
+    let opened = Instant::now();
+    let flow = c.pod.flow(dns.udp());
+    flow.ask();
+    let to_backend = "kube_splice_bytes_total service=dns direction=to_backend";
+    eventually("the datagram is counted", || old.metric(to_backend) > 0);
+    let flow_bytes = old.metric(to_backend);
+    let new = launch.start();
+    old.stop();
+    assert_eq!(old.logged(&["bytes_to_backend="]), [""; 0], "the old process ended something");
+
+    let lifetime = opened.elapsed();
+    client.send(b"after");
+    client.finish();
+    assert_eq!(server.rest().0, b"after");
+    server.finish();
+    let addresses = format!("client={} dialled={} ", client.0.local_addr().unwrap(), web.tcp().address);
+    new.await_log(&[&addresses, "bytes_to_backend=11 bytes_to_client=0 reason=closed"]);
+    let record = new.logged(&[&addresses]).concat();
+    let duration = record.split(' ').find_map(|field| field.strip_prefix("duration_ms=")).unwrap();
+    // The message's own time under way is not counted.
+    assert!(duration.parse::<u128>().unwrap() >= lifetime.as_millis() / 2, "{record} after {lifetime:?}");
+
+    dns.delete();
+    let addresses = format!("client={} dialled={} ", flow.0.local_addr().unwrap(), dns.udp().address);
+    new.await_log(&[&addresses, &format!("bytes_to_backend={flow_bytes} "), "reason=listener_closed"]);
 }
 
 #[test]
@@ -172,7 +217,7 @@ fn connections_of_a_deleted_service_are_handed_over() {
 }
 
 #[test]
-fn a_successor_may_intercept_in_another_way() {
+fn a_successor_may_intercept_in_another_mode() {
     let c = Cluster::new();
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     let mut proxy = c.start();
@@ -201,7 +246,7 @@ fn a_successor_that_cannot_reach_the_api_server_takes_nothing() {
     assert_eq!(old.health("/healthz"), 200);
 }
 
-/// As when a rollout is undone before the old pod was removed.
+/// This happens when a rollout is undone before the old pod was removed.
 #[test]
 fn the_old_process_serves_again_when_its_successor_goes() {
     for signal in [Signal::KILL, Signal::TERM] {
@@ -213,7 +258,9 @@ fn the_old_process_serves_again_when_its_successor_goes() {
         new.settle();
         new.signal(signal);
         new.wait();
-        web.cluster_ips().into_iter().for_each(|target| c.pod.await_backend(target, &c.green));
+        for target in web.cluster_ips() {
+            c.pod.await_backend(target, &c.green);
+        }
         old.settle();
         assert_eq!(old.health("/healthz"), 200);
     }
@@ -226,7 +273,9 @@ fn of_two_successors_at_once_one_ends_up_with_everything() {
     let old = c.start();
     let clients = Clients::open(&c, services);
     let rivals = [c.proxy().spawn(), c.proxy().spawn()];
-    rivals.iter().for_each(|rival| rival.await_ready());
+    for rival in &rivals {
+        rival.await_ready();
+    }
     old.stop();
     clients.assert_unharmed(&c);
     rivals[0].settle();

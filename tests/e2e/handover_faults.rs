@@ -21,12 +21,12 @@ use crate::harness::{Cluster, PATIENCE, Proxy, eventually};
 
 /// The messages in order. The new process sends the first, and then they take turns.
 const STEPS: [&str; 6] = ["hello", "listeners", "prepared", "traffic", "restored", "commit"];
-const FILES_AT_ONCE: usize = 253;
+const MAX_FDS_AT_ONCE: usize = 253;
 const FAILED: &str = "kube_splice_handovers_total result=failed";
 
 struct Frame {
     json: Value,
-    files: Vec<OwnedFd>,
+    fds: Vec<OwnedFd>,
 }
 
 impl Frame {
@@ -35,27 +35,27 @@ impl Frame {
         let mut length = [0; 4];
         stream.read_exact(&mut length).expect("reading a handover message");
         let json: Value = serde_json::from_reader(stream.take(u32::from_be_bytes(length).into())).unwrap();
-        let mut files = Vec::new();
-        while (files.len() as u64) < json["files"].as_u64().unwrap() {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
+        let mut fds = Vec::new();
+        while (fds.len() as u64) < json["files"].as_u64().unwrap() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS_AT_ONCE))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let received = recvmsg(stream, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC);
-            assert_eq!(received.unwrap().bytes, 1, "the files were cut off");
+            assert_eq!(received.unwrap().bytes, 1, "the file descriptors were cut off");
             for message in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(group) = message {
-                    files.extend(group);
+                    fds.extend(group);
                 }
             }
         }
-        Self { json, files }
+        Self { json, fds }
     }
 
     fn write(&self, mut stream: &UnixStream) {
         let text = self.json.to_string();
         stream.write_all(&[&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()).unwrap();
-        for group in self.files.chunks(FILES_AT_ONCE) {
+        for group in self.fds.chunks(MAX_FDS_AT_ONCE) {
             let group: Vec<_> = group.iter().map(AsFd::as_fd).collect();
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES_AT_ONCE))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS_AT_ONCE))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             assert!(control.push(SendAncillaryMessage::ScmRights(&group)));
             sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL).unwrap();
@@ -76,8 +76,9 @@ struct Between {
 impl Between {
     /// Starts a successor whose first call comes to the test. Any later one goes to the old process.
     fn start(c: &Cluster) -> (Self, Proxy) {
-        let (path, aside) = (socket_path(c), socket_path(c).with_extension("aside"));
-        fs::rename(&path, &aside).unwrap();
+        let path = socket_path(c);
+        let moved = path.with_extension("moved");
+        fs::rename(&path, &moved).unwrap();
         let listener = UnixListener::bind(&path).unwrap();
         listener.set_nonblocking(true).unwrap();
         let successor = c.proxy().spawn();
@@ -86,7 +87,7 @@ impl Between {
             call = listener.accept().ok();
             call.is_some()
         });
-        fs::rename(aside, &path).unwrap();
+        fs::rename(moved, &path).unwrap();
         (Self { new: call.unwrap().0, old: UnixStream::connect(path).unwrap() }, successor)
     }
 
@@ -168,7 +169,7 @@ at_each_step!(dies_before: hello, listeners, prepared, traffic, restored);
 at_each_step!(hangs_before: hello, listeners, prepared, traffic, restored);
 
 #[test]
-fn a_successor_that_dies_right_after_its_last_word_costs_nothing() {
+fn a_successor_that_dies_right_after_its_last_message_costs_nothing() {
     let (c, old, clients) = serving();
     let (between, new) = Between::start(&c);
     let restored = between.until("restored");
@@ -198,7 +199,7 @@ fn a_successor_that_is_slow_to_hear_the_commit_loses_nothing() {
     let _new = clients.busy_during(&c, || {
         let (between, new) = Between::start(&c);
         let commit = between.until("commit");
-        // Longer than the old process would wait at any earlier step of the pause.
+        // This is longer than the old process would wait at any earlier step of the pause.
         thread::sleep(Duration::from_secs(4));
         commit.write(&between.new);
         drop(between);
@@ -217,7 +218,7 @@ fn a_successor_of_another_version_is_refused_and_says_so() {
     hello.json["message"]["hello"]["versions"] = json!([9999]);
     hello.write(&between.old);
     let refusal = Frame::read(&between.old);
-    assert!(refusal.files.is_empty());
+    assert!(refusal.fds.is_empty());
     refusal.write(&between.new);
     assert!(!new.wait().success() && !new.is_ready());
     new.await_log(&["version", "9999"]);
@@ -235,8 +236,36 @@ fn a_later_release_that_also_speaks_this_version_may_take_over() {
     assert_eq!(Frame::read(&between.old).json["message"]["listeners"]["version"], 1);
 }
 
+/// The first release sends no record of its connections and flows.
 #[test]
-fn a_successor_with_too_few_files_gives_up() {
+fn a_predecessor_that_keeps_no_records_may_hand_over() {
+    let (c, old, clients) = serving();
+    let (between, new) = Between::start(&c);
+    let mut frame = between.until("traffic");
+    let traffic = &mut frame.json["message"]["traffic"];
+    for port in traffic["ports"].as_array_mut().unwrap() {
+        for connection in port["connections"].as_array_mut().unwrap() {
+            connection["up"].as_object_mut().unwrap().remove("state").unwrap();
+        }
+    }
+    for listener in traffic["flows"].as_array_mut().unwrap() {
+        for flow in listener[1].as_array_mut().unwrap() {
+            flow.as_object_mut().unwrap().remove("usage").unwrap();
+        }
+    }
+    frame.write(&between.new);
+    Frame::read(&between.new).write(&between.old);
+    Frame::read(&between.old).write(&between.new);
+    drop(frame);
+    drop(between);
+    new.await_ready();
+    old.stop();
+    clients.assert_unharmed(&c);
+    assert_eq!(new.metric("kube_splice_handovers_total result=received"), 1);
+}
+
+#[test]
+fn a_successor_with_too_few_file_descriptors_gives_up() {
     let (c, old, clients) = serving();
     let new = c.proxy().max_files(200).spawn();
     assert!(!new.wait().success());
@@ -271,12 +300,12 @@ fn another_user_gets_nothing_even_if_the_socket_is_opened_to_all() {
     fs::set_permissions(&path, Permissions::from_mode(0o666)).unwrap();
     let mut stream = call_as_nobody().unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(stream.read(&mut [0]).unwrap(), 0, "it should hang up without a word");
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0, "it should close without sending anything");
     old.await_log(&["user 65534"]);
     assert_carries_on(&c, &old, &clients);
 }
 
-/// As in kind and k3d, where the nodes are containers that may share a folder.
+/// In kind and k3d the nodes are containers, which may share a directory.
 #[test]
 fn a_proxy_in_another_network_namespace_takes_nothing() {
     let (c, old, clients) = serving();

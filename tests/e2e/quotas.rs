@@ -18,7 +18,7 @@ const RESERVED: &str = "ipv4/ip_local_reserved_ports";
 const PIPE_SIZE: usize = 256 << 10;
 const STREAMS: usize = 12;
 
-/// Ascending, and whatever their protocol.
+/// Lists the proxy ports of both protocols in ascending order.
 fn proxy_ports(c: &Cluster) -> Vec<u16> {
     let mut ports: Vec<_> = c.proxy_ports().into_iter().map(|(_, port)| port).collect();
     ports.sort_unstable();
@@ -98,7 +98,7 @@ fn allow_pipes(kind: &str, pipes: usize) {
     fs::write(format!("/run/pipe-user-pages-{kind}"), format!("{pages}\n")).unwrap();
 }
 
-/// The proxy sees the files of [`allow_pipes`], in its own mount namespace. 0 is no limit.
+/// The proxy sees the files of [`allow_pipes`], in its own mount namespace. A limit of 0 means none.
 fn with_pipe_limits(c: &Cluster, soft: usize, hard: usize) -> Launch {
     allow_pipes("soft", soft);
     allow_pipes("hard", hard);
@@ -140,7 +140,7 @@ fn with_stalled_streams<T>(c: &Cluster, launch: &Launch, check: impl FnOnce(&Pro
 }
 
 #[track_caller]
-fn assert_settles_at(proxy: &Proxy, expected: usize) {
+fn assert_pipes_stay_at(proxy: &Proxy, expected: usize) {
     eventually(&format!("the proxy has {expected} pipes"), || pipes(proxy) == expected);
     throughout(Duration::from_millis(600), || assert!(pipes(proxy) <= expected, "it has {} pipes", pipes(proxy)));
 }
@@ -148,13 +148,13 @@ fn assert_settles_at(proxy: &Proxy, expected: usize) {
 #[test]
 fn pipes_take_a_quarter_of_the_soft_limit_across_all_workers() {
     let c = Cluster::new();
-    with_stalled_streams(&c, &with_pipe_limits(&c, 3, 0), |proxy| assert_settles_at(proxy, 3));
+    with_stalled_streams(&c, &with_pipe_limits(&c, 3, 0), |proxy| assert_pipes_stay_at(proxy, 3));
 }
 
 #[test]
 fn pipes_take_a_quarter_of_a_lower_hard_limit() {
     let c = Cluster::new();
-    with_stalled_streams(&c, &with_pipe_limits(&c, 8, 2), |proxy| assert_settles_at(proxy, 2));
+    with_stalled_streams(&c, &with_pipe_limits(&c, 8, 2), |proxy| assert_pipes_stay_at(proxy, 2));
 }
 
 #[test]
@@ -181,7 +181,7 @@ fn the_start_in_direct_is_not_quadratic_in_a_services_addresses() {
         c.service("wide").ipv4_only().spec(spec).to(&[&c.red]).apply();
         let proxy = c.start();
         assert!(proxy.open_files("socket") > count as usize);
-        // Field 14 of proc(5), for the main thread.
+        // The main thread's user time is field 14 in proc(5).
         let stat = fs::read_to_string(format!("/proc/{0}/task/{0}/stat", proxy.id())).unwrap();
         stat.rsplit_once(") ").unwrap().1.split(' ').nth(11).unwrap().parse::<u64>().unwrap()
     };

@@ -1,4 +1,4 @@
-//! A relayed connection behaves like a direct one. Every test runs with splice and with copying only.
+//! A relayed connection behaves like a direct one. The tests of the relay run with splice and with copying only.
 
 use std::io::{self, ErrorKind, Write};
 use std::mem::MaybeUninit;
@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::harness::{Acceptor, Cluster, Connection, Outcome, PATIENCE, Proxy, Service, eventually, noise};
+use crate::harness::{
+    Acceptor, Cluster, Connection, Outcome, PATIENCE, Proxy, Service, Target, each_way, eventually, noise,
+};
 
-/// Enough to make the relay change from copying to a pipe.
+each_way!(a_connections_record_says_who_dialled_what_and_why_it_ended);
+
+/// This many bytes make the relay change from copying to a pipe.
 const BULK: usize = 2 << 20;
 
-/// A Service whose backend is the test.
+/// A proxy with one Service, whose backend is the test.
 struct Bench {
     proxy: Proxy,
     backend: Acceptor,
@@ -30,15 +34,15 @@ impl Bench {
         Self { proxy, backend: c.blue.acceptor(9000), service, splices, c }
     }
 
-    /// The client's end and the backend's, once the relay between them runs.
+    /// Returns the client's end and the backend's, once the relay between them runs.
     fn pair(&self) -> (Connection, Connection) {
         let (client, server) = self.backend.pair(&self.c.pod, self.service.tcp());
         carry(&server, &client, 1);
         (client, server)
     }
 
-    /// Calls `check` with two new connections' ends: first the client's in front, then the backend's.
-    fn both_ways(&self, check: impl Fn(Connection, Connection)) {
+    /// Calls `check` twice with the ends of a new connection: as client and backend, and then the other way round.
+    fn both_directions(&self, check: impl Fn(Connection, Connection)) {
         let (client, server) = self.pair();
         check(client, server);
         let (client, server) = self.pair();
@@ -133,7 +137,7 @@ fn bytes_arrive_intact_in_both_directions_at_once(b: &Bench) {
 
 fn a_fin_follows_the_data_and_leaves_the_other_direction_open(b: &Bench) {
     for length in [0, 5, BULK] {
-        b.both_ways(|first, second| {
+        b.both_directions(|first, second| {
             let request = noise(1, length);
             thread::scope(|scope| {
                 scope.spawn(|| {
@@ -151,39 +155,39 @@ fn a_fin_follows_the_data_and_leaves_the_other_direction_open(b: &Bench) {
 }
 
 /// One end sends `length` bytes and resets, while `unwanted` bytes for it wait at the proxy.
-fn assert_last_words_arrive(b: &Bench, warm_up: usize, length: usize, unwanted: usize) {
-    b.both_ways(|aborting, other| {
+fn assert_data_before_a_reset_arrives(b: &Bench, warm_up: usize, length: usize, unwanted: usize) {
+    b.both_directions(|aborting, other| {
         carry(&aborting, &other, warm_up);
         carry(&other, &aborting, warm_up);
-        let last_words = noise(2, length);
+        let last_bytes = noise(2, length);
         b.frozen(|| {
             other.send(&noise(3, unwanted));
-            aborting.send(&last_words);
+            aborting.send(&last_bytes);
             await_acknowledged(b, &aborting);
             aborting.reset();
         });
         let (received, end) = other.rest();
         assert_eq!((received.len(), end), (length, Outcome::Reset));
-        assert!(received == last_words, "the bytes differ");
+        assert!(received == last_bytes, "the bytes differ");
     });
 }
 
 fn a_reset_follows_the_data(b: &Bench) {
     for (warm_up, length) in [(1, 0), (1, 100), (BULK, 40_000)] {
-        assert_last_words_arrive(b, warm_up, length, 0);
+        assert_data_before_a_reset_arrives(b, warm_up, length, 0);
     }
 }
 
-/// A server that rejects an upload: its answer must arrive, although forwarding the upload fails.
+/// When a server rejects an upload, its answer must arrive, although forwarding the upload fails.
 fn a_reset_follows_the_data_even_if_a_write_fails_first(b: &Bench) {
     for (warm_up, length) in [(1, 100), (BULK, 40_000)] {
-        assert_last_words_arrive(b, warm_up, length, length);
+        assert_data_before_a_reset_arrives(b, warm_up, length, length);
     }
 }
 
 /// Nothing is left to read in this direction, so only the socket's error shows the reset.
 fn a_reset_gets_through_after_a_half_close(b: &Bench) {
-    b.both_ways(|aborting, other| {
+    b.both_directions(|aborting, other| {
         aborting.finish();
         assert_eq!(other.rest().1, Outcome::Closed);
         aborting.reset();
@@ -208,9 +212,10 @@ fn assert_urgent_after(receiver: &Connection, before: &[u8]) {
 }
 
 fn urgent_data_stays_urgent(b: &Bench) {
-    b.both_ways(|sender, receiver| {
+    b.both_directions(|sender, receiver| {
         for length in [0, 10, BULK, 10, 0] {
-            let (before, after) = (noise(1, length), noise(2, length));
+            let before = noise(1, length);
+            let after = noise(2, length);
             thread::scope(|scope| {
                 scope.spawn(|| {
                     sender.send(&before);
@@ -226,7 +231,7 @@ fn urgent_data_stays_urgent(b: &Bench) {
 
 /// `splice` returns 0 at the mark once the FIN has come, exactly as it does at the end.
 fn urgent_data_just_before_the_end_is_not_taken_for_the_end(b: &Bench) {
-    b.both_ways(|sender, receiver| {
+    b.both_directions(|sender, receiver| {
         carry(&sender, &receiver, BULK);
         let before = noise(1, 40_000);
         b.frozen(|| {
@@ -257,7 +262,7 @@ fn a_slow_reader_holds_the_sender_back(b: &Bench) {
     b.proxy.assert_rests();
     // Neither the other direction nor other connections wait for it.
     carry(&client, &server, BULK);
-    b.both_ways(|one, other| carry(&one, &other, BULK));
+    b.both_directions(|one, other| carry(&one, &other, BULK));
     server.finish();
     assert_eq!(io::copy(&mut &client.0, &mut io::sink()).unwrap(), sent as u64);
 }
@@ -266,13 +271,16 @@ fn an_idle_connection_holds_two_sockets_and_no_pipe(b: &Bench) {
     const COUNT: usize = 100;
     let before = b.proxy.open_files("socket");
     let pairs: Vec<_> = (0..COUNT).map(|_| b.pair()).collect();
-    pairs.iter().for_each(|(client, server)| carry(client, server, 200_000));
+    for (client, server) in &pairs {
+        carry(client, server, 200_000);
+    }
     eventually("each has two sockets", || b.proxy.open_files("socket").abs_diff(before + 2 * COUNT) < 5);
     assert!(b.proxy.open_files("pipe") < 20, "{} ends of pipes are open", b.proxy.open_files("pipe"));
 }
 
 fn nothing_leaks(b: &Bench) {
-    let (sockets, files) = (b.proxy.open_files("socket"), b.proxy.open_files(""));
+    let sockets = b.proxy.open_files("socket");
+    let fds = b.proxy.open_files("");
     for round in 0..400 {
         let client = b.c.pod.connect(b.service.tcp());
         client.send(&noise(0, [0, 10, 50_000][round % 3]));
@@ -287,7 +295,7 @@ fn nothing_leaks(b: &Bench) {
     }
     b.proxy.await_metric("kube_splice_active_connections service=stream", 0);
     eventually("the sockets are closed", || b.proxy.open_files("socket") <= sockets);
-    assert!(b.proxy.open_files("") < files + 70, "more files are open than pooled pipes explain");
+    assert!(b.proxy.open_files("") < fds + 70, "more file descriptors are open than pooled pipes explain");
 }
 
 #[test]
@@ -304,4 +312,40 @@ fn small_writes_are_not_held_back_on_either_leg() {
             sockets.iter().find(|socket| socket.peer_addr().ok().and_then(|a| a.as_socket()).is_some_and(is_peer));
         assert!(leg.expect("the proxy has no socket for this leg").tcp_nodelay().unwrap(), "the leg to {own}");
     }
+}
+
+fn a_connections_record_says_who_dialled_what_and_why_it_ended(c: &Cluster) {
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").with_node_ports().to(&[&c.red]).target_port(9000).apply();
+    let dead = c.service("dead").to(&[&c.green]).target_port(9000).apply();
+    let proxy = c.proxy().flag("--v=4").start();
+    let node_port = web.node_ports(&[c.node.ip])[0];
+    for (target, endpoint_ip, reason) in [
+        (web.tcp(), c.red.ip, "closed"),
+        (Target::tcp(web.ip6, 80), c.red.ips()[1], "client_reset"),
+        (node_port, c.red.ip, "backend_reset"),
+    ] {
+        let (client, server) = backend.pair(&c.pod, target);
+        let client_address = client.0.local_addr().unwrap();
+        carry(&client, &server, 7);
+        carry(&server, &client, BULK);
+        match reason {
+            "client_reset" => client.reset(),
+            "backend_reset" => server.reset(),
+            _ => {
+                client.finish();
+                server.finish();
+            }
+        }
+        proxy.await_log(&[
+            "web port tcp",
+            &format!("client={client_address} "),
+            &format!("dialled={} ", target.address),
+            &format!("endpoint={} ", SocketAddr::new(endpoint_ip, 9000)),
+            &format!("bytes_to_backend=7 bytes_to_client={BULK} reason={reason}"),
+        ]);
+    }
+    assert_eq!(c.pod.outcome(dead.tcp()), Outcome::Reset);
+    proxy.await_log(&[&format!("dialled={} ", dead.tcp().address), "reason=dial_failed"]);
+    assert_eq!(proxy.logged(&["web port tcp", "connection ended"]).len(), 3);
 }

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Flow, Host, PATIENCE, Service, Target, each_way, eventually, noise, throughout};
+use crate::harness::{Cluster, Flow, Host, PATIENCE, Service, Target, Way, each_way, eventually, noise, throughout};
 
 each_way!(
     datagrams_of_every_size_arrive_whole,
@@ -23,7 +23,7 @@ each_way!(
 );
 each_way!(netfilter: a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes);
 
-/// A backend whose every step is the test's.
+/// A backend that receives and sends only when the test tells it to.
 struct Manual(UdpSocket);
 
 impl Manual {
@@ -50,7 +50,9 @@ impl Manual {
 }
 
 fn datagrams_of_every_size_arrive_whole(c: &Cluster) {
-    let _echo = c.blue.serve_udp(9000, |socket, client, datagram| drop(socket.send_to(datagram, client)));
+    let _echo = c.blue.serve_udp(9000, |socket, client, datagram| {
+        let _ = socket.send_to(datagram, client);
+    });
     let dns = c.service("dns").with_node_ports().to(&[&c.blue]).target_port(9000).apply();
     let _proxy = c.start();
     let paths = [
@@ -83,10 +85,12 @@ fn a_busy_flow_follows_endpoint_changes(c: &Cluster) {
     dns.to(&[&c.red]).apply();
     await_all(Some("red"));
 
-    // It keeps its endpoint for as long as that is serving.
+    // A flow keeps its endpoint for as long as that is serving.
     dns.endpoints(&[c.red.terminating(), c.green.ready()]).apply();
     proxy.settle();
-    flows.iter().for_each(|flow| assert_eq!(flow.ask().backend, "red"));
+    for flow in &flows {
+        assert_eq!(flow.ask().backend, "red");
+    }
 
     for (hosts, backend) in [(vec![&c.blue], Some("blue")), (vec![], None), (vec![&c.green], Some("green"))] {
         dns.to(&hosts).apply();
@@ -109,7 +113,9 @@ fn a_flow_older_than_its_service_is_served(c: &Cluster) {
         c.node.flow(dns.udp()),
         c.outside.flow(dns.node_ports(&[c.node.ip])[1]),
     ];
-    flows.iter().for_each(|flow| assert_eq!(flow.probe().backend(), None));
+    for flow in &flows {
+        assert_eq!(flow.probe().backend(), None);
+    }
     dns.apply();
     for (index, flow) in flows.iter().chain([&early]).enumerate() {
         eventually(&format!("flow {index} is served"), || flow.probe().backend() == Some("red"));
@@ -124,13 +130,15 @@ fn a_flow_goes_to_whichever_service_has_its_address(c: &Cluster) {
 
     first.delete();
     proxy.settle();
-    (0..4).for_each(|n| drop(c.service(&format!("bystander-{n}")).to(&[&c.green]).apply()));
+    for n in 0..4 {
+        c.service(&format!("bystander-{n}")).to(&[&c.green]).apply();
+    }
     proxy.settle();
     assert_eq!(flow.probe().backend(), None);
 
     let addresses = json!({"clusterIP": first.ip, "clusterIPs": [first.ip, first.ip6]});
-    c.service("heir").spec(addresses).to(&[&c.blue]).apply();
-    eventually("the heir serves the flow", || flow.probe().backend() == Some("blue"));
+    c.service("second").spec(addresses).to(&[&c.blue]).apply();
+    eventually("the second Service serves the flow", || flow.probe().backend() == Some("blue"));
 }
 
 /// After redirection these flows differ in nothing that the proxy's socket sees, unless the kernel changes a port.
@@ -148,7 +156,8 @@ fn one_socket_may_talk_to_several_addresses(c: &Cluster) {
 }
 
 fn an_external_policy_leaves_the_flows_of_pods_alone(c: &Cluster) {
-    let (backend, balancer) = (Manual::on(&c.blue), c.external_ips(1));
+    let backend = Manual::on(&c.blue);
+    let balancer = c.external_ips(1);
     let dns = c.service("dns").load_balancer(&balancer).to(&[&c.blue]).target_port(Manual::PORT).apply();
     let proxy = c.start();
     let flows = [&c.pod, &c.node].map(|client| client.flow(Target::udp(balancer[0], 53)));
@@ -156,7 +165,9 @@ fn an_external_policy_leaves_the_flows_of_pods_alone(c: &Cluster) {
     for version in [dns.external_local(), dns] {
         version.apply();
         proxy.settle();
-        senders.iter().zip(&flows).for_each(|(sender, flow)| backend.assert_answers(*sender, flow));
+        for (sender, flow) in senders.iter().zip(&flows) {
+            backend.assert_answers(*sender, flow);
+        }
     }
 }
 
@@ -176,7 +187,7 @@ fn a_local_policy_moves_the_flows_that_it_forbids(c: &Cluster) {
     assert_eq!(backends(), ["red", "red"]);
 }
 
-/// As with an ingress on the host network, behind a load balancer that announces the node's address.
+/// This happens with an ingress on the host network, behind a load balancer that announces the node's address.
 fn a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes(c: &Cluster) {
     let backend = Manual::on(&c.node);
     let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": Manual::PORT}]});
@@ -214,7 +225,7 @@ fn a_slow_answer_arrives_whatever_the_idle_timeout() {
     let proxy = c.proxy().flag("--udp-timeout=100ms").start();
     let flow = c.pod.flow(dns.udp());
     let sender = backend.hear(&flow);
-    // Once a younger flow has expired, a sweep has passed over this one.
+    // Once a younger flow has expired, the proxy has looked at this one too, and has kept it.
     let younger = c.pod.flow(dns.udp());
     backend.assert_answers(backend.hear(&younger), &younger);
     proxy.await_metric("kube_splice_active_connections service=dns", 1);
@@ -234,10 +245,10 @@ fn traffic_in_either_direction_keeps_a_flow_and_silence_ends_it() {
         let mut rounds = vec![Instant::now()];
         let senders = [backend.hear(&listening), backend.hear(&talking)];
         let mut both_are_kept = true;
-        // Longer than the 5 s for which an unanswered flow is kept anyway.
+        // This is longer than the 5 s for which an unanswered flow is kept anyway.
         throughout(3 * TIMEOUT, || {
             rounds.push(Instant::now());
-            backend.0.send_to(b"news", senders[0]).unwrap();
+            backend.0.send_to(b"event", senders[0]).unwrap();
             both_are_kept &= listening.receive(TIMEOUT).is_ok() && backend.hear(&talking) == senders[1];
         });
         rounds.push(Instant::now());
@@ -248,7 +259,7 @@ fn traffic_in_either_direction_keeps_a_flow_and_silence_ends_it() {
     proxy.await_metric("kube_splice_active_connections service=dns", 0);
 }
 
-/// A Service on CoAP's port, whose servers send to a subscriber long after their first answer.
+/// Makes a Service on CoAP's port, whose servers send to a subscriber long after their first answer.
 fn devices(c: &Cluster, name: &str) -> (Service, Target) {
     let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 5683}]});
     let service = c.service(name).ipv4_only().spec(ports).to(&[&c.red]).target_port(Manual::PORT).apply();
@@ -333,7 +344,8 @@ fn at_its_quota_only_dns_gives_a_flows_socket_to_a_new_client() {
 #[test]
 fn only_the_endpoint_can_answer() {
     let c = Cluster::new();
-    let (backend, stranger) = (Manual::on(&c.red), Manual::on(&c.green));
+    let backend = Manual::on(&c.red);
+    let stranger = Manual::on(&c.green);
     let dns = c.service("dns").to(&[&c.red]).target_port(Manual::PORT).apply();
     let _proxy = c.start();
     let flow = c.pod.flow(dns.udp());
@@ -351,11 +363,15 @@ fn a_burst_keeps_its_order() {
     let logs = c.service("logs").to(&[&c.red]).target_port(9000).apply();
     let _proxy = c.start();
     let flow = c.pod.flow(logs.udp());
-    (0..100).for_each(|number| assert_eq!(flow.0.send(&[number]).unwrap(), 1));
-    (0..100).for_each(|number| assert_eq!(arrived.recv_timeout(PATIENCE), Ok(number)));
+    for number in 0..100 {
+        assert_eq!(flow.0.send(&[number]).unwrap(), 1);
+    }
+    for number in 0..100 {
+        assert_eq!(arrived.recv_timeout(PATIENCE), Ok(number));
+    }
 }
 
-/// As with the A and AAAA queries of one lookup.
+/// Two answers are due on one flow, as with the A and AAAA queries of one lookup.
 #[test]
 fn sigterm_waits_for_every_answer_under_way() {
     let c = Cluster::new();
@@ -388,4 +404,26 @@ fn idle_flows_and_one_way_udp_do_not_hold_up_sigterm() {
         proxy.status().is_some()
     });
     assert!(proxy.wait().success());
+}
+
+/// UDP has no `SO_ORIGINAL_DST`, so with several frontends behind one proxy port the record must not guess.
+#[test]
+fn a_flows_record_has_the_dialled_address_only_if_that_is_certain() {
+    for (way, knows_each_frontend) in [(Way::Nftables, false), (Way::Direct, true)] {
+        let c = Cluster::using(way);
+        let backend = Manual::on(&c.red);
+        let one = c.service("one").to(&[&c.red]).target_port(Manual::PORT).apply();
+        let several = c.service("several").with_node_ports().to(&[&c.red]).target_port(Manual::PORT).apply();
+        let proxy = c.proxy().flag("--v=4").flag("--udp-timeout=200ms").start();
+        for (target, is_known) in [(one.udp(), true), (several.udp(), knows_each_frontend)] {
+            let flow = c.pod.flow(target);
+            backend.assert_answers(backend.hear(&flow), &flow);
+            let dialled = if is_known { format!("dialled={} ", target.address) } else { String::new() };
+            let client = flow.0.local_addr().unwrap();
+            proxy.await_log(&[
+                &format!("flow ended client={client} {dialled}endpoint={}:{} ", c.red.ip, Manual::PORT),
+                "bytes_to_backend=8 bytes_to_client=6 reason=idle",
+            ]);
+        }
+    }
 }

@@ -1,301 +1,414 @@
 //! One client's connection, from its dial to its end.
+//!
+//! Each method that handles an event returns a [`Next`]. Nothing but [`Connection::finish`] ends a connection.
 
 use std::io;
-use std::net::{IpAddr, Shutdown};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
 use socket2::TcpKeepalive;
 
-use super::Arrival;
-use super::dial::Dial;
-use super::relay::{Break, Side, pump};
-use crate::balance::{Lease, Millis};
-use crate::dataplane::dialer::Terrain;
-use crate::dataplane::poll::{Kind, Slot, Token};
-use crate::dataplane::port::Ticket;
-use crate::dataplane::worker::Context;
+use super::dial::{Dial, Upstream};
+use super::relay::{Moved, forward_end, pump};
+use super::reset::{PendingReset, ResetVerdict};
+use super::side::Side;
+use super::stream::{Phase, SocketFailure};
+use crate::balance::Millis;
+use crate::dataplane::client::Client;
+use crate::dataplane::context::Context;
+use crate::dataplane::loops::LoopDetector;
+use crate::dataplane::poll::{Slot, Token, TokenKind};
+use crate::dataplane::port::{QuotaPermit, ServedPort};
+use crate::dataplane::record::{CloseReason, Delivery, Record, Usage};
+use crate::model::Family;
 use crate::stats::Counter;
 use crate::sys;
 
-/// Most connections end sooner, and never pay for the system calls of `arm`.
-const ARM_AFTER: Millis = 2_000;
-/// Together a minute, which also outruns conntrack's timeout for half-closed connections.
+/// Most connections end sooner than this, and never pay for the system calls that enable keepalive.
+const KEEPALIVE_AFTER: Millis = 2_000;
+/// The probes give up after a minute, and come often enough to keep conntrack's entry for a half-closed connection.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
-const DEAD_AFTER: Duration = Duration::from_secs(60);
-const CHECK_EVERY: Millis = 5_000;
-/// How long a peer that reads nothing is given to take the data that came before a reset.
-const PATIENCE: Millis = 60_000;
-/// The same for a peer that is stuck writing to us, and so can't get round to reading.
-const PATIENCE_WITH_A_WRITER: Millis = 5_000;
+/// A peer is lost when it has been silent for this long and has ignored this many retransmissions.
+const PEER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RETRANSMISSIONS: u8 = 3;
+const PEER_CHECK_INTERVAL: Millis = 5_000;
 
+/// When a connection wants to run again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    Wait,
-    /// Go on in the next turn.
-    Again,
-    Tick,
-    Close,
-    Reset,
+    OnEvent,
+    /// It has work left that epoll won't report again.
+    OnTurn,
+    OnTick,
+    Finish(CloseReason),
 }
 
-pub enum Link {
+/// The part of a connection that must outlive the process, besides its sides and its endpoint. The handover sends it
+/// as it is, so a new field needs a default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ConnectionState {
+    pub client: Client,
+    pub delivery: Delivery,
+    pub usage: Usage,
+    pub has_keepalive: bool,
+}
+
+/// A connection that no worker has taken on yet: one just accepted, or one from the previous process.
+pub struct NewConnection {
+    pub permit: QuotaPermit,
+    pub state: ConnectionState,
+    pub client: Side,
+    /// Without this, the worker dials an endpoint.
+    pub upstream: Option<Upstream>,
+}
+
+enum Link {
     Dialling(Box<Dial>),
     Up(Upstream),
 }
 
-pub struct Upstream {
-    pub side: Side,
-    pub lease: Lease,
-    pub leg: u8,
+#[derive(Clone, Copy)]
+enum Peer {
+    Client,
+    Backend,
+}
+
+impl Peer {
+    fn close_reason(self, failure: SocketFailure) -> CloseReason {
+        match (self, failure) {
+            (Self::Client, SocketFailure::TimedOut) => CloseReason::ClientTimeout,
+            (Self::Backend, SocketFailure::TimedOut) => CloseReason::BackendTimeout,
+            (Self::Client, SocketFailure::Reset | SocketFailure::ResetAfterFin) => CloseReason::ClientReset,
+            (Self::Backend, SocketFailure::Reset | SocketFailure::ResetAfterFin) => CloseReason::BackendReset,
+        }
+    }
 }
 
 pub struct Connection {
-    pub slot: Slot,
-    pub ticket: Ticket,
-    pub client: Side,
-    pub link: Link,
-    /// Keepalive is on.
-    pub armed: bool,
-    pub(super) queued: bool,
-    pub(super) ticking: bool,
-    /// Something was written that the peer may not have acknowledged.
-    wrote: bool,
-    next_check: Millis,
-    /// Once a side is broken: what the other had yet to acknowledge when that last changed, and the time.
-    progress: Option<(u32, Millis)>,
+    pub(super) slot: Slot,
+    permit: QuotaPermit,
+    state: ConnectionState,
+    client: Side,
+    link: Link,
+    pub(super) awaits_turn: bool,
+    pub(super) awaits_tick: bool,
+    /// Something was written that its peer may not have acknowledged.
+    may_have_unacknowledged: bool,
+    next_peer_check: Millis,
+    reset: Option<PendingReset>,
 }
 
 impl Connection {
-    pub fn new(slot: Slot, ticket: Ticket, client: Side, link: Link, now: Millis) -> Self {
-        let next_check = now + ARM_AFTER;
+    pub(super) fn new(
+        slot: Slot,
+        NewConnection { permit, state, client, upstream }: NewConnection,
+        now: Millis,
+    ) -> Self {
+        let link = match upstream {
+            Some(mut upstream) => {
+                upstream.side.leg = client.leg + 1;
+                Link::Up(upstream)
+            }
+            None => Link::Dialling(Box::new(Dial::new(now))),
+        };
         Self {
             slot,
-            ticket,
+            permit,
+            state,
             client,
             link,
-            armed: false,
-            queued: false,
-            ticking: false,
-            wrote: true,
-            next_check,
-            progress: None,
+            awaits_turn: false,
+            awaits_tick: false,
+            may_have_unacknowledged: true,
+            next_peer_check: now + KEEPALIVE_AFTER,
+            reset: None,
         }
     }
 
-    pub fn dialling(slot: Slot, Arrival { socket, caller, policy, ticket }: Arrival, now: Millis) -> Self {
-        Self::new(slot, ticket, Side::new(socket), Link::Dialling(Box::new(Dial::new(caller, policy))), now)
+    pub fn port(&self) -> &ServedPort {
+        &self.permit
+    }
+
+    pub fn state(&self) -> ConnectionState {
+        self.state
+    }
+
+    pub fn client(&self) -> &Side {
+        &self.client
+    }
+
+    /// Returns `None` while it is dialling.
+    pub fn upstream(&self) -> Option<&Upstream> {
+        match &self.link {
+            Link::Up(upstream) => Some(upstream),
+            Link::Dialling(_) => None,
+        }
     }
 
     fn sides(&self) -> impl Iterator<Item = &Side> {
-        let backend = if let Link::Up(upstream) = &self.link { Some(&upstream.side) } else { None };
-        [&self.client].into_iter().chain(backend)
+        std::iter::once(&self.client).chain(self.upstream().map(|upstream| &upstream.side))
+    }
+
+    pub fn record(&self) -> Record<'_> {
+        Record {
+            port: &self.port().key,
+            client: self.state.client.address(),
+            dialled: self.dialled_address(),
+            endpoint: self.upstream().map(|upstream| upstream.endpoint.address),
+            usage: self.state.usage,
+        }
+    }
+
+    /// Asks the kernel each time, so that a connection that nobody looks at pays neither a system call nor memory.
+    /// `SO_ORIGINAL_DST` fails once conntrack has dropped its entry, which it does 10 s after an RST.
+    fn dialled_address(&self) -> Option<SocketAddr> {
+        let socket = &self.client.socket;
+        let address = match (self.state.delivery, self.port().key.family) {
+            (Delivery::Direct, _) => socket.local_addr(),
+            (Delivery::Redirected, Family::V4) => socket.original_dst_v4(),
+            (Delivery::Redirected, Family::V6) => socket.original_dst_v6(),
+        };
+        address.ok()?.as_socket()
     }
 
     pub(super) fn watch(&self, context: &Context) -> io::Result<()> {
-        let token = |leg| Token { kind: Kind::Connection, slot: self.slot, leg };
-        if let Link::Up(upstream) = &self.link {
-            context.poll.watch_edges(&upstream.side.socket, token(upstream.leg))?;
-        }
-        context.poll.watch_edges(&self.client.socket, token(0))
-    }
-
-    pub(super) fn on_event(&mut self, leg: u8, flags: EventFlags, context: &mut Context) -> Next {
-        match &mut self.link {
-            _ if leg == 0 => self.client.note(flags),
-            Link::Up(upstream) if leg == upstream.leg => upstream.side.note(flags),
-            Link::Up(_) => return Next::Wait,
-            Link::Dialling(dial) => {
-                let Some((won, error)) = dial.on_event(&self.ticket, leg, flags, context) else {
-                    return self.tick(context);
-                };
-                // With nothing to send yet, the handshake must be finished now: the backend may speak first.
-                if !self.client.readable {
-                    let _ = won.socket.set_tcp_quickack(true);
-                }
-                let mut side = Side::new(won.socket);
-                side.note(flags);
-                error.into_iter().for_each(|error| side.fail(error));
-                self.link = Link::Up(Upstream { side, lease: won.lease, leg });
-            }
-        }
-        if self.queued { Next::Again } else { self.relay(context) }
-    }
-
-    pub(super) fn relay(&mut self, context: &mut Context) -> Next {
-        let Link::Up(Upstream { side: backend, lease, .. }) = &mut self.link else { return Next::Wait };
-        let client = &mut self.client;
-        let was_whole = backend.broken.is_none() && client.broken.is_none();
-        let up = pump(client, backend, &mut context.buffer, &mut context.pipes);
-        let down = pump(backend, client, &mut context.buffer, &mut context.pipes);
-        let stats = &self.ticket.stats;
-        let counts = [
-            (Counter::BytesToBackend, up.bytes),
-            (Counter::BytesToClient, down.bytes),
-            (Counter::SplicedBytes, up.spliced + down.spliced),
-        ];
-        counts
-            .into_iter()
-            .filter(|(_, count)| *count > 0)
-            .for_each(|(counter, count)| stats.add(counter, count as u64));
-        if up.bytes + down.bytes > 0 {
-            lease.bytes.fetch_add((up.bytes + down.bytes) as u64, Relaxed);
-            (self.wrote, self.progress) = (true, None);
-        }
-        self.wrote |= pass_on_end(client, backend) | pass_on_end(backend, client);
-        let is_whole = backend.broken.is_none() && client.broken.is_none();
-        // A write that has just failed leaves that side's last bytes to be read.
-        if up.more || down.more || (was_whole && !is_whole) {
-            Next::Again
-        } else if !is_whole {
-            self.wind_down(context.now)
-        } else if client.done && backend.done {
-            Next::Close
-        } else {
-            Next::Wait
-        }
-    }
-
-    pub(super) fn tick(&mut self, context: &mut Context) -> Next {
-        let Link::Dialling(dial) = &mut self.link else { return self.wind_down(context.now) };
-        if self.client.broken.is_some() && rustix::io::ioctl_fionread(&self.client.socket).unwrap_or(0) == 0 {
-            return Next::Reset;
-        }
-        match dial.advance(&self.ticket, self.slot, context) {
-            Ok(()) => Next::Tick,
-            Err(reason) => {
-                self.ticket.stats.count(reason);
-                Next::Reset
-            }
-        }
-    }
-
-    /// When one side is broken, ends the other the same way, but only once it has all that came before: a reset
-    /// throws away whatever is still unsent.
-    fn wind_down(&mut self, now: Millis) -> Next {
-        let Link::Up(Upstream { side: backend, .. }) = &self.link else { return Next::Wait };
-        let (cause, dead, alive) = match (self.client.broken, backend.broken) {
-            (None, None) => return Next::Wait,
-            (Some(_), Some(_)) => return Next::Reset,
-            (Some(cause), None) => (cause, &self.client, backend),
-            (None, Some(cause)) => (cause, backend, &self.client),
-        };
-        let unacknowledged = sys::unacknowledged_bytes(alive.socket.as_fd()).unwrap_or(0);
-        let since = self.progress.filter(|(before, _)| *before == unacknowledged).map_or(now, |(_, since)| since);
-        let is_writing = || rustix::io::ioctl_fionread(&alive.socket).is_ok_and(|unread| unread > 0);
-        let stalled = now - since;
-        if (dead.done && unacknowledged == 0)
-            || (stalled >= PATIENCE && cause == Break::Reset)
-            || (stalled >= PATIENCE_WITH_A_WRITER && is_writing())
-        {
-            return Next::Reset;
-        }
-        self.progress = Some((unacknowledged, since));
-        if stalled < 1_000 { Next::Tick } else { Next::Wait }
-    }
-
-    pub(super) fn sweep(&mut self, context: &Context) -> Next {
-        let Link::Up(upstream) = &self.link else { return Next::Wait };
-        if let Some(left) = upstream.lease.left_at()
-            && let Some(timeout) = self.ticket.balancer.policies().drain_timeout
-            && u128::from(context.now.saturating_sub(left)) >= timeout.as_millis()
-        {
-            return Next::Reset;
-        }
-        if context.now >= self.next_check {
-            self.next_check = context.now + CHECK_EVERY;
-            self.arm();
-            if self.wrote && self.has_lost_a_peer() {
-                return Next::Reset;
-            }
-        }
-        self.wind_down(context.now)
-    }
-
-    /// Whether one of its sockets is bound to an address that the node has lost. Such a socket is made transparent, as
-    /// the kernel would otherwise not even send its reset.
-    pub(super) fn depends_on(&self, lost: &[IpAddr], terrain: &Terrain) -> bool {
-        let family = self.ticket.key.family;
-        let mut depends = false;
-        for Side { socket, .. } in self.sides() {
-            let Some(local) = sys::local_address(socket).filter(|address| lost.contains(&address.ip())) else {
-                continue;
-            };
-            // In the `direct` way, a route now brings us the packets for a Service's own address.
-            if !(sys::is_transparent(socket, family) && terrain.has_frontend(self.ticket.key.protocol, local)) {
-                let _ = sys::set_transparent(socket, family);
-                depends = true;
-            }
-        }
-        depends
-    }
-
-    /// Closes its pipes, and holds their bytes in memory instead.
-    pub(super) fn give_up_pipes(&mut self) -> std::io::Result<()> {
-        let Link::Up(upstream) = &mut self.link else { return Ok(()) };
-        for held in [&mut self.client.held, &mut upstream.side.held].into_iter().flatten() {
-            held.move_to_memory()?;
+        for side in self.sides() {
+            let token = Token { kind: TokenKind::Connection, slot: self.slot, leg: side.leg };
+            context.poll.watch_edges(&side.socket, token)?;
         }
         Ok(())
     }
 
-    fn arm(&mut self) {
-        if !std::mem::replace(&mut self.armed, true) {
+    pub(super) fn on_event(&mut self, leg: u8, flags: EventFlags, context: &mut Context) -> Next {
+        match &mut self.link {
+            _ if leg == self.client.leg => self.client.on_event(flags),
+            Link::Up(upstream) if leg == upstream.side.leg => upstream.side.on_event(flags),
+            // The event is for a dial that has lost the race.
+            Link::Up(_) => return Next::OnEvent,
+            Link::Dialling(dial) => {
+                let Some(upstream) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
+                    return self.on_tick(context);
+                };
+                // `TCP_DEFER_ACCEPT` holds the handshake's last ACK back for the first data. With nothing to send yet,
+                // the ACK must go now: the backend may speak first.
+                if self.client.stream.read_method().is_none() {
+                    let _ = upstream.side.socket.set_tcp_quickack(true);
+                }
+                self.link = Link::Up(upstream);
+            }
+        }
+        if self.awaits_turn { Next::OnTurn } else { self.relay(context) }
+    }
+
+    /// Gives each direction one turn.
+    pub(super) fn relay(&mut self, context: &mut Context) -> Next {
+        let Link::Up(Upstream { side: backend, endpoint }) = &mut self.link else { return Next::OnEvent };
+        let client = &mut self.client;
+        let had_failed = has_failed(client, backend);
+
+        let up = pump(client, backend, &mut context.buffer, &mut context.pipes);
+        let down = pump(backend, client, &mut context.buffer, &mut context.pipes);
+        if up.bytes + down.bytes > 0 {
+            count_bytes(&self.permit, &mut self.state.usage, &up, &down);
+            endpoint.bytes.fetch_add((up.bytes + down.bytes) as u64, Relaxed);
+            self.may_have_unacknowledged = true;
+            if let Some(reset) = &mut self.reset {
+                reset.note_progress(context.now);
+            }
+        }
+        self.may_have_unacknowledged |= forward_end(client, backend);
+        self.may_have_unacknowledged |= forward_end(backend, client);
+
+        let has_failed = has_failed(client, backend);
+        // A write that has just failed leaves that side's last bytes to be read.
+        if up.has_more || down.has_more || (has_failed && !had_failed) {
+            Next::OnTurn
+        } else if has_failed {
+            self.check_reset(context.now)
+        } else if client.stream.phase() == Phase::Finished && backend.stream.phase() == Phase::Finished {
+            Next::Finish(CloseReason::Closed)
+        } else {
+            Next::OnEvent
+        }
+    }
+
+    pub(super) fn on_tick(&mut self, context: &mut Context) -> Next {
+        let Link::Dialling(dial) = &mut self.link else { return self.check_reset(context.now) };
+        // A client that sent something before it failed still gets it delivered.
+        if let Some(failure) = self.client.stream.failure()
+            && !self.client.has_unread_bytes()
+        {
+            return Next::Finish(Peer::Client.close_reason(failure));
+        }
+        match dial.advance(&self.permit, self.state.client, self.slot, context) {
+            Ok(()) => Next::OnTick,
+            Err(reason) => Next::Finish(reason),
+        }
+    }
+
+    /// If a socket has failed, finds out whether the other may be reset yet.
+    fn check_reset(&mut self, now: Millis) -> Next {
+        let Link::Up(Upstream { side: backend, .. }) = &self.link else { return Next::OnEvent };
+        let (reason, failed, other) = match (self.client.stream.failure(), backend.stream.failure()) {
+            (None, None) => return Next::OnEvent,
+            (Some(failure), _) => (Peer::Client.close_reason(failure), &self.client, backend),
+            (None, Some(failure)) => (Peer::Backend.close_reason(failure), backend, &self.client),
+        };
+        let reset = self.reset.get_or_insert(PendingReset::new(reason, now));
+        if other.stream.failure().is_some() {
+            return Next::Finish(reset.reason);
+        }
+        let unacknowledged = sys::unacknowledged_bytes(other.socket.as_fd()).unwrap_or(0);
+        match reset.check(failed.stream.state(), unacknowledged, || other.has_unread_bytes(), now) {
+            ResetVerdict::SendNow => Next::Finish(reset.reason),
+            ResetVerdict::CheckSoon => Next::OnTick,
+            ResetVerdict::CheckLater => Next::OnEvent,
+        }
+    }
+
+    /// Does the work that no event prompts, and returns the reason if the connection must end.
+    pub(super) fn housekeeping(&mut self, context: &Context) -> Option<CloseReason> {
+        let now = context.now;
+        if let Some(left_at) = self.upstream()?.endpoint.left_at()
+            && let Some(timeout) = self.port().balancer.policies().drain_timeout
+            && u128::from(now.saturating_sub(left_at)) >= timeout.as_millis()
+        {
+            return Some(CloseReason::DrainTimeout);
+        }
+        if now >= self.next_peer_check {
+            self.next_peer_check = now + PEER_CHECK_INTERVAL;
+            self.enable_keepalive();
+            if let Some(peer) = self.find_lost_peer() {
+                return Some(peer.close_reason(SocketFailure::TimedOut));
+            }
+        }
+        if let Next::Finish(reason) = self.check_reset(now) {
+            return Some(reason);
+        }
+        // A stalled reader would keep its pipe for ever.
+        if context.shared.pipe_quota.is_exceeded() && self.give_up_pipes().is_err() {
+            return Some(CloseReason::PipeFailed);
+        }
+        None
+    }
+
+    fn enable_keepalive(&mut self) {
+        if !self.state.has_keepalive {
+            self.state.has_keepalive = true;
             for side in self.sides() {
                 let _ = side.socket.set_tcp_keepalive(&KEEPALIVE);
             }
         }
     }
 
-    /// Keepalive rests while data is outstanding, and retransmission takes a quarter of an hour to give up.
+    /// Keepalive sends no probe while data is outstanding, and retransmission takes a quarter of an hour to give up.
     /// `TCP_USER_TIMEOUT` is no cure: it also ends a live peer that has merely stopped reading.
-    fn has_lost_a_peer(&mut self) -> bool {
-        let (mut outstanding, mut lost) = (false, false);
-        for socket in self.sides().map(|side| side.socket.as_fd()) {
+    fn find_lost_peer(&mut self) -> Option<Peer> {
+        if !self.may_have_unacknowledged {
+            return None;
+        }
+        let mut has_unacknowledged = false;
+        for (peer, side) in [Peer::Client, Peer::Backend].into_iter().zip(self.sides()) {
+            let socket = side.socket.as_fd();
             if sys::unacknowledged_bytes(socket).is_ok_and(|bytes| bytes > 0) {
-                outstanding = true;
-                lost |=
-                    sys::tcp_progress(socket).is_ok_and(|peer| peer.unanswered >= 3 && peer.silent_for >= DEAD_AFTER);
+                has_unacknowledged = true;
+                if let Ok(progress) = sys::tcp_progress(socket)
+                    && progress.unanswered >= MAX_RETRANSMISSIONS
+                    && progress.silent_for >= PEER_TIMEOUT
+                {
+                    return Some(peer);
+                }
             }
         }
-        self.wrote = outstanding;
-        lost
+        self.may_have_unacknowledged = has_unacknowledged;
+        None
     }
 
-    /// Prepares the sockets to be dropped if `next` says so, and returns whether it does.
-    pub(super) fn end(&self, next: Next, context: &Context) -> bool {
-        for Side { socket, .. } in self.sides() {
-            let _ = match (next, context.others_have_copies) {
-                (Next::Close, false) => socket.set_linger(None),
-                // Only the last close of a socket does anything on the wire.
-                (Next::Close, true) => socket.set_linger(None).and_then(|()| socket.shutdown(Shutdown::Write)),
-                (Next::Reset, true) => rustix::net::connect_unspec(socket).map_err(Into::into),
-                _ => break,
-            };
+    /// Closes its pipes, and holds their bytes in memory instead.
+    fn give_up_pipes(&mut self) -> io::Result<()> {
+        let Link::Up(upstream) = &mut self.link else { return Ok(()) };
+        for side in [&mut self.client, &mut upstream.side] {
+            if let Some(pending) = &mut side.pending {
+                pending.move_to_memory()?;
+            }
         }
-        matches!(next, Next::Close | Next::Reset)
+        Ok(())
     }
 
-    pub(super) fn shed(&self) -> Next {
-        self.ticket.stats.count(Counter::Overload);
-        Next::Reset
+    /// Whether one of its sockets is bound to an address that the node has lost. Such a socket is made transparent, as
+    /// the kernel would otherwise not even send its RST.
+    pub(super) fn depends_on(&self, lost: &[IpAddr], loops: &LoopDetector) -> bool {
+        let key = &self.port().key;
+        let mut depends = false;
+        for Side { socket, .. } in self.sides() {
+            let Some(local) = sys::local_address(socket).filter(|address| lost.contains(&address.ip())) else {
+                continue;
+            };
+            // In the `direct` mode, a route now brings us the packets for a Service's own address.
+            if !(sys::is_transparent(socket, key.family) && loops.has_frontend(key.protocol, local)) {
+                let _ = sys::set_transparent(socket, key.family);
+                depends = true;
+            }
+        }
+        depends
+    }
+
+    /// Logs and counts the end, and closes both sockets: with a FIN if the reason is `Closed`, and else with an RST.
+    pub(super) fn finish(self, reason: CloseReason, context: &Context) {
+        if Record::is_logged() {
+            self.record().log(reason);
+        }
+        match reason {
+            CloseReason::NoEndpoints => self.port().stats.count(Counter::NoEndpoints),
+            CloseReason::DialFailed => self.port().stats.count(Counter::Undeliverable),
+            CloseReason::Overload => self.port().stats.count(Counter::Overload),
+            _ => {}
+        }
+        // Only the last close of a socket does anything on the wire, so with copies about the FIN or RST is sent here.
+        for Side { socket, .. } in self.sides() {
+            if reason == CloseReason::Closed {
+                if socket.set_linger(None).is_ok() && context.others_have_copies {
+                    let _ = socket.shutdown(Shutdown::Write);
+                }
+            } else if context.others_have_copies {
+                let _ = rustix::net::connect_unspec(socket);
+            }
+        }
     }
 }
 
-/// Forwards the FIN only once nothing is held. Any sooner, the rest could never be sent, and the peer would take a
-/// cut-off stream for a whole one. Returns whether the stream has just ended.
-fn pass_on_end(from: &mut Side, to: &mut Side) -> bool {
-    if !from.ended || from.held.is_some() || from.done {
-        return false;
+fn has_failed(client: &Side, backend: &Side) -> bool {
+    client.stream.failure().is_some() || backend.stream.failure().is_some()
+}
+
+fn count_bytes(port: &ServedPort, usage: &mut Usage, up: &Moved, down: &Moved) {
+    usage.bytes_to_backend += up.bytes as u64;
+    usage.bytes_to_client += down.bytes as u64;
+    for (counter, count) in [
+        (Counter::BytesToBackend, up.bytes),
+        (Counter::BytesToClient, down.bytes),
+        (Counter::SplicedBytes, up.spliced + down.spliced),
+    ] {
+        // Other workers write to these counters too, so even adding zero has a cost.
+        if count > 0 {
+            port.stats.add(counter, count as u64);
+        }
     }
-    from.done = true;
-    // With the other direction over too, the close that follows sends the FIN.
-    let closes_now = to.done && from.broken.is_none();
-    if from.broken != Some(Break::Reset) && !closes_now && to.socket.shutdown(Shutdown::Write).is_err() {
-        to.check_error();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An idle connection takes nothing but its place in the slab.
+    #[test]
+    fn an_idle_connection_stays_small() {
+        assert!(size_of::<Connection>() <= 152, "it takes {} bytes", size_of::<Connection>());
     }
-    true
 }

@@ -1,6 +1,5 @@
 //! Finds an endpoint that accepts: the next at once after a refusal, and a race when one is silent.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,114 +7,152 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use socket2::Socket;
 
-use crate::balance::{Lease, Millis};
-use crate::dataplane::budget::ExtraFile;
-use crate::dataplane::dialer::Caller;
-use crate::dataplane::poll::{Kind, Slot, Token};
-use crate::dataplane::port::Port;
-use crate::dataplane::worker::Context;
-use crate::model::TrafficPolicy;
+use super::side::Side;
+use super::stream::StreamState;
+use crate::balance::{Backend, EndpointGuard, Millis};
+use crate::dataplane::budget::ExtraFd;
+use crate::dataplane::client::Client;
+use crate::dataplane::context::Context;
+use crate::dataplane::dial_error::DialError;
+use crate::dataplane::poll::{Slot, Token, TokenKind};
+use crate::dataplane::port::ServedPort;
+use crate::dataplane::record::CloseReason;
 use crate::stats::Counter;
 use crate::sys;
 
+/// After this much silence, another endpoint is dialled beside those under way.
 const RACE_AFTER: Millis = 250;
-/// Long enough for a backend with a full queue to take the third or fourth SYN.
-const GIVE_UP_AFTER: Millis = 12_000;
+/// This is long enough for a backend with a full queue to take the third or fourth SYN.
+const DIAL_TIMEOUT: Millis = 12_000;
 const MAX_RACING: usize = 3;
 
-pub struct Attempt {
-    pub socket: Socket,
-    pub lease: Lease,
-    pub leg: u8,
+/// A connect to one endpoint that is under way.
+struct Attempt {
+    socket: Socket,
+    endpoint: EndpointGuard,
+    leg: u8,
     started: Millis,
-    _file: Option<ExtraFile>,
+    _fd: Option<ExtraFd>,
+}
+
+/// The socket to the endpoint that has accepted a connection.
+pub struct Upstream {
+    pub side: Side,
+    pub endpoint: EndpointGuard,
 }
 
 pub struct Dial {
-    pub caller: Caller,
-    pub policy: TrafficPolicy,
     attempts: Vec<Attempt>,
     tried: Vec<SocketAddr>,
     started_micros: u64,
-    next_at: Millis,
+    next_attempt_at: Millis,
 }
 
 impl Dial {
-    pub fn new(caller: Caller, policy: TrafficPolicy) -> Self {
-        Self { caller, policy, attempts: Vec::new(), tried: Vec::new(), started_micros: sys::now_micros(), next_at: 0 }
+    pub fn new(now: Millis) -> Self {
+        Self { attempts: Vec::new(), tried: Vec::new(), started_micros: sys::now_micros(), next_attempt_at: now }
     }
 
     /// Starts the next attempt if it is due. An error is the reason to give the client up.
-    pub fn advance(&mut self, port: &Port, slot: Slot, context: &mut Context) -> Result<(), Counter> {
-        if context.now >= self.started_micros / 1000 + GIVE_UP_AFTER {
-            self.attempts.iter().for_each(|silent| self.failed(port, &silent.lease, &Errno::TIMEDOUT.into(), context));
-            return Err(Counter::Undeliverable);
+    pub fn advance(
+        &mut self,
+        port: &ServedPort,
+        client: Client,
+        slot: Slot,
+        context: &mut Context,
+    ) -> Result<(), CloseReason> {
+        if context.now >= self.started_micros / 1000 + DIAL_TIMEOUT {
+            for silent in &self.attempts {
+                report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
+            }
+            return Err(CloseReason::DialFailed);
         }
-        if context.now >= self.next_at && (self.attempts.is_empty() || port.has_room()) {
-            self.next_at = context.now + RACE_AFTER;
-            self.start_next(port, slot, context);
+        if context.now >= self.next_attempt_at && (self.attempts.is_empty() || port.has_room()) {
+            self.next_attempt_at = context.now + RACE_AFTER;
+            self.start_attempt(port, client, slot, context);
         }
-        match (self.attempts.is_empty(), self.tried.is_empty()) {
-            (false, _) => Ok(()),
-            (true, true) => Err(Counter::NoEndpoints),
-            (true, false) => Err(Counter::Undeliverable),
+        if self.tried.is_empty() {
+            Err(CloseReason::NoEndpoints)
+        } else if self.attempts.is_empty() {
+            Err(CloseReason::DialFailed)
+        } else {
+            Ok(())
         }
     }
 
-    fn start_next(&mut self, port: &Port, slot: Slot, context: &mut Context) {
-        while let Some(lease) = port.pick(self.policy, self.caller.ip, &self.tried, context.now) {
+    /// Goes through the endpoints until a connect is under way to one more, or none is left.
+    fn start_attempt(&mut self, port: &ServedPort, client: Client, slot: Slot, context: &mut Context) {
+        while let Some(endpoint) = port.pick(client, &self.tried, context.now) {
             if !self.tried.is_empty() {
                 port.stats.count(Counter::DialRetries);
             }
-            self.tried.push(lease.address);
+            self.tried.push(endpoint.address);
             // The first attempt always runs on: its backend may be merely slow.
             if self.attempts.len() >= MAX_RACING {
                 let silent = self.attempts.remove(1);
-                self.failed(port, &silent.lease, &Errno::TIMEDOUT.into(), context);
+                report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
             }
             let leg = self.tried.len() as u8;
-            let socket = context.dialer.dial(&context.shared.terrain(), port, self.caller, &lease);
-            let token = Token { kind: Kind::Connection, slot, leg };
-            match socket.and_then(|socket| context.poll.watch_edges(&socket, token).map(|()| socket)) {
+            match connect(port, client, &endpoint, Token { kind: TokenKind::Connection, slot, leg }, context) {
                 Ok(socket) => {
-                    let _file = (!self.attempts.is_empty()).then(|| ExtraFile::new(&port.share));
-                    return self.attempts.push(Attempt { socket, lease, leg, started: context.now, _file });
+                    let _fd = if self.attempts.is_empty() { None } else { Some(ExtraFd::new(&port.quota)) };
+                    self.attempts.push(Attempt { socket, endpoint, leg, started: context.now, _fd });
+                    return;
                 }
-                Err(error) => self.failed(port, &lease, &error, context),
+                Err(error) => error.report(port, &endpoint, context.now),
             }
         }
     }
 
-    /// The attempt, if this event makes it the winner, and the error that its socket has met since it connected.
+    /// Returns the attempt's socket if this event makes it the winner.
     pub fn on_event(
         &mut self,
-        port: &Port,
+        port: &ServedPort,
+        client: Client,
         leg: u8,
         flags: EventFlags,
         context: &Context,
-    ) -> Option<(Attempt, Option<Errno>)> {
-        let attempt = self.attempts.remove(self.attempts.iter().position(|attempt| attempt.leg == leg)?);
-        let error =
-            flags.contains(EventFlags::ERR).then(|| rustix::net::sockopt::socket_error(&attempt.socket).ok()?.err());
-        // These two come only after a handshake, and the backend may have answered before it hung up.
-        if let Some(error) = error.flatten().filter(|error| ![Errno::CONNRESET, Errno::PIPE].contains(error)) {
-            self.failed(port, &attempt.lease, &error.into(), context);
-            self.next_at = 0;
-            return None;
+    ) -> Option<Upstream> {
+        let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
+        let Attempt { socket, endpoint, started, .. } = self.attempts.remove(index);
+        let mut side = Side { leg, ..Side::new(socket, StreamState::default(), None) };
+        side.stream.on_event(flags);
+        if flags.contains(EventFlags::ERR)
+            && let Ok(Err(error)) = rustix::net::sockopt::socket_error(&side.socket)
+        {
+            // These two come only after a handshake, and the backend may have answered before it hung up.
+            if !matches!(error, Errno::CONNRESET | Errno::PIPE) {
+                report_failure(port, client, &endpoint, error, context);
+                self.next_attempt_at = context.now;
+                return None;
+            }
+            side.stream.on_error(error);
         }
-        for silent in self.attempts.iter().filter(|other| other.started < attempt.started) {
-            self.failed(port, &silent.lease, &Errno::TIMEDOUT.into(), context);
+        for silent in self.attempts.iter().filter(|other| other.started < started) {
+            report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
         }
-        attempt.lease.answered();
-        attempt.lease.connections.fetch_add(1, Relaxed);
+        endpoint.mark_healthy();
+        endpoint.connections.fetch_add(1, Relaxed);
         if self.tried.len() > 1 {
-            port.balancer.settle(self.caller.ip, attempt.lease.address, context.now);
+            port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         }
         port.stats.connected_after(sys::now_micros() - self.started_micros);
-        Some((attempt, error.flatten()))
+        Some(Upstream { side, endpoint })
     }
+}
 
-    fn failed(&self, port: &Port, lease: &Lease, error: &io::Error, context: &Context) {
-        context.shared.terrain().failed(port, self.caller.ip, lease, error, context.now);
-    }
+fn connect(
+    port: &ServedPort,
+    client: Client,
+    backend: &Backend,
+    token: Token,
+    context: &mut Context,
+) -> Result<Socket, DialError> {
+    let socket = context.dialer.dial(port, client, backend)?;
+    context.poll.watch_edges(&socket, token).map_err(|error| context.dialer.classify(port, client, backend, error))?;
+    Ok(socket)
+}
+
+fn report_failure(port: &ServedPort, client: Client, backend: &Backend, error: Errno, context: &Context) {
+    context.dialer.classify(port, client, backend, error.into()).report(port, backend, context.now);
 }

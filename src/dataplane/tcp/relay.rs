@@ -1,205 +1,98 @@
 //! Moves bytes from one socket to another. Small messages are copied and bulk is spliced.
 
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::pipe::{SpliceFlags, splice};
-use socket2::Socket;
 
-use super::pipes::{PIPE_SIZE, Pipe, Pipes};
+use super::side::{Pending, Side};
+use super::stream::{BULK_THRESHOLD, ReadMethod, ReadOutcome, StreamEnd};
+use crate::dataplane::pipes::{PIPE_SIZE, Pipe, Pipes};
 use crate::sys;
 
-/// A read that fills this much is taken for the start of bulk. Below it, one copy beats two splices.
-const SMALL: usize = 16 << 10;
-/// The tail of a large message often comes by itself, and must not end bulk mode.
-const SMALL_BURSTS: u8 = 4;
-/// What one direction may move before other connections get their turn.
-const TURN: usize = PIPE_SIZE;
+/// The bytes that one direction may move before other connections get their turn.
+const MAX_BYTES_PER_TURN: usize = PIPE_SIZE;
 
-/// How a socket failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Break {
-    /// Its stream was cut short.
-    Reset,
-    /// Its stream had ended cleanly; it only takes no more.
-    AfterFin,
-}
-
-/// Bytes that were read from one socket and that the other has not taken yet.
-pub enum Held {
-    Bytes { data: Vec<u8>, urgent: bool },
-    Piped { pipe: Pipe, length: usize },
-}
-
-impl Held {
-    /// Reads the bytes out of the pipe, if they are in one, and closes it.
-    pub fn move_to_memory(&mut self) -> Result<(), Errno> {
-        let Self::Piped { pipe, length } = self else { return Ok(()) };
-        let mut data = vec![0; *length];
-        if rustix::io::read(&pipe.read, &mut data)? != *length {
-            return Err(Errno::IO);
-        }
-        *self = Self::Bytes { data, urgent: false };
-        Ok(())
-    }
-}
-
-/// A socket, and the state of the stream that is read from it.
-pub struct Side {
-    pub socket: Socket,
-    pub held: Option<Box<Held>>,
-    /// Nothing more will be read.
-    pub ended: bool,
-    /// Everything has been written, and the end passed on.
-    pub done: bool,
-    pub broken: Option<Break>,
-    pub readable: bool,
-    writable: bool,
-    /// The end is queued behind the data, so a short read does not mean that there is nothing more to learn.
-    closing: bool,
-    /// There may be an urgent mark ahead, at which reads stop short and `splice` stops altogether.
-    urgent: bool,
-    /// How many small bursts in a row would end bulk mode; 0 outside it.
-    bulk: u8,
-    /// Bytes since the socket was last found empty.
-    burst: u32,
-}
-
-/// What one call of `pump` has written.
+/// What one call of [`pump`] has written.
 #[derive(Default)]
 pub struct Moved {
     pub bytes: usize,
+    /// The part of `bytes` that was not copied.
     pub spliced: usize,
     /// The turn ended with work left.
-    pub more: bool,
+    pub has_more: bool,
 }
 
-impl Side {
-    pub fn new(socket: Socket) -> Self {
-        Self {
-            socket,
-            held: None,
-            ended: false,
-            done: false,
-            broken: None,
-            readable: false,
-            writable: false,
-            closing: false,
-            urgent: false,
-            bulk: 0,
-            burst: 0,
-        }
-    }
-
-    pub fn note(&mut self, flags: EventFlags) {
-        self.closing |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
-        self.readable |= self.closing || flags.intersects(EventFlags::IN | EventFlags::PRI);
-        self.writable |= flags.intersects(EventFlags::OUT | EventFlags::HUP);
-        self.urgent |= flags.contains(EventFlags::PRI);
-        if flags.contains(EventFlags::ERR) {
-            self.check_error();
-        }
-    }
-
-    pub fn check_error(&mut self) {
-        if let Ok(Err(error)) = rustix::net::sockopt::socket_error(&self.socket) {
-            self.fail(error);
-        }
-    }
-
-    /// The kernel reports a reset once, to whichever call comes first; later reads find the data before it and then
-    /// what looks like a clean end.
-    pub fn fail(&mut self, error: Errno) {
-        self.broken.get_or_insert(if error == Errno::PIPE { Break::AfterFin } else { Break::Reset });
-        (self.readable, self.closing) = (true, true);
-    }
-
-    /// The bytes that a write took, if any.
-    fn wrote(&mut self, result: Result<usize, Errno>) -> usize {
-        match result {
-            Ok(count) => return count,
-            Err(Errno::AGAIN) => self.writable = false,
-            Err(Errno::INTR) => {}
-            Err(error) => self.fail(error),
-        }
-        0
-    }
-
-    fn read_failed(&mut self, error: Errno) {
-        match error {
-            Errno::AGAIN => self.drained(),
-            Errno::INTR => {}
-            error => {
-                self.fail(error);
-                self.ended = true;
-            }
-        }
-    }
-
-    fn drained(&mut self) {
-        self.readable = false;
-        self.bulk = match self.burst as usize {
-            0 => self.bulk,
-            1..SMALL => self.bulk.saturating_sub(1),
-            _ => SMALL_BURSTS,
-        };
-        self.burst = 0;
-    }
-}
-
+/// Moves bytes until `from` is empty, `to` is full or the turn is over.
 pub fn pump(from: &mut Side, to: &mut Side, buffer: &mut [u8], pipes: &mut Pipes) -> Moved {
     let mut moved = Moved::default();
-    while to.broken.is_none() {
-        if let Some(mut held) = from.held.take() {
-            let emptied = flush(&mut held, to, &mut moved);
-            match *held {
-                _ if !emptied => {
-                    from.held = Some(held);
-                    break;
-                }
-                Held::Piped { pipe, .. } => pipes.give_back(pipe),
-                Held::Bytes { .. } => {}
+    while to.stream.failure().is_none() {
+        if let Some(mut pending) = from.pending.take() {
+            if !flush(&mut pending, to, &mut moved) {
+                from.pending = Some(pending);
+                break;
+            }
+            if let Pending::Piped { pipe, .. } = *pending {
+                pipes.give_back(pipe);
             }
         }
-        if from.ended || !from.readable || !to.writable {
+        let Some(method) = from.stream.read_method() else { break };
+        if !to.stream.is_writable() {
             break;
         }
-        if moved.bytes >= TURN {
-            moved.more = true;
+        if moved.bytes >= MAX_BYTES_PER_TURN {
+            moved.has_more = true;
             break;
         }
-        match (from.bulk > 0 && !from.urgent).then(|| pipes.take()).flatten() {
-            Some(pipe) => splice_once(from, to, pipe, pipes, &mut moved),
-            None if from.bulk > 0 && !from.urgent => peek_once(from, to, buffer, &mut moved),
-            None => copy_once(from, to, buffer, &mut moved),
-        }
+        let outcome = match method {
+            ReadMethod::CopyToUrgentMark if is_at_urgent_mark(from) => read_urgent_byte(from),
+            ReadMethod::Copy | ReadMethod::CopyToUrgentMark => copy_once(from, to, buffer, &mut moved),
+            ReadMethod::Bulk => match pipes.take() {
+                Some(pipe) => splice_once(from, to, pipe, pipes, &mut moved),
+                None => peek_once(from, to, buffer, &mut moved),
+            },
+        };
+        from.stream.on_read(outcome);
     }
     moved
 }
 
-/// Returns whether all of it has been written.
-fn flush(held: &mut Held, to: &mut Side, moved: &mut Moved) -> bool {
-    match held {
-        Held::Bytes { data, urgent } => {
+/// Forwards the FIN only once nothing is pending. Any sooner, the rest could never be sent, and the peer would take a
+/// cut-off stream for a whole one. Returns whether the stream has just finished.
+pub fn forward_end(from: &mut Side, to: &mut Side) -> bool {
+    if from.pending.is_some() {
+        return false;
+    }
+    let Some(end) = from.stream.finish_if_at_eof(&to.stream) else { return false };
+    if end == StreamEnd::Fin && to.socket.shutdown(Shutdown::Write).is_err() {
+        to.read_socket_error();
+    }
+    true
+}
+
+/// Returns whether all pending bytes have been written.
+fn flush(pending: &mut Pending, to: &mut Side, moved: &mut Moved) -> bool {
+    match pending {
+        Pending::Bytes { data, urgent } => {
             let flags = if *urgent { SendFlags::NOSIGNAL | SendFlags::OOB } else { SendFlags::NOSIGNAL };
-            while !data.is_empty() && to.writable && to.broken.is_none() {
-                let count = to.wrote(send(&to.socket, data, flags));
+            while !data.is_empty() && to.stream.is_writable() {
+                let count = to.stream.on_write(send(&to.socket, data, flags));
                 data.drain(..count);
                 moved.bytes += count;
             }
             data.is_empty()
         }
-        Held::Piped { pipe, length } => match empty_pipe(pipe, length, to, moved) {
-            Ok(emptied) => emptied,
+        Pending::Piped { pipe, length } => match empty_pipe(pipe, length, to, moved) {
+            Ok(()) => *length == 0,
             // The pipe came from a process that was allowed to splice.
             Err(cause) => {
-                if held.move_to_memory().is_err() {
-                    to.fail(cause);
+                if pending.move_to_memory().is_err() {
+                    to.stream.on_error(cause);
                     return false;
                 }
-                flush(held, to, moved)
+                flush(pending, to, moved)
             }
         },
     }
@@ -209,92 +102,106 @@ fn denies_splice(error: Errno) -> bool {
     matches!(error, Errno::NOSYS | Errno::INVAL | Errno::PERM | Errno::OPNOTSUPP)
 }
 
-/// Returns whether it is empty now, and fails if `splice` is denied.
-fn empty_pipe(pipe: &Pipe, length: &mut usize, to: &mut Side, moved: &mut Moved) -> Result<bool, Errno> {
-    while *length > 0 && to.writable && to.broken.is_none() {
+/// Writes what `to` takes, and leaves the count of the rest in `length`. It fails only if `splice` is denied.
+fn empty_pipe(pipe: &Pipe, length: &mut usize, to: &mut Side, moved: &mut Moved) -> Result<(), Errno> {
+    while *length > 0 && to.stream.is_writable() {
         let result = match splice(&pipe.read, None, &to.socket, None, *length, SpliceFlags::NONBLOCK) {
             Err(cause) if denies_splice(cause) => return Err(cause),
+            // A pipe that ends before its bytes do would otherwise keep us here for ever.
+            Ok(0) => Err(Errno::IO),
             result => result,
         };
-        // A pipe that ends before its bytes do would otherwise keep us here for ever.
-        let count = to.wrote(result.and_then(|count| if count == 0 { Err(Errno::IO) } else { Ok(count) }));
+        let count = to.stream.on_write(result);
         *length -= count;
         moved.bytes += count;
         moved.spliced += count;
     }
-    Ok(*length == 0)
+    Ok(())
 }
 
-/// The pipe is empty, so "would block" can only mean that the socket is.
-fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, moved: &mut Moved) {
-    match splice(&from.socket, None, &pipe.write, None, PIPE_SIZE, SpliceFlags::NONBLOCK) {
-        // The end, or an urgent mark with the end behind it. A read can tell which.
-        Ok(0) => from.urgent = true,
-        Ok(mut length) => {
-            from.burst = from.burst.saturating_add(length as u32);
-            // A short count proves nothing, as a pipe can run out of slots before it runs out of room. Asking is
+fn splice_once(from: &mut Side, to: &mut Side, pipe: Pipe, pipes: &mut Pipes, moved: &mut Moved) -> ReadOutcome {
+    let outcome = match splice(&from.socket, None, &pipe.write, None, PIPE_SIZE, SpliceFlags::NONBLOCK) {
+        Ok(0) => ReadOutcome::EofOrUrgentMark,
+        Ok(count) => {
+            // A short count proves nothing, as a pipe can run out of slots before it runs out of room. FIONREAD is
             // cheaper than a splice that finds nothing.
-            if length < PIPE_SIZE && !from.closing && rustix::io::ioctl_fionread(&from.socket) == Ok(0) {
-                from.drained();
+            let is_empty =
+                count < PIPE_SIZE && !from.stream.end_is_queued() && rustix::io::ioctl_fionread(&from.socket) == Ok(0);
+            let outcome = if is_empty { ReadOutcome::ShortRead(count) } else { ReadOutcome::Data(count) };
+            let mut length = count;
+            if empty_pipe(&pipe, &mut length, to, moved).is_err() || length > 0 {
+                from.pending = Some(Box::new(Pending::Piped { pipe, length }));
+                return outcome;
             }
-            if empty_pipe(&pipe, &mut length, to, moved) != Ok(true) {
-                from.held = Some(Box::new(Held::Piped { pipe, length }));
-                return;
-            }
+            outcome
         }
-        Err(cause) if denies_splice(cause) => pipes.disable(cause),
-        Err(error @ (Errno::AGAIN | Errno::INTR)) => from.read_failed(error),
-        // At an urgent mark, `splice` reports a reset although there are bytes left to read.
-        Err(error) => {
-            from.fail(error);
-            from.urgent = true;
+        Err(cause) if denies_splice(cause) => {
+            pipes.disable(cause);
+            ReadOutcome::Retry
         }
-    }
+        // The pipe is empty, so it is the socket that would block.
+        Err(Errno::AGAIN) => ReadOutcome::WouldBlock,
+        Err(Errno::INTR) => ReadOutcome::Retry,
+        Err(error) => ReadOutcome::SpliceFailed(error),
+    };
     pipes.give_back(pipe);
+    outcome
 }
 
-/// Bulk without a pipe. Only what the other socket has taken is consumed, so a stalled stream holds no memory of ours.
-fn peek_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) {
-    let count = match recv(&from.socket, &mut *buffer, RecvFlags::PEEK) {
-        Ok((0, _)) => return from.ended = true,
-        Ok((count, _)) => count,
-        Err(error) => return from.read_failed(error),
+/// Returns the bytes that `recv` gave, or else why there were none.
+fn receive<'a>(from: &Side, buffer: &'a mut [u8], flags: RecvFlags) -> Result<&'a [u8], ReadOutcome> {
+    match recv(&from.socket, &mut *buffer, flags) {
+        Ok((0, _)) => Err(ReadOutcome::Eof),
+        Ok((count, _)) => Ok(&buffer[..count]),
+        Err(error) => Err(ReadOutcome::of_recv_error(error)),
+    }
+}
+
+fn is_at_urgent_mark(side: &Side) -> bool {
+    sys::at_urgent_mark(side.socket.as_fd()).unwrap_or(false)
+}
+
+/// Moves bulk without a pipe. Only what the other socket has taken is consumed, so a stalled stream holds no memory of
+/// ours.
+fn peek_once(from: &Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) -> ReadOutcome {
+    let data = match receive(from, buffer, RecvFlags::PEEK) {
+        Ok(data) => data,
+        Err(outcome) => return outcome,
     };
     // Urgent data may have come since the last event.
-    if sys::at_urgent_mark(from.socket.as_fd()).unwrap_or(false) {
-        return from.urgent = true;
+    if is_at_urgent_mark(from) {
+        return ReadOutcome::UrgentMark;
     }
-    let sent = to.wrote(send(&to.socket, &buffer[..count], SendFlags::NOSIGNAL));
-    if sent > 0 && recv(&from.socket, &mut buffer[..sent], RecvFlags::TRUNC).map(|(count, _)| count) != Ok(sent) {
-        from.read_failed(Errno::IO);
-    }
-    from.burst = from.burst.saturating_add(sent as u32);
+    let sent = to.stream.on_write(send(&to.socket, data, SendFlags::NOSIGNAL));
     moved.bytes += sent;
+    // With `MSG_TRUNC` the kernel discards the bytes without copying them again.
+    if sent > 0 && recv(&from.socket, &mut buffer[..sent], RecvFlags::TRUNC).map(|(count, _)| count) != Ok(sent) {
+        return ReadOutcome::Failed(Errno::IO);
+    }
+    ReadOutcome::Data(sent)
 }
 
-fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) {
-    let at_mark = from.urgent && sys::at_urgent_mark(from.socket.as_fd()).unwrap_or(false);
-    let size = if at_mark { 1 } else { SMALL };
-    let data = match recv(&from.socket, &mut buffer[..size], RecvFlags::empty()) {
-        Ok((0, _)) => return from.ended = true,
-        Ok((count, _)) => &buffer[..count],
-        Err(error) => return from.read_failed(error),
+fn copy_once(from: &mut Side, to: &mut Side, buffer: &mut [u8], moved: &mut Moved) -> ReadOutcome {
+    let data = match receive(from, &mut buffer[..BULK_THRESHOLD], RecvFlags::empty()) {
+        Ok(data) => data,
+        Err(outcome) => return outcome,
     };
-    from.burst = from.burst.saturating_add(data.len() as u32);
-    let mut sent = 0;
-    if at_mark {
-        from.urgent = false;
-    } else {
-        if data.len() == size {
-            from.bulk = SMALL_BURSTS;
-        } else if !from.closing && !from.urgent {
-            from.drained();
-        }
-        sent = to.wrote(send(&to.socket, data, SendFlags::NOSIGNAL));
-        moved.bytes += sent;
-    }
+    let sent = to.stream.on_write(send(&to.socket, data, SendFlags::NOSIGNAL));
+    moved.bytes += sent;
     if sent < data.len() {
-        from.held = Some(Box::new(Held::Bytes { data: data[sent..].to_vec(), urgent: at_mark }));
+        from.pending = Some(Box::new(Pending::Bytes { data: data[sent..].to_vec(), urgent: false }));
+    }
+    if data.len() == BULK_THRESHOLD { ReadOutcome::FullBuffer } else { ReadOutcome::ShortRead(data.len()) }
+}
+
+/// Leaves the byte pending, for `flush` to send with `MSG_OOB`.
+fn read_urgent_byte(from: &mut Side) -> ReadOutcome {
+    match receive(from, &mut [0], RecvFlags::empty()) {
+        Ok(byte) => {
+            from.pending = Some(Box::new(Pending::Bytes { data: byte.to_vec(), urgent: true }));
+            ReadOutcome::UrgentByte
+        }
+        Err(outcome) => outcome,
     }
 }
 
@@ -304,20 +211,26 @@ mod tests {
     use std::net::{TcpListener, TcpStream};
     use std::time::Duration;
 
+    use rustix::event::epoll::EventFlags;
     use rustix::event::{PollFd, PollFlags, poll};
+    use socket2::Socket;
 
     use super::*;
+    use crate::dataplane::tcp::stream::{SocketFailure, StreamState};
 
     fn pair() -> (Socket, Socket) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        (TcpStream::connect(listener.local_addr().unwrap()).unwrap().into(), listener.accept().unwrap().0.into())
+        let connecting = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        (connecting.into(), listener.accept().unwrap().0.into())
     }
 
-    /// Both come after the last event, so `splice` is the first to meet them.
+    /// The urgent byte and the RST both come after the last event, so `splice` is the first to meet them.
     #[test]
     fn a_reset_behind_urgent_data_costs_no_byte() {
-        let ((sender, from), (to, mut receiver)) = (pair(), pair());
-        [&from, &receiver].iter().for_each(|socket| socket.set_out_of_band_inline(true).unwrap());
+        let (sender, from) = pair();
+        let (to, mut receiver) = pair();
+        from.set_out_of_band_inline(true).unwrap();
+        receiver.set_out_of_band_inline(true).unwrap();
         sender.set_tcp_nodelay(true).unwrap();
         sender.send_out_of_band(b"before!").unwrap();
         sender.send(b"after").unwrap();
@@ -325,23 +238,22 @@ mod tests {
         drop(sender);
         poll(&mut [PollFd::new(&from, PollFlags::empty())], None).unwrap();
 
-        let mut from = Side { readable: true, bulk: SMALL_BURSTS, ..Side::new(from) };
-        let mut to = Side { writable: true, ..Side::new(to) };
-        let (mut pipes, mut bytes) = (Pipes::new(false, Default::default(), Default::default()), Vec::new());
-        from.closing = true;
-        while !from.urgent && !from.ended {
+        let [mut from, mut to] = [from, to].map(|socket| Side::new(socket, StreamState::default(), None));
+        from.stream.on_event(EventFlags::IN | EventFlags::RDHUP);
+        from.stream.on_read(ReadOutcome::FullBuffer);
+        to.stream.on_event(EventFlags::OUT);
+        let mut pipes = Pipes::new(false, Default::default(), Default::default());
+        while from.stream.read_method() == Some(ReadMethod::Bulk) {
             let (read, write) = rustix::pipe::pipe().unwrap();
-            splice_once(
-                &mut from,
-                &mut to,
-                Pipe::inherited(read, write, &Default::default()),
-                &mut pipes,
-                &mut Moved::default(),
-            );
+            let pipe = Pipe::inherited(read, write, &Default::default());
+            let outcome = splice_once(&mut from, &mut to, pipe, &mut pipes, &mut Moved::default());
+            from.stream.on_read(outcome);
         }
-        pump(&mut from, &mut to, &mut [0; SMALL], &mut pipes);
+        pump(&mut from, &mut to, &mut [0; BULK_THRESHOLD], &mut pipes);
         drop(to);
+        let mut bytes = Vec::new();
         receiver.read_to_end(&mut bytes).unwrap();
-        assert_eq!((bytes.as_slice(), from.broken), (&b"before!after"[..], Some(Break::Reset)));
+        assert_eq!(bytes, b"before!after");
+        assert_eq!(from.stream.failure(), Some(SocketFailure::Reset));
     }
 }

@@ -1,18 +1,25 @@
-//! Replies that leave through one listener, gathered for one system call.
+//! UDP replies that leave through one listener, gathered for one system call.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use crate::dataplane::listener::Listener;
+use super::listener::Listener;
 use crate::stats::Counter;
 use crate::sys::{self, BATCH, LARGEST_DATAGRAM};
+
+struct Reply {
+    /// Where its payload is in `Outbox::bytes`.
+    range: Range<usize>,
+    from: Option<IpAddr>,
+    to: SocketAddr,
+}
 
 pub struct Outbox {
     listener: Option<Arc<Listener>>,
     bytes: Box<[u8]>,
-    replies: Vec<(Range<usize>, Option<IpAddr>, SocketAddr)>,
+    replies: Vec<Reply>,
 }
 
 impl Default for Outbox {
@@ -23,10 +30,10 @@ impl Default for Outbox {
 
 impl Outbox {
     fn used(&self) -> usize {
-        self.replies.last().map_or(0, |(range, ..)| range.end)
+        self.replies.last().map_or(0, |reply| reply.range.end)
     }
 
-    /// Room for the next reply, which `push` then confirms.
+    /// Returns the buffer for the next reply, which `push` then confirms.
     pub fn room(&mut self, listener: &Arc<Listener>) -> &mut [u8] {
         let is_same = self.listener.as_ref().is_some_and(|current| Arc::ptr_eq(current, listener));
         if !is_same || self.replies.len() == BATCH || self.used() > LARGEST_DATAGRAM {
@@ -38,20 +45,21 @@ impl Outbox {
     }
 
     pub fn push(&mut self, length: usize, from: Option<IpAddr>, to: SocketAddr) {
-        self.replies.push((self.used()..self.used() + length, from, to));
+        self.replies.push(Reply { range: self.used()..self.used() + length, from, to });
     }
 
     pub fn flush(&mut self) {
         let Some(listener) = self.listener.take() else { return };
-        let (stats, mut rest) = (&listener.port.stats, self.replies.as_slice());
+        let stats = &listener.port.stats;
+        let mut rest = self.replies.as_slice();
         while !rest.is_empty() {
-            let datagrams = rest.iter().map(|(range, from, to)| (&self.bytes[range.clone()], *from, *to));
+            let datagrams = rest.iter().map(|reply| (&self.bytes[reply.range.clone()], reply.from, reply.to));
             match sys::send_datagrams(listener.socket.as_fd(), datagrams) {
                 Ok(count @ 1..) => {
-                    stats.add(Counter::BytesToClient, rest[..count].iter().map(|(range, ..)| range.len() as u64).sum());
+                    stats.add(Counter::BytesToClient, rest[..count].iter().map(|reply| reply.range.len() as u64).sum());
                     rest = &rest[count..];
                 }
-                // The error is the first one's; the others may be for clients that can be reached.
+                // The error belongs to the first reply. The others may be for clients that can be reached.
                 _ => {
                     stats.count(Counter::Undeliverable);
                     rest = &rest[1..];

@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// We take one part in this many of the user's limit.
-const SHARE: usize = 4;
+/// The user's limit is divided by this to give our quota.
+const USER_LIMIT_DIVISOR: usize = 4;
 
-/// In bytes of capacity, which is what the kernel counts, however empty a pipe is.
+/// The quota is in bytes of capacity, which is what the kernel counts, however empty a pipe is.
 #[derive(Default)]
 pub struct PipeQuota {
     limit: AtomicUsize,
@@ -17,9 +17,9 @@ pub struct PipeQuota {
 }
 
 impl PipeQuota {
-    /// `None` if the user has no limit.
+    /// `bytes` is `None` if the user has no limit.
     pub fn set_user_limit(&self, bytes: Option<usize>) {
-        self.limit.store(bytes.map_or(usize::MAX, |bytes| bytes / SHARE), Relaxed);
+        self.limit.store(bytes.map_or(usize::MAX, |bytes| bytes / USER_LIMIT_DIVISOR), Relaxed);
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
@@ -31,26 +31,26 @@ impl PipeQuota {
         !self.has_room(0)
     }
 
-    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<Permit> {
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Option<PipePermit> {
         let limit = self.limit.load(Relaxed);
         self.used.fetch_update(Relaxed, Relaxed, |used| (used + bytes <= limit).then_some(used + bytes)).ok()?;
-        Some(Permit { quota: self.clone(), bytes })
+        Some(PipePermit { quota: self.clone(), bytes })
     }
 
     /// Counts a pipe that exists already, whether or not it fits.
-    pub fn charge(self: &Arc<Self>, bytes: usize) -> Permit {
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> PipePermit {
         self.used.fetch_add(bytes, Relaxed);
-        Permit { quota: self.clone(), bytes }
+        PipePermit { quota: self.clone(), bytes }
     }
 }
 
 /// Counts against the quota until it is dropped.
-pub struct Permit {
+pub struct PipePermit {
     quota: Arc<PipeQuota>,
     bytes: usize,
 }
 
-impl Drop for Permit {
+impl Drop for PipePermit {
     fn drop(&mut self) {
         self.quota.used.fetch_sub(self.bytes, Relaxed);
     }

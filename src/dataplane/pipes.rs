@@ -5,53 +5,59 @@ use std::sync::Arc;
 
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
 
-use super::pipe_quota::{Permit, PipeQuota};
-use crate::dataplane::budget::Budget;
+use super::budget::FdBudget;
+use super::pipe_quota::{PipePermit, PipeQuota};
 
-/// At the default of 64 KiB, splicing costs more than copying.
+/// The capacity of each pipe. At the default of 64 KiB, splicing costs more than copying.
 pub const PIPE_SIZE: usize = 256 << 10;
-/// With this many held by slow readers, further connections of the worker copy.
+/// With this many pipes held by slow readers, further connections of the worker copy.
 const MAX_PIPES: usize = 256;
 const MAX_IDLE: usize = 8;
 
-/// Each pipe holds a reference to this, so its count is the number of pipes.
-struct Census(Arc<Budget>);
+/// Each pipe of a worker holds a reference to this, so the `Arc`'s count tells the number of pipes.
+struct PipeCount {
+    fds: Arc<FdBudget>,
+}
 
 pub struct Pipe {
     pub read: OwnedFd,
     pub write: OwnedFd,
-    census: Option<Arc<Census>>,
-    /// Last, so that the pipe is closed before another can take its place.
-    _permit: Permit,
+    /// A pipe that the previous process made has none.
+    count: Option<Arc<PipeCount>>,
+    /// This field is dropped last, so that the pipe is closed before another can take its place.
+    _permit: PipePermit,
 }
 
 impl Pipe {
-    /// One that the previous process made. It is closed once it is empty.
+    /// Takes on a pipe that the previous process made. It is closed once it is empty.
     pub fn inherited(read: OwnedFd, write: OwnedFd, quota: &Arc<PipeQuota>) -> Self {
         let size = fcntl_getpipe_size(&write).unwrap_or(PIPE_SIZE);
-        Self { read, write, census: None, _permit: quota.charge(size) }
+        Self { read, write, count: None, _permit: quota.charge(size) }
     }
 }
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        self.census.iter().for_each(|census| census.0.release(2));
+        if let Some(count) = &self.count {
+            count.fds.release(2);
+        }
     }
 }
 
 pub struct Pipes {
     idle: Vec<Pipe>,
-    census: Arc<Census>,
+    count: Arc<PipeCount>,
     quota: Arc<PipeQuota>,
     enabled: bool,
-    /// The kernel has refused a pipe since the last sweep.
+    /// The kernel has refused a pipe since the last call of `close_unused`.
     refused: bool,
+    /// A pipe has been asked for since the last call of `close_unused`.
     used: bool,
 }
 
 impl Pipes {
-    pub fn new(enabled: bool, files: Arc<Budget>, quota: Arc<PipeQuota>) -> Self {
-        Self { idle: Vec::new(), census: Arc::new(Census(files)), quota, enabled, refused: false, used: false }
+    pub fn new(enabled: bool, fds: Arc<FdBudget>, quota: Arc<PipeQuota>) -> Self {
+        Self { idle: Vec::new(), count: Arc::new(PipeCount { fds }), quota, enabled, refused: false, used: false }
     }
 
     pub fn idle(&self) -> usize {
@@ -64,7 +70,7 @@ impl Pipes {
     }
 
     fn make(&mut self) -> Option<Pipe> {
-        if !self.enabled || self.refused || Arc::strong_count(&self.census) > MAX_PIPES || !self.census.0.has_plenty() {
+        if !self.enabled || self.refused || Arc::strong_count(&self.count) > MAX_PIPES || !self.count.fds.has_plenty() {
             return None;
         }
         let permit = self.quota.reserve(PIPE_SIZE)?;
@@ -72,19 +78,19 @@ impl Pipes {
         let ends = ends.filter(|(_, write)| fcntl_setpipe_size(write, PIPE_SIZE).is_ok());
         self.refused = ends.is_none();
         let (read, write) = ends?;
-        self.census.0.add(2);
-        Some(Pipe { read, write, census: Some(self.census.clone()), _permit: permit })
+        self.count.fds.add(2);
+        Some(Pipe { read, write, count: Some(self.count.clone()), _permit: permit })
     }
 
     /// The pipe must be empty, or its bytes would reach another connection.
     pub fn give_back(&mut self, pipe: Pipe) {
-        if self.enabled && pipe.census.is_some() && self.idle.len() < self.most_idle() {
+        if self.enabled && pipe.count.is_some() && self.idle.len() < self.max_idle() {
             self.idle.push(pipe);
         }
     }
 
     /// An idle pipe counts against the quota, which another worker may be waiting for.
-    fn most_idle(&self) -> usize {
+    fn max_idle(&self) -> usize {
         if self.quota.has_room(PIPE_SIZE) {
             MAX_IDLE
         } else if self.quota.is_exceeded() {
@@ -101,11 +107,12 @@ impl Pipes {
         }
     }
 
-    pub fn sweep(&mut self) {
+    /// Closes the idle pipes that the quota has no room for, or all of them if none was needed since the last call.
+    pub fn close_unused(&mut self) {
         self.refused = false;
         if !std::mem::take(&mut self.used) {
             self.idle.clear();
         }
-        self.idle.truncate(self.most_idle());
+        self.idle.truncate(self.max_idle());
     }
 }

@@ -1,0 +1,47 @@
+//! What a worker lends to the connection or flow that it is serving.
+
+use std::io;
+use std::sync::Arc;
+
+use super::dialer::Dialer;
+use super::outbox::Outbox;
+use super::pipes::Pipes;
+use super::poll::Poll;
+use super::shared::Shared;
+use crate::balance::Millis;
+use crate::sys;
+
+const STREAM_BUFFER: usize = 64 << 10;
+
+/// Of the buffers, only the pages that have been touched are resident.
+pub struct Context {
+    pub shared: Arc<Shared>,
+    pub poll: Poll,
+    pub dialer: Dialer,
+    pub pipes: Pipes,
+    /// The buffer through which TCP streams are copied.
+    pub buffer: Box<[u8]>,
+    /// The buffer for one batch of datagrams from clients.
+    pub inbox: Box<[u8]>,
+    pub outbox: Outbox,
+    /// The time at which the worker's present turn began.
+    pub now: Millis,
+    /// A successor that failed may hang on with copies of our sockets, and then closing one has no effect.
+    pub others_have_copies: bool,
+}
+
+impl Context {
+    pub fn new(shared: &Arc<Shared>) -> io::Result<Self> {
+        Ok(Self {
+            shared: shared.clone(),
+            poll: Poll::new()?,
+            dialer: Dialer::new(shared.clone()),
+            pipes: Pipes::new(shared.options.splice, shared.fds.clone(), shared.pipe_quota.clone()),
+            buffer: vec![0; STREAM_BUFFER].into(),
+            inbox: vec![0; sys::BATCH * sys::LARGEST_DATAGRAM].into(),
+            outbox: Outbox::default(),
+            now: sys::now_millis(),
+            others_have_copies: false,
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Why a dial to an endpoint failed, and what follows from that.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+
+use super::loops::DialPath;
+use super::port::ServedPort;
+use crate::balance::{Backend, Millis};
+use crate::stats::Counter;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("it leads back to the proxy")]
+    Loop,
+    #[error("it is a node port, and the client is a node among the endpoints")]
+    RoundTrip,
+    #[error(transparent)]
+    Refused(io::Error),
+    #[error(transparent)]
+    Unreachable(io::Error),
+    #[error("it did not answer in time")]
+    Timeout,
+    /// This node has run out of file descriptors, memory or source ports.
+    #[error(transparent)]
+    Local(io::Error),
+}
+
+impl DialError {
+    /// Interprets the kernel's error for a dial that took this path.
+    pub fn classify(path: DialPath, error: io::Error) -> Self {
+        match path {
+            // The failure shows that nobody else has a shadowed address.
+            DialPath::Loop | DialPath::Shadowed => Self::Loop,
+            DialPath::RoundTrip => Self::RoundTrip,
+            DialPath::Clear => match Errno::from_io_error(&error) {
+                Some(Errno::CONNREFUSED | Errno::CONNRESET) => Self::Refused(error),
+                Some(Errno::TIMEDOUT) => Self::Timeout,
+                Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC) => Self::Local(error),
+                Some(Errno::ADDRNOTAVAIL | Errno::ADDRINUSE | Errno::AGAIN) => Self::Local(error),
+                _ => Self::Unreachable(error),
+            },
+        }
+    }
+
+    fn counter(&self) -> Counter {
+        match self {
+            Self::Loop | Self::RoundTrip => Counter::DialLoop,
+            Self::Refused(_) => Counter::DialRefused,
+            Self::Unreachable(_) => Counter::DialUnreachable,
+            Self::Timeout => Counter::DialTimeout,
+            Self::Local(_) => Counter::DialLocal,
+        }
+    }
+
+    /// An endpoint is not to blame for this node's shortage, nor for who the client is.
+    fn ejects_endpoint(&self) -> bool {
+        !matches!(self, Self::Local(_) | Self::RoundTrip)
+    }
+
+    /// Counts and logs the failure, and ejects the endpoint if it is to blame.
+    pub fn report(&self, port: &ServedPort, backend: &Backend, now: Millis) {
+        port.stats.count(self.counter());
+        backend.errors.fetch_add(1, Relaxed);
+        tracing::debug!("{}: endpoint {} failed: {self}", port.key, backend.address);
+        if self.ejects_endpoint() {
+            backend.eject(now);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_failure_has_its_counter_and_only_the_endpoints_own_eject_it() {
+        for (path, errno, counter, ejects) in [
+            (DialPath::Clear, Errno::CONNREFUSED, Counter::DialRefused, true),
+            (DialPath::Clear, Errno::HOSTUNREACH, Counter::DialUnreachable, true),
+            (DialPath::Clear, Errno::TIMEDOUT, Counter::DialTimeout, true),
+            (DialPath::Clear, Errno::MFILE, Counter::DialLocal, false),
+            (DialPath::Clear, Errno::ADDRNOTAVAIL, Counter::DialLocal, false),
+            (DialPath::Shadowed, Errno::CONNREFUSED, Counter::DialLoop, true),
+            (DialPath::RoundTrip, Errno::CONNREFUSED, Counter::DialLoop, false),
+        ] {
+            let error = DialError::classify(path, errno.into());
+            assert_eq!((error.counter(), error.ejects_endpoint()), (counter, ejects), "{errno} on {path:?}");
+        }
+    }
+}

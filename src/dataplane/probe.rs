@@ -1,0 +1,45 @@
+//! A dial that only tries an endpoint, made as it would be for a client on the node itself.
+
+use std::io;
+use std::net::SocketAddr;
+
+use socket2::Socket;
+
+use super::dialer::{connect, mark_for};
+use super::loops::DialPath;
+use super::port::ServedPort;
+use super::shared::Shared;
+use super::source_address::SourceAddress;
+use crate::model::{PortKey, Protocol};
+
+pub struct Probe {
+    port: PortKey,
+    endpoint: SocketAddr,
+    path: DialPath,
+    mark: Option<u32>,
+}
+
+impl Probe {
+    pub(super) fn new(shared: &Shared, port: &ServedPort, endpoint: SocketAddr) -> Self {
+        let network = shared.network.load();
+        let path = shared.loops.path(&network, port, port.key.family.loopback(), endpoint);
+        Self { port: port.key.clone(), endpoint, path, mark: mark_for(&network.capabilities, port.key.protocol, path) }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.port.protocol
+    }
+
+    /// Whether the endpoint is one of our frontends, so that a failure means that nobody else has the address.
+    pub fn is_shadowed(&self) -> bool {
+        self.path == DialPath::Shadowed
+    }
+
+    /// Returns `None` if the dial would lead back to us.
+    pub fn connect(&self) -> Option<io::Result<Socket>> {
+        if self.path == DialPath::Loop {
+            return None;
+        }
+        Some(connect(&self.port, self.endpoint, SourceAddress::Any, self.mark))
+    }
+}

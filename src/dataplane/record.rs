@@ -1,0 +1,152 @@
+//! The record of a TCP connection or a UDP flow: who reached what, how much was carried, and why it ended.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::balance::Millis;
+use crate::model::{PortKey, Protocol};
+use crate::sys;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseReason {
+    /// Both peers sent a FIN, and all their bytes were passed on. Every other end of a TCP connection sends RST.
+    Closed,
+    ClientReset,
+    BackendReset,
+    /// The client stopped answering keepalive probes or retransmissions.
+    ClientTimeout,
+    /// The backend stopped answering keepalive probes or retransmissions.
+    BackendTimeout,
+    /// The client's traffic policy left it no endpoint to try.
+    NoEndpoints,
+    /// Every endpoint that was tried refused, was unreachable or stayed silent.
+    DialFailed,
+    /// The kernel had no room to watch the client's socket.
+    Overload,
+    /// The connection outlived its endpoint by the Service's drain timeout.
+    DrainTimeout,
+    /// Bytes in flight could not be read back from their pipe.
+    PipeFailed,
+    /// The node lost the address that one of the sockets was bound to.
+    AddressLost,
+    /// The process stopped without a successor.
+    Shutdown,
+    /// The UDP flow carried nothing for the idle timeout.
+    Idle,
+    /// The UDP flow made room for a new one of its Service.
+    Evicted,
+    /// The UDP flow could no longer use its endpoint or its listener's socket, so its client was given a new flow.
+    Retired,
+    /// The UDP flow's listener was removed.
+    ListenerClosed,
+}
+
+impl CloseReason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::ClientReset => "client_reset",
+            Self::BackendReset => "backend_reset",
+            Self::ClientTimeout => "client_timeout",
+            Self::BackendTimeout => "backend_timeout",
+            Self::NoEndpoints => "no_endpoints",
+            Self::DialFailed => "dial_failed",
+            Self::Overload => "overload",
+            Self::DrainTimeout => "drain_timeout",
+            Self::PipeFailed => "pipe_failed",
+            Self::AddressLost => "address_lost",
+            Self::Shutdown => "shutdown",
+            Self::Idle => "idle",
+            Self::Evicted => "evicted",
+            Self::Retired => "retired",
+            Self::ListenerClosed => "listener_closed",
+        }
+    }
+}
+
+/// How a client's packets reach its listener, which decides who knows the address that it dialled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Delivery {
+    /// A rule has translated the destination to a proxy port, and only conntrack has the original.
+    #[default]
+    Redirected,
+    /// The listener is bound to the address that the client dialled.
+    Direct,
+}
+
+/// When a connection or flow began, and the payload that it has passed on since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Usage {
+    #[serde(rename = "age", with = "as_age")]
+    pub started: Millis,
+    pub bytes_to_backend: u64,
+    pub bytes_to_client: u64,
+}
+
+impl Usage {
+    pub fn starting_at(started: Millis) -> Self {
+        Self { started, bytes_to_backend: 0, bytes_to_client: 0 }
+    }
+
+    pub fn starting_now() -> Self {
+        Self::starting_at(sys::now_millis())
+    }
+
+    pub fn has_no_bytes(&self) -> bool {
+        self.bytes_to_backend == 0 && self.bytes_to_client == 0
+    }
+}
+
+/// Serializes a time as an age, because processes in different time namespaces have different monotonic clocks.
+mod as_age {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::balance::Millis;
+    use crate::sys;
+
+    pub fn serialize<S: Serializer>(time: &Millis, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(sys::now_millis().saturating_sub(*time))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Millis, D::Error> {
+        Ok(sys::now_millis().saturating_sub(Millis::deserialize(deserializer)?))
+    }
+}
+
+/// A record is put together only when someone reads it, as the dialled address can take a system call.
+pub struct Record<'a> {
+    pub port: &'a PortKey,
+    pub client: SocketAddr,
+    /// The frontend that the client dialled, if that can be known.
+    pub dialled: Option<SocketAddr>,
+    /// A connection has no endpoint until one has accepted it. A flow that has moved gives its latest.
+    pub endpoint: Option<SocketAddr>,
+    pub usage: Usage,
+}
+
+impl Record<'_> {
+    pub fn is_logged() -> bool {
+        tracing::enabled!(tracing::Level::DEBUG)
+    }
+
+    pub fn log(&self, reason: CloseReason) {
+        let what = match self.port.protocol {
+            Protocol::Tcp => "connection",
+            Protocol::Udp => "flow",
+        };
+        tracing::debug!(
+            client = %self.client,
+            dialled = self.dialled.map(tracing::field::display),
+            endpoint = self.endpoint.map(tracing::field::display),
+            duration_ms = sys::now_millis().saturating_sub(self.usage.started),
+            bytes_to_backend = self.usage.bytes_to_backend,
+            bytes_to_client = self.usage.bytes_to_client,
+            reason = %reason.name(),
+            "{}: {what} ended",
+            self.port,
+        );
+    }
+}

@@ -1,0 +1,59 @@
+//! One of a connection's two sockets, with the bytes that have been read from it and not yet passed on.
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::stream::{Stream, StreamState};
+use crate::dataplane::pipes::Pipe;
+
+/// Bytes that were read from one socket and that the other has not taken yet.
+pub enum Pending {
+    Bytes { data: Vec<u8>, urgent: bool },
+    Piped { pipe: Pipe, length: usize },
+}
+
+impl Pending {
+    /// Reads the bytes out of the pipe, if they are in one, and closes it.
+    pub(super) fn move_to_memory(&mut self) -> Result<(), Errno> {
+        let Self::Piped { pipe, length } = self else { return Ok(()) };
+        let mut data = vec![0; *length];
+        if rustix::io::read(&pipe.read, &mut data)? != *length {
+            return Err(Errno::IO);
+        }
+        *self = Self::Bytes { data, urgent: false };
+        Ok(())
+    }
+}
+
+pub struct Side {
+    pub socket: Socket,
+    pub stream: Stream,
+    /// It is boxed because an idle connection has none.
+    pub pending: Option<Box<Pending>>,
+    /// The socket's number in its epoll token. The client's is 0, and dials count from 1.
+    pub(super) leg: u8,
+}
+
+impl Side {
+    pub fn new(socket: Socket, state: StreamState, pending: Option<Pending>) -> Self {
+        Self { socket, stream: Stream::new(state), pending: pending.map(Box::new), leg: 0 }
+    }
+
+    pub(super) fn on_event(&mut self, flags: EventFlags) {
+        self.stream.on_event(flags);
+        if flags.contains(EventFlags::ERR) {
+            self.read_socket_error();
+        }
+    }
+
+    pub(super) fn read_socket_error(&mut self) {
+        if let Ok(Err(error)) = rustix::net::sockopt::socket_error(&self.socket) {
+            self.stream.on_error(error);
+        }
+    }
+
+    pub(super) fn has_unread_bytes(&self) -> bool {
+        rustix::io::ioctl_fionread(&self.socket).is_ok_and(|unread| unread > 0)
+    }
+}

@@ -1,0 +1,35 @@
+use super::*;
+use crate::model::{AcceptPolicy, EndpointScope, Family, TrafficPolicy};
+
+#[test]
+fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
+    let options = Options { workers: 2, splice: false, udp_idle_timeout: Duration::ZERO, preserve_client_ip: false };
+    let mut dataplane = Dataplane::start(options, DialCapabilities::default(), Arc::default()).unwrap();
+    let service = ObjectName::new("shop", "dns");
+    let key = PortKey { service, name: "".into(), protocol: Protocol::Udp, family: Family::V4 };
+    dataplane.set_port(Arc::new(ServicePort {
+        key: key.clone(),
+        port: 53,
+        frontends: Vec::new(),
+        node_port_taken_on: Vec::new(),
+        source_ranges: None,
+        policies: Policies::default(),
+        endpoints: Vec::new(),
+    }));
+    let id = ListenerId { port: key, role: Role::Main };
+    let admission = Admission { accept_policy: AcceptPolicy::Open, scope: EndpointScope::Set(TrafficPolicy::Cluster) };
+
+    // A worker often closes the socket in time by itself, so one round would prove little.
+    for round in 0..100 {
+        let socket = Socket::from(std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+        socket.set_nonblocking(true).unwrap();
+        let address = sys::local_address(&socket).unwrap();
+        let binding = Binding { protocol: Protocol::Udp, address, transparent: false };
+        dataplane.add_listener_at(&id, socket, binding, admission.clone()).unwrap();
+        assert_eq!(dataplane.listener_address(&id), Some(address));
+        let listener = Arc::downgrade(dataplane.listener(&id).unwrap());
+        dataplane.remove_listener(&id);
+        dataplane.wait_until_closed();
+        assert_eq!(listener.strong_count(), 0, "in round {round}");
+    }
+}

@@ -1,0 +1,193 @@
+//! What a UDP flow knows of its traffic, and when that lets it expire. Nothing here needs a socket or a clock.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::balance::Millis;
+use crate::dataplane::record::{CloseReason, Record, Usage};
+use crate::model::PortKey;
+
+/// The least time that an answer is waited for. Resolvers wait as long.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+pub const ANSWER_TIMEOUT_MILLIS: Millis = ANSWER_TIMEOUT.as_millis() as Millis;
+/// An answer this soon after its query is part of the same use of a flow.
+const SAME_USE: Millis = 100;
+
+/// The part of a flow that must outlive the process, besides its socket and its endpoint. The handover sends it as it
+/// is, so a new field needs a default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FlowState {
+    pub client: SocketAddr,
+    /// The address at which the client's datagrams arrive, after any redirection. Replies must come from it, or
+    /// conntrack and the client would not know them.
+    pub local: Option<IpAddr>,
+    /// The frontend that the client dialled. UDP has no `SO_ORIGINAL_DST`, so for a redirected flow this is known only
+    /// if its Service port has a single frontend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dialled: Option<SocketAddr>,
+    #[serde(default = "Usage::starting_now", skip_serializing_if = "Usage::has_no_bytes")]
+    pub usage: Usage,
+    /// The time of the latest datagram. Protocol 1 has it beside the other fields, as an age.
+    #[serde(skip)]
+    pub last_active: Millis,
+    /// The latest datagram came from the client.
+    #[serde(rename = "unanswered")]
+    pub client_spoke_last: bool,
+    /// The flow takes no more datagrams from its client, and only passes on the answers that are under way.
+    pub retired: bool,
+}
+
+impl FlowState {
+    pub fn new(client: SocketAddr, local: Option<IpAddr>, dialled: Option<SocketAddr>, now: Millis) -> Self {
+        let usage = Usage::starting_at(now);
+        Self { client, local, dialled, usage, last_active: now, client_spoke_last: false, retired: false }
+    }
+
+    pub fn record<'a>(&self, port: &'a PortKey, endpoint: SocketAddr) -> Record<'a> {
+        Record { port, client: self.client, dialled: self.dialled, endpoint: Some(endpoint), usage: self.usage }
+    }
+
+    pub fn on_client_datagram(&mut self, now: Millis) {
+        self.last_active = now;
+        self.client_spoke_last = true;
+    }
+
+    pub fn on_answer(&mut self, length: usize, now: Millis) {
+        // An endpoint that keeps sending must not keep a retired flow alive.
+        if !self.retired {
+            self.last_active = now;
+        }
+        self.client_spoke_last = false;
+        self.usage.bytes_to_client += length as u64;
+    }
+
+    pub fn retire(&mut self, now: Millis) {
+        self.retired = true;
+        self.last_active = now;
+    }
+
+    pub fn was_used_after(&self, time: Millis) -> bool {
+        self.last_active > time + SAME_USE
+    }
+
+    /// The time after which nobody waits for an answer to the latest datagram.
+    pub fn answer_deadline(&self) -> Millis {
+        self.last_active + ANSWER_TIMEOUT_MILLIS
+    }
+
+    pub fn awaits_answer(&self, now: Millis) -> bool {
+        self.client_spoke_last && now < self.answer_deadline()
+    }
+
+    /// Returns the reason if the flow has expired.
+    pub fn expiry(&self, idle_timeout: Millis, now: Millis) -> Option<CloseReason> {
+        let (timeout, reason) = if self.retired {
+            (ANSWER_TIMEOUT_MILLIS, CloseReason::Retired)
+        } else {
+            (idle_timeout, CloseReason::Idle)
+        };
+        let has_expired = now.saturating_sub(self.last_active) >= timeout && !self.awaits_answer(now);
+        has_expired.then_some(reason)
+    }
+}
+
+/// Matches a flow's answers to its datagrams by counting them. The counts are not handed over.
+#[derive(Clone, Copy, Debug)]
+pub struct AnswerCounts {
+    /// The datagrams of the present exchange that have had no answer. The first answer to a lookup leaves the second
+    /// one due.
+    due: u8,
+    /// All datagrams sent less all received. It is unknown for a flow of the previous process.
+    unanswered: Option<i32>,
+}
+
+impl AnswerCounts {
+    pub const NEW: Self = Self { due: 0, unanswered: Some(0) };
+
+    pub fn inherited(state: &FlowState) -> Self {
+        Self { due: state.client_spoke_last.into(), unanswered: None }
+    }
+
+    pub fn on_sent(&mut self) {
+        self.due = self.due.saturating_add(1);
+        self.unanswered = self.unanswered.map(|count| count.wrapping_add(1));
+    }
+
+    pub fn on_answer(&mut self) {
+        self.due = self.due.saturating_sub(1);
+        self.unanswered = self.unanswered.map(|count| count.wrapping_sub(1));
+    }
+
+    pub fn end_exchange(&mut self) {
+        self.due = 0;
+    }
+
+    pub fn are_due(&self) -> bool {
+        self.due > 0
+    }
+
+    /// Whether it is known that there was exactly one answer for each datagram.
+    pub fn are_even(&self) -> bool {
+        self.unanswered == Some(0)
+    }
+
+    /// Whether it is known that there were fewer answers than datagrams.
+    pub fn are_missing(&self) -> bool {
+        self.unanswered.is_some_and(|count| count > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn queried_at(now: Millis) -> FlowState {
+        let mut state = FlowState::new(([10, 0, 0, 1], 4000).into(), None, None, now);
+        state.on_client_datagram(now);
+        state
+    }
+
+    #[test]
+    fn a_flow_expires_after_its_last_datagram_in_either_direction() {
+        let mut state = queried_at(0);
+        state.on_answer(10, 20_000);
+        assert_eq!([49_999, 50_000].map(|now| state.expiry(30_000, now)), [None, Some(CloseReason::Idle)]);
+    }
+
+    #[test]
+    fn an_unanswered_flow_outlasts_a_short_idle_timeout() {
+        let mut state = queried_at(0);
+        assert_eq!([4_999, 5_000].map(|now| state.expiry(100, now)), [None, Some(CloseReason::Idle)]);
+        state.on_answer(10, 1);
+        assert_eq!(state.expiry(100, 101), Some(CloseReason::Idle));
+    }
+
+    #[test]
+    fn answers_do_not_prolong_a_retired_flow() {
+        let mut state = queried_at(0);
+        state.retire(1_000);
+        state.on_answer(10, 5_000);
+        assert_eq!([5_999, 6_000].map(|now| state.expiry(30_000, now)), [None, Some(CloseReason::Retired)]);
+    }
+
+    #[test]
+    fn the_first_answer_to_two_queries_leaves_the_second_due() {
+        let mut answers = AnswerCounts::NEW;
+        answers.on_sent();
+        answers.on_sent();
+        answers.on_answer();
+        assert!(answers.are_due() && answers.are_missing() && !answers.are_even());
+        answers.on_answer();
+        assert!(!answers.are_due() && !answers.are_missing() && answers.are_even());
+    }
+
+    #[test]
+    fn an_inherited_flow_is_never_known_to_be_even() {
+        let mut answers = AnswerCounts::inherited(&queried_at(0));
+        assert!(answers.are_due() && !answers.are_even());
+        answers.on_answer();
+        assert!(!answers.are_due() && !answers.are_even());
+    }
+}

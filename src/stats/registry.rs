@@ -1,0 +1,36 @@
+//! The Service ports that have series at present.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::port::{PortStats, RegisteredPort};
+use super::{node, render};
+use crate::model::{PortKey, ServicePort};
+
+/// The exporter can't delete a series, so those of Service ports stay outside it.
+#[derive(Default)]
+pub struct Registry(Mutex<BTreeMap<PortKey, RegisteredPort>>);
+
+impl Registry {
+    /// Adds a Service port, or replaces its previous version.
+    pub fn insert(&self, service_port: Arc<ServicePort>, stats: Arc<PortStats>) {
+        self.ports().insert(service_port.key.clone(), RegisteredPort { service_port, stats });
+    }
+
+    pub fn remove(&self, key: &PortKey) {
+        self.ports().remove(key);
+    }
+
+    /// Renders every metric in Prometheus's text format.
+    pub fn render(&self) -> String {
+        let ports: Vec<_> = self.ports().values().cloned().collect();
+        let mut text = node::render();
+        render::no_local_endpoints(&ports, &node::served_families(), &mut text);
+        render::ports(&ports, &mut text);
+        text
+    }
+
+    fn ports(&self) -> MutexGuard<'_, BTreeMap<PortKey, RegisteredPort>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
