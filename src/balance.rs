@@ -47,12 +47,6 @@ pub struct Request<'a> {
     pub now: Millis,
 }
 
-/// Whether an endpoint may keep the connections and flows that it has. With `publishNotReadyAddresses`, an endpoint is
-/// ready even if it is not serving.
-pub fn is_serving(endpoint: &Endpoint) -> bool {
-    endpoint.ready || endpoint.serving
-}
-
 fn find(backends: &[Arc<Backend>], address: SocketAddr) -> Option<&Arc<Backend>> {
     backends.binary_search_by_key(&address, |backend| backend.address).ok().map(|index| &backends[index])
 }
@@ -64,7 +58,7 @@ impl Balancer {
         let backend_of = |endpoint: &Endpoint| {
             let backend = find(&old.all, endpoint.address).cloned().unwrap_or_else(|| Backend::new(endpoint.address));
             backend.set_local(endpoint.local);
-            if is_serving(endpoint) {
+            if endpoint.may_keep_connections() {
                 backend.mark_serving();
             } else {
                 backend.mark_left(now);

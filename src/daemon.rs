@@ -39,8 +39,8 @@ pub fn run(settings: Settings, wording: Wording) -> Result<(), Error> {
     supervise::exit_on_panic();
     sys::keep_no_large_blocks();
     ready_file::remove(&settings);
-    sys::process::raise_file_limit();
-    sys::process::grow_file_table(INITIAL_FD_TABLE);
+    sys::process::raise_fd_limit();
+    sys::process::grow_fd_table(INITIAL_FD_TABLE);
     if let Some(score) = settings.oom_score_adj {
         tuning::set_oom_score(score);
     }

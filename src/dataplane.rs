@@ -1,6 +1,7 @@
 //! Sockets and bytes: accept, balance, dial, relay.
 //!
-//! [`Dataplane`] is the control side. It owns the listeners and publishes endpoints, and workers own all traffic.
+//! [`Dataplane`] is the control side. It holds the listeners' sockets and publishes endpoints, and workers own all
+//! traffic. When a listener is opened, shut or closed is decided in the module `listeners`.
 //!
 //! To follow a TCP connection, read `worker` (accept), `tcp/dial` and `dialer` (find an endpoint), `tcp/relay` and
 //! `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
@@ -48,11 +49,9 @@ pub use client::Client;
 use listener::Listener;
 pub use listener::{Binding, bind};
 pub use network::DialCapabilities;
-pub use network::DialCapabilities as Abilities; // SHIM: DialCapabilities
 use network::NodeNetwork;
 pub use paused::Paused;
 use pipes::Pipe;
-pub use port::ServedPort as Port; // SHIM: ServedPort
 pub use port::{QuotaPermit, ServedPort};
 pub use probe::Probe;
 pub use quarantine::{PortQuarantine, SourcePort};
@@ -100,14 +99,14 @@ impl Dataplane {
         let workers = worker::start(&shared)?;
         let dataplane =
             Self { shared, workers, registry, ports: HashMap::new(), quotas: HashMap::new(), closing: BTreeSet::new() };
-        dataplane.refresh_file_limit(0);
+        dataplane.refresh_fd_limit(0);
         dataplane.refresh_pipe_quota();
         Ok(dataplane)
     }
 
     /// Follows `RLIMIT_NOFILE`, which can be changed from outside. `others` is the number of HTTP listeners.
-    pub fn refresh_file_limit(&self, others: usize) {
-        let limit = sys::process::file_limit();
+    pub fn refresh_fd_limit(&self, others: usize) {
+        let limit = sys::process::fd_limit();
         // The reserve is for the API, rule updates, health checks and scrapes, which must go on when traffic has taken
         // the rest.
         let reserve = (limit / 4).min(256) + 4 * self.workers.len() + others;
@@ -120,7 +119,7 @@ impl Dataplane {
     }
 
     /// The number of file descriptors that traffic uses, and the number that it may use.
-    pub fn files(&self) -> (usize, usize) {
+    pub fn fd_usage(&self) -> (usize, usize) {
         (self.shared.fds.used(), self.shared.fds.capacity())
     }
 
@@ -132,7 +131,7 @@ impl Dataplane {
         self.change_network(|network| network.host = host);
     }
 
-    pub fn change_abilities(&self, change: impl FnOnce(&mut DialCapabilities)) {
+    pub fn change_capabilities(&self, change: impl FnOnce(&mut DialCapabilities)) {
         self.change_network(|network| change(&mut network.capabilities));
     }
 
@@ -159,10 +158,6 @@ impl Dataplane {
 
     pub fn service_port(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
         self.ports.get(key).map(|entry| &entry.service_port)
-    }
-
-    pub fn service_ports(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
-        self.ports.values().map(|entry| &entry.service_port)
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &Arc<ServedPort>> {
@@ -216,16 +211,6 @@ impl Dataplane {
         Arc::new(ServedPort::new(key.clone(), quota, worker))
     }
 
-    /// The role and the address of each of a port's listeners.
-    pub fn listeners(&self, key: &PortKey) -> Vec<(Role, SocketAddr)> {
-        let Some(entry) = self.ports.get(key) else { return Vec::new() };
-        entry.listeners.iter().map(|listener| (listener.role, listener.binding.address)).collect()
-    }
-
-    pub fn listener_address(&self, id: &ListenerId) -> Option<SocketAddr> {
-        self.listener(id).map(|listener| listener.binding.address)
-    }
-
     pub fn has_room_for_listener(&self) -> bool {
         self.shared.fds.has_room_for_listener()
     }
@@ -235,22 +220,8 @@ impl Dataplane {
         self.port(key).is_some_and(|port| port.quota.may_add_listener(free_ports))
     }
 
-    // SHIM: add_listener_at
-    pub fn add_listener(&mut self, id: &ListenerId, socket: Socket, admission: Admission) -> io::Result<()> {
-        let protocol = id.port.protocol;
-        let binding = match id.role {
-            Role::Bound(address) => Binding { protocol, address, transparent: true },
-            // A refusing UDP socket reports the address that it is connected from, so only its port is of use.
-            _ => {
-                let port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
-                Binding { protocol, address: (id.port.family.unspecified(), port).into(), transparent: false }
-            }
-        };
-        self.add_listener_at(id, socket, binding, admission)
-    }
-
     /// Serves a socket that is bound as `binding` says. The socket's state stays as it is until `admit`.
-    pub fn add_listener_at(
+    pub fn add_listener(
         &mut self,
         id: &ListenerId,
         socket: Socket,
@@ -279,7 +250,7 @@ impl Dataplane {
         {
             let binding = old.binding;
             self.close(old, WorkerCommand::RetireListener);
-            self.add_listener_at(id, socket, binding, admission.clone())?;
+            self.add_listener(id, socket, binding, admission.clone())?;
         }
         self.listener(id).ok_or(io::ErrorKind::NotFound)?.admit(admission)
     }
@@ -293,7 +264,6 @@ impl Dataplane {
 
     /// Returns once the sockets of all removed listeners are closed, so that their addresses can be bound again. No
     /// worker is stopped, and with nothing to close this costs nothing. It must not be called during a [`Paused`].
-    #[allow(dead_code)] // SHIM: remove this line once the daemon calls it
     pub fn wait_until_closed(&mut self) {
         for index in std::mem::take(&mut self.closing) {
             let (sender, acknowledged) = mpsc::channel();

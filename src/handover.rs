@@ -87,7 +87,7 @@ impl Successor {
         }
         fds.extend(admin.iter().map(|(_, socket)| socket.as_fd()));
         let admin = admin.iter().map(|(address, _)| *address).collect();
-        let (fds_in_use, _) = dataplane.files();
+        let (fds_in_use, _) = dataplane.fd_usage();
         channel.set_timeout(SUCCESSOR_TIMEOUT);
         channel.send(&Message::Listeners { version: VERSION, listeners, admin, fds_in_use }, &fds)?;
         let (Message::Prepared, _) = channel.receive()? else { return Err(expected(Step::Prepared)) };
@@ -132,7 +132,7 @@ impl Predecessor {
                     return Err(ProtocolError::WrongFdCount.into());
                 }
                 // Growing the table is slow in a process with threads, so it is done before traffic pauses.
-                sys::process::grow_file_table(fds_in_use + fds_in_use / 4 + 256);
+                sys::process::grow_fd_table(fds_in_use + fds_in_use / 4 + 256);
                 let listeners = listeners.into_iter().zip(fds.by_ref().map(Socket::from)).collect();
                 Ok(Offer { predecessor: Self(channel), lock, listeners, admin: admin.into_iter().zip(fds).collect() })
             }

@@ -81,7 +81,7 @@ impl NodeLock {
     }
 
     pub fn connect_to_owner(&self) -> io::Result<UnixStream> {
-        self.state_dir.as_ref().ok_or(io::ErrorKind::NotFound)?.call_owner()
+        self.state_dir.as_ref().ok_or(io::ErrorKind::NotFound)?.connect_to_owner()
     }
 
     pub fn listen_for_successors(&self) -> Option<UnixListener> {

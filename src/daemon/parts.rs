@@ -9,7 +9,7 @@ use super::cluster_state::ClusterState;
 use super::error::Error;
 use super::sockets;
 use crate::config::Settings;
-use crate::dataplane::{Abilities, Dataplane, Options};
+use crate::dataplane::{Dataplane, DialCapabilities, Options};
 use crate::handover::Predecessor;
 use crate::intercept::{self, Capabilities, Engine, InterceptModes};
 use crate::listeners::{Listeners, ProxyPorts, Sockets};
@@ -33,15 +33,17 @@ impl Parts {
         if settings.preserve_client_ip {
             warn_if_client_ip_is_lost(&modes, &cluster.host);
         }
-        let mut abilities =
-            Abilities { dial_mark: settings.marks.dial(), has_mesh: engine.finds_mesh(), ..Abilities::default() };
-        follow_modes(&mut abilities, &modes);
+        let mut dial_capabilities = DialCapabilities {
+            dial_mark: settings.marks.dial(),
+            has_mesh: engine.finds_mesh(),
+            ..DialCapabilities::default()
+        };
+        follow_modes(&mut dial_capabilities, &modes);
         let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
         let options = Options { workers, splice, udp_idle_timeout, preserve_client_ip };
-        let dataplane =
-            Dataplane::start(options, abilities, cluster.registry.clone()).map_err(Error::starting("the workers"))?;
+        let dataplane = Dataplane::start(options, dial_capabilities, cluster.registry.clone())
+            .map_err(Error::starting("the workers"))?;
         dataplane.set_host(cluster.host.clone());
-        stats::node::reset_no_local_endpoints(&modes.families());
 
         let uses_nat = modes.all().any(Capabilities::uses_nat);
         let in_conntrack = if uses_nat { intercept::translated_ports() } else { BTreeSet::new() };
@@ -92,10 +94,10 @@ impl Parts {
 }
 
 /// Tells the dialer and the metrics which intercept modes are in use.
-pub fn follow_modes(abilities: &mut Abilities, modes: &InterceptModes) {
-    abilities.redirects = modes.families_with(Capabilities::uses_nat);
-    abilities.bypass = modes.families_with(|mode| mode.bypass);
-    abilities.keep_source = modes.families_with(|mode| mode.keep_source);
+pub fn follow_modes(dial_capabilities: &mut DialCapabilities, modes: &InterceptModes) {
+    dial_capabilities.redirects = modes.families_with(Capabilities::uses_nat);
+    dial_capabilities.bypass = modes.families_with(|mode| mode.bypass);
+    dial_capabilities.keep_source = modes.families_with(|mode| mode.keep_source);
     for capabilities in modes.all() {
         stats::node::intercepting(capabilities.mode, capabilities.family);
     }

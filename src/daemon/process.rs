@@ -90,7 +90,7 @@ impl<'a> Process<'a> {
         // The source starts only now that health checks are answered, because a credential plugin or a large manifest
         // may take a while.
         self.cluster.start_source(self.settings)?;
-        let engine = self.take_engine().await?;
+        let engine = self.take_engine(owner).await?;
         let modes = self.engine.insert(engine).modes();
         if self.cluster.table.is_complete() {
             return Ok(Event::ListsComplete);
@@ -126,16 +126,16 @@ impl<'a> Process<'a> {
     }
 
     /// Chooses an engine if none is waiting: at the start, and after a proxy has used up the last one.
-    async fn take_engine(&mut self) -> Result<Box<dyn Engine>, Error> {
+    async fn take_engine(&mut self, owner: Owner) -> Result<Box<dyn Engine>, Error> {
         if let Some(engine) = self.engine.take() {
             return Ok(engine);
         }
         let settings = self.settings.clone();
-        Ok(self.cluster.off_thread(move || intercept::choose_engine(&settings)).await?)
+        Ok(self.cluster.off_thread(move || intercept::choose_engine(&settings, owner == Owner::AnotherProcess)).await?)
     }
 
     async fn start_alone(&mut self) -> Step<'a> {
-        let engine = self.take_engine().await?;
+        let engine = self.take_engine(Owner::Us).await?;
         let admin = self.take_admin();
         self.early_queries = None;
         let parts = Parts::start(self.settings, &mut self.cluster, engine)?;
@@ -156,7 +156,7 @@ impl<'a> Process<'a> {
             }
             Err(error) => return Err(error.into()),
         };
-        let engine = self.take_engine().await?;
+        let engine = self.take_engine(Owner::AnotherProcess).await?;
         let mut parts = Parts::start(self.settings, &mut self.cluster, engine)?;
         match parts.take_over(&self.cluster, offer.predecessor, offer.listeners) {
             Ok(()) => {}

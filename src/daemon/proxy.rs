@@ -207,11 +207,13 @@ impl<'a> Proxy<'a> {
                 for old in self.modes.all() {
                     stats::node::no_longer_intercepting(old.mode);
                 }
-                self.dataplane.change_abilities(|abilities| follow_modes(abilities, &modes));
+                self.dataplane.change_capabilities(|capabilities| follow_modes(capabilities, &modes));
                 self.listeners.set_families(&mut self.dataplane, modes.for_listeners());
                 self.modes = modes;
             }
-            Report::Mesh(has_mesh) => self.dataplane.change_abilities(|abilities| abilities.has_mesh = has_mesh),
+            Report::Mesh(has_mesh) => {
+                self.dataplane.change_capabilities(|capabilities| capabilities.has_mesh = has_mesh)
+            }
             Report::KubeProxy(presence) => {
                 self.neighbourhood.kube_proxy = presence;
                 self.admin.yields_metrics_port = matches!(presence, Presence::Suspected(_));
@@ -245,10 +247,10 @@ impl<'a> Proxy<'a> {
     }
 
     fn on_tick(&mut self, cluster: &ClusterState) {
-        self.dataplane.refresh_file_limit(self.admin.sockets().len());
+        self.dataplane.refresh_fd_limit(self.admin.sockets().len());
         self.dataplane.refresh_pipe_quota();
-        let (used, limit) = self.dataplane.files();
-        stats::node::files(used, limit);
+        let (used, limit) = self.dataplane.fd_usage();
+        stats::node::fds(used, limit);
         stats::node::upkeep();
         self.dataplane.count_drops();
         self.listeners.retry(&mut self.dataplane);

@@ -33,7 +33,7 @@ impl Sockets for Dataplane {
 
     fn open(&mut self, id: &ListenerId, address: BindAddress, admission: Admission) -> io::Result<()> {
         let binding = binding(id, address);
-        self.add_listener(id, dataplane::bind(binding)?, admission)
+        self.add_listener(id, dataplane::bind(binding)?, binding, admission)
     }
 
     fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
@@ -45,7 +45,7 @@ impl Sockets for Dataplane {
     }
 
     fn wait_until_closed(&mut self) {
-        drop(self.pause());
+        Dataplane::wait_until_closed(self);
     }
 
     fn reserved_ports(&self) -> io::Result<ReservedPorts> {
@@ -55,9 +55,10 @@ impl Sockets for Dataplane {
 
 /// Gives a predecessor's listening socket to a worker, without changing its state. Returns the port that it is on.
 pub fn adopt(dataplane: &mut Dataplane, id: &ListenerId, plan: &ListenerPlan, socket: Socket) -> io::Result<u16> {
+    // A refusing UDP socket reports the address that it is connected from, so only its port is of use.
     let port = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?.port();
-    let _binding = binding(id, plan.bind_address(id.port.family, port));
-    dataplane.add_listener(id, socket, plan.admission.clone())?;
+    let binding = binding(id, plan.bind_address(id.port.family, port));
+    dataplane.add_listener(id, socket, binding, plan.admission.clone())?;
     Ok(port)
 }
 

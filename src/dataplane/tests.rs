@@ -25,8 +25,7 @@ fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
         socket.set_nonblocking(true).unwrap();
         let address = sys::local_address(&socket).unwrap();
         let binding = Binding { protocol: Protocol::Udp, address, transparent: false };
-        dataplane.add_listener_at(&id, socket, binding, admission.clone()).unwrap();
-        assert_eq!(dataplane.listener_address(&id), Some(address));
+        dataplane.add_listener(&id, socket, binding, admission.clone()).unwrap();
         let listener = Arc::downgrade(dataplane.listener(&id).unwrap());
         dataplane.remove_listener(&id);
         dataplane.wait_until_closed();

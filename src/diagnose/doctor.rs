@@ -97,8 +97,8 @@ fn check_node_before_install(checks: &mut Checks) {
         check_address_support(checks, &best);
         check_neighbours(checks, &Subject::without_services(best, Marks::default()), neighbours, None);
     }
-    sys::process::raise_file_limit();
-    checks.add(Topic::FileDescriptors, file_descriptors(0, sys::process::file_limit()));
+    sys::process::raise_fd_limit();
+    checks.add(Topic::FileDescriptors, file_descriptors(0, sys::process::fd_limit()));
 }
 
 fn check_serving(checks: &mut Checks, node: &str, serving: &ServingSnapshot) {

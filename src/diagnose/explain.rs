@@ -102,7 +102,7 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
         local: endpoint.local,
         used_for: policies.iter().copied().filter(|policy| endpoint.in_set(*policy)).collect(),
         unused_because: policies.iter().find_map(|policy| why_unused(endpoint, *policy)).map(Into::into),
-        serving: endpoint.ready || (endpoint.serving && endpoint.terminating),
+        serving: endpoint.may_take_connections(),
         terminating: endpoint.terminating,
         ejected: snapshot.ejected.contains(&endpoint.address),
         dial: Dial::NotTried,

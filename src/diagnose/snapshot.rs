@@ -12,7 +12,7 @@ use super::lookup::{self, Match};
 use super::neighbourhood::Neighbourhood;
 use crate::admin::control::report::Target;
 use crate::config::Settings;
-use crate::dataplane::{Dataplane, Port, Probe};
+use crate::dataplane::{Dataplane, Probe, ServedPort};
 use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
 use crate::listeners::{Limitation, Listeners, Placement, Unserved};
@@ -87,11 +87,11 @@ pub struct FrontendSnapshot {
 }
 
 /// Each Service port with its live counters.
-pub type TrafficInput = Vec<(Arc<ServicePort>, Arc<Port>)>;
+pub type TrafficInput = Vec<(Arc<ServicePort>, Arc<ServedPort>)>;
 
 impl ProxyView<'_> {
     pub fn for_doctor(&self) -> DoctorInput {
-        let (fds_used, fd_limit) = self.dataplane.files();
+        let (fds_used, fd_limit) = self.dataplane.fd_usage();
         let serving = ServingSnapshot {
             service_ports: self.table.ports().count(),
             fds_used,

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::snapshot::TrafficInput;
 use crate::admin::control::report::{Counts, Detail, EndpointTraffic, ServiceTraffic, Traffic};
-use crate::dataplane::Port;
+use crate::dataplane::ServedPort;
 use crate::model::{Family, ServicePort};
 use crate::stats::Counter;
 use crate::sys;
@@ -18,7 +18,7 @@ pub fn report(node: String, mut ports: TrafficInput, detail: &Detail) -> Traffic
 }
 
 /// `ports` are all those of one Service, which has at least one.
-fn of_service(ports: &[(Arc<ServicePort>, Arc<Port>)], detail: &Detail) -> ServiceTraffic {
+fn of_service(ports: &[(Arc<ServicePort>, Arc<ServedPort>)], detail: &Detail) -> ServiceTraffic {
     let service = ports[0].0.key.service.clone();
     let lists_endpoints = match detail {
         Detail::All => true,
@@ -36,7 +36,7 @@ fn of_service(ports: &[(Arc<ServicePort>, Arc<Port>)], detail: &Detail) -> Servi
 }
 
 /// A pod counts once, however many ports and families it has.
-fn ready_pods(ports: &[(Arc<ServicePort>, Arc<Port>)]) -> usize {
+fn ready_pods(ports: &[(Arc<ServicePort>, Arc<ServedPort>)]) -> usize {
     let in_family = |family| {
         let endpoints = ports.iter().filter(|(row, _)| row.key.family == family).flat_map(|(row, _)| &row.endpoints);
         endpoints.filter(|endpoint| endpoint.ready).map(|endpoint| endpoint.address.ip()).collect::<BTreeSet<_>>().len()
@@ -44,7 +44,7 @@ fn ready_pods(ports: &[(Arc<ServicePort>, Arc<Port>)]) -> usize {
     in_family(Family::V4).max(in_family(Family::V6))
 }
 
-fn counts_of(Port { stats, .. }: &Port) -> Counts {
+fn counts_of(ServedPort { stats, .. }: &ServedPort) -> Counts {
     Counts {
         active: stats.active.load(Relaxed),
         connections: stats.get(Counter::Connections),
@@ -53,7 +53,7 @@ fn counts_of(Port { stats, .. }: &Port) -> Counts {
     }
 }
 
-fn endpoints_of(service_port: &ServicePort, port: &Port) -> Vec<EndpointTraffic> {
+fn endpoints_of(service_port: &ServicePort, port: &ServedPort) -> Vec<EndpointTraffic> {
     let now = sys::now_millis();
     let mut endpoints = Vec::new();
     for backend in port.balancer.backends() {

@@ -104,7 +104,7 @@ impl Channel {
             })
             .map_err(io::Error::from)?;
             if received.flags.contains(ReturnFlags::CTRUNC) {
-                return Err(Error::TooManyFds { limit: sys::process::file_limit() });
+                return Err(Error::TooManyFds { limit: sys::process::fd_limit() });
             }
             if received.bytes == 0 {
                 return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());

@@ -3,6 +3,7 @@
 use std::io;
 
 use super::wire::{Step, VERSION};
+use crate::model::printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,7 +20,7 @@ pub enum Error {
     )]
     OtherVersion { offered: Vec<u32> },
     /// The running process has refused us, in its own words.
-    #[error("{}", one_line(reason))]
+    #[error("{}", printable(reason))]
     Refused { reason: String },
     #[error("its sockets exceed our limit of {limit} file descriptors; raise the limit to the running proxy's")]
     TooManyFds { limit: usize },
@@ -31,15 +32,10 @@ pub enum ProtocolError {
     Expected(Step),
     #[error("a message of {length} bytes exceeds the limit of {limit}")]
     TooLarge { length: usize, limit: usize },
-    #[error("{}", one_line(&.0.to_string()))]
+    #[error("{}", printable(&.0.to_string()))]
     Json(serde_json::Error),
     #[error("bytes in flight are not in base64: {0}")]
     Base64(base64::DecodeError),
     #[error("the file descriptors that came with a message do not match it")]
     WrongFdCount,
-}
-
-/// Keeps text from the other process from forging a log line or steering a terminal.
-fn one_line(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

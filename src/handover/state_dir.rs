@@ -73,7 +73,7 @@ impl StateDir {
         Some(Removal { path: path.into(), _lock: lock })
     }
 
-    pub fn call_owner(&self) -> io::Result<UnixStream> {
+    pub fn connect_to_owner(&self) -> io::Result<UnixStream> {
         UnixStream::connect(self.0.join(HANDOVER_SOCKET))
     }
 }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::direct::Direct;
+use super::direct::{self, Direct};
 use super::error::Error;
 use super::interceptor::{Caveat, Interceptor};
 use super::iptables::Iptables;
@@ -26,11 +26,23 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn best() -> Result<Self, Error> {
+    /// `has_predecessor` says that a running proxy is going to hand over its connections.
+    pub fn best(has_predecessor: bool) -> Result<Self, Error> {
         let mut rejected = Vec::new();
-        let interceptors =
-            families().into_iter().filter_map(|family| best_of(&InterceptMode::ALL, family, &mut rejected));
-        Self::new(interceptors.collect(), rejected)
+        let mut interceptors = Vec::new();
+        for family in families() {
+            // NAT would break the connections that routes deliver, so an upgrade does not move on to a better mode.
+            let modes: &[InterceptMode] = if has_predecessor && direct::has_routes(family) {
+                tracing::info!(
+                    "keeping the running proxy's mode for {family}; a stop and a start may find a better one"
+                );
+                &[InterceptMode::Direct]
+            } else {
+                &InterceptMode::ALL
+            };
+            interceptors.extend(best_of(modes, family, &mut rejected));
+        }
+        Self::new(interceptors, rejected)
     }
 
     pub fn only(mode: InterceptMode) -> Result<Self, Error> {

@@ -37,13 +37,13 @@ impl Direct {
     /// The probe fails only for IPv6, where a sysctl has turned that off.
     pub fn probe(family: Family) -> Result<Self, Error> {
         let is_transparent = sys::socket(family, Protocol::Tcp).is_ok_and(|s| sys::set_transparent(&s, family).is_ok());
-        let has_routes = takes_route(family);
-        if family == Family::V6 && !has_routes && takes_route(Family::V4) {
+        let takes_routes = takes_route(family);
+        if family == Family::V6 && !takes_routes && takes_route(Family::V4) {
             return Err(Error::NoRouting);
         }
         let (address_support, detail) = if is_transparent && takes_rule(family, Some(1)) {
             (AddressSupport::Ports, "routing rules by port")
-        } else if has_routes {
+        } else if takes_routes {
             (AddressSupport::WholeClusterIps, "local routes")
         } else {
             (AddressSupport::None, "only the node's own addresses, as routes can't be added")
@@ -191,6 +191,12 @@ fn keep_busy_routes(
         }
     }
     has_kept_any
+}
+
+/// Whether the kernel has routes of this mode, which some process has written.
+pub fn has_routes(family: Family) -> bool {
+    let Ok(found) = Routing::read(family) else { return false };
+    found.routes.keys().any(|key| key.table == LOCAL_TABLE) || !redirects_in(&found).is_empty()
 }
 
 /// The frontends that have a route to which a rule leads.

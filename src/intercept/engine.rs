@@ -22,10 +22,10 @@ use super::error::Error;
 use crate::config::{Intercept, Settings};
 
 /// Tries the intercept modes with real rules, and leaves none of those behind.
-pub fn choose_engine(settings: &Settings) -> Result<Box<dyn Engine>, Error> {
+pub fn choose_engine(settings: &Settings, has_predecessor: bool) -> Result<Box<dyn Engine>, Error> {
     let choice = match settings.intercept {
         Intercept::LocalAddresses => return Ok(Box::new(no_rules::NoRules::new())),
-        Intercept::Auto => Choice::best()?,
+        Intercept::Auto => Choice::best(has_predecessor)?,
         Intercept::Only(mode) => Choice::only(mode)?,
     };
     choice.log();

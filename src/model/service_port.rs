@@ -71,6 +71,17 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Whether it keeps the connections and flows that it has. With `publishNotReadyAddresses`, an endpoint is ready
+    /// even if it is not serving.
+    pub fn may_keep_connections(&self) -> bool {
+        self.ready || self.serving
+    }
+
+    /// Whether it can get new connections at all. One that is terminating does only while none is ready.
+    pub fn may_take_connections(&self) -> bool {
+        self.ready || (self.serving && self.terminating)
+    }
+
     pub fn in_set(&self, policy: TrafficPolicy) -> bool {
         match policy {
             TrafficPolicy::Cluster => self.in_cluster_set,

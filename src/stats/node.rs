@@ -106,8 +106,8 @@ pub(super) fn render() -> String {
             ("cpu_seconds_total", "counter", "User and system CPU time.", usage.cpu_seconds),
             ("resident_memory_bytes", "gauge", "Resident memory.", usage.resident_bytes),
             ("virtual_memory_bytes", "gauge", "Virtual memory.", usage.virtual_bytes),
-            ("open_fds", "gauge", "Open file descriptors.", usage.open_files),
-            ("max_fds", "gauge", "The limit on open file descriptors.", process::file_limit() as f64),
+            ("open_fds", "gauge", "Open file descriptors.", usage.open_fds),
+            ("max_fds", "gauge", "The limit on open file descriptors.", process::fd_limit() as f64),
         ] {
             let _ =
                 writeln!(text, "# HELP process_{name} {help}\n# TYPE process_{name} {kind}\nprocess_{name} {value}");
@@ -167,10 +167,6 @@ pub fn synced(families: &[Family], took: Duration, triggers: &[(Family, SystemTi
     }
 }
 
-pub fn reset_no_local_endpoints(_: &[Family]) {} // SHIM: nothing; `intercepting` starts the series
-
-pub fn no_local_endpoints(_: &'static str, _: Family, _: f64) {} // SHIM: nothing; a scrape counts the ports
-
 pub fn health_answered(livez: bool, healthy: bool) {
     counter!(if livez { LIVEZ } else { HEALTHZ }, "code" => if healthy { "200" } else { "503" }).increment(1);
 }
@@ -190,7 +186,7 @@ pub fn rules_repaired() {
     counter!(RULE_REPAIRS).increment(1);
 }
 
-pub fn files(used: usize, limit: usize) {
+pub fn fds(used: usize, limit: usize) {
     gauge!(FDS_USED).set(used as f64);
     gauge!(FDS_LIMIT).set(limit as f64);
 }

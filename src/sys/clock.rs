@@ -1,6 +1,6 @@
 //! The monotonic clock as a plain number, which means the same in every process of the node.
 
-/// Returns the time in milliseconds. It is never 0, so that callers can let 0 stand for "no time".
+/// Returns the time in milliseconds. It counts from 1, as do the times that other releases hand over.
 pub fn now_millis() -> u64 {
     now_micros() / 1000 + 1
 }

@@ -11,23 +11,23 @@ use rustix::thread::{CapabilitySet, capabilities};
 const MAX_FDS: u64 = 1 << 20;
 
 /// Raises the soft limit of file descriptors (`RLIMIT_NOFILE`) to the hard limit, or to [`MAX_FDS`].
-pub fn raise_file_limit() {
+pub fn raise_fd_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     if current.is_some_and(|current| current < MAX_FDS) {
         let current = Some(maximum.map_or(MAX_FDS, |maximum| maximum.min(MAX_FDS)));
-        // `file_limit` reports what we got.
+        // `fd_limit` reports what we got.
         let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
     }
 }
 
-pub fn file_limit() -> usize {
+pub fn fd_limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(MAX_FDS, |limit| limit.min(MAX_FDS)) as usize
 }
 
 /// Makes the kernel's table hold `count` file descriptors now. In a process with several threads, each doubling of the
 /// table waits for an RCU grace period, which is tens of milliseconds that traffic should not spend.
-pub fn grow_file_table(count: usize) {
-    let highest = count.min(file_limit() - 1) as i32;
+pub fn grow_fd_table(count: usize) {
+    let highest = count.min(fd_limit() - 1) as i32;
     if let Ok(file) = File::open("/") {
         let _ = rustix::io::fcntl_dupfd_cloexec(&file, highest);
     }
@@ -52,7 +52,7 @@ pub struct Usage {
     pub cpu_seconds: f64,
     pub resident_bytes: f64,
     pub virtual_bytes: f64,
-    pub open_files: f64,
+    pub open_fds: f64,
 }
 
 pub fn usage() -> io::Result<Usage> {
@@ -77,6 +77,6 @@ pub fn usage() -> io::Result<Usage> {
         cpu_seconds: (field(UTIME) + field(STIME)) / rustix::param::clock_ticks_per_second() as f64,
         resident_bytes: field(RSS) * rustix::param::page_size() as f64,
         virtual_bytes: field(VSIZE),
-        open_files: open_fds as f64,
+        open_fds: open_fds as f64,
     })
 }

@@ -189,7 +189,7 @@ pub struct Datagram {
     /// The address that the datagram was sent to, if the socket reports packet info.
     pub local: Option<IpAddr>,
     /// The datagram was sent to a broadcast or multicast address.
-    pub to_many: bool,
+    pub is_broadcast_or_multicast: bool,
 }
 
 /// This is enough for one control message of either family.
@@ -276,15 +276,23 @@ fn describe_datagram(client: SocketAddr, control: &Control) -> Datagram {
                 let destination = info.ipi_addr.s_addr;
                 // The kernel proposes another source for a reply only if the destination is not a unicast address.
                 let reply_source = info.ipi_spec_dst.s_addr;
-                let to_many = reply_source != 0 && reply_source != destination;
-                Datagram { client, local: Some(Ipv4Addr::from(destination.to_ne_bytes()).into()), to_many }
+                let is_broadcast_or_multicast = reply_source != 0 && reply_source != destination;
+                Datagram {
+                    client,
+                    local: Some(Ipv4Addr::from(destination.to_ne_bytes()).into()),
+                    is_broadcast_or_multicast,
+                }
             }
             (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                 let info = libc::CMSG_DATA(message).cast::<libc::in6_pktinfo>().read_unaligned();
                 let destination = Ipv6Addr::from(info.ipi6_addr.s6_addr);
-                Datagram { client, local: Some(destination.into()), to_many: destination.is_multicast() }
+                Datagram {
+                    client,
+                    local: Some(destination.into()),
+                    is_broadcast_or_multicast: destination.is_multicast(),
+                }
             }
-            _ => Datagram { client, local: None, to_many: false },
+            _ => Datagram { client, local: None, is_broadcast_or_multicast: false },
         }
     }
 }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Launch, PATIENCE, Service, Way, each_way, eventually};
+use crate::harness::{Cluster, Lack, Launch, PATIENCE, Service, Way, each_way, eventually};
 
 each_way!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
 each_way!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
@@ -224,17 +224,20 @@ fn a_port_that_a_daemon_holds_is_a_fault() {
 }
 
 fn doctor_passes_a_node_and_leaves_its_rules_alone(c: &Cluster) {
-    let way = c.way.name();
-    let before = says(&c.proxy(), "doctor", 0, &["no kube-splice is running", "access was not checked"]);
+    // nftables needs no program, so only a kernel without it makes another mode the best.
+    let has_nftables = matches!(c.way, Way::Nftables | Way::IptablesNft);
+    let launch = if has_nftables { c.proxy() } else { c.proxy().lacking(&[Lack::Nftables]) };
+    let way = if has_nftables { "nftables" } else { c.way.name() };
+    let before = says(&launch, "doctor", 0, &["no kube-splice is running", "access was not checked"]);
     assert!(before.lines().any(|line| line.contains(way) && line.contains("would be chosen")), "{before}");
     assert!(!c.node.rules().to_lowercase().contains("kube-splice"), "{}", c.node.rules());
 
     c.service("web").to(&[&c.red]).apply();
-    let proxy = c.proxy().without("--intercept").start();
+    let proxy = launch.without("--intercept").start();
     let kernel = (c.node.rules(), c.node.routing());
     let during = says(&c.proxy(), "doctor", 0, &["serves 4 Service ports", "Faults: 0, warnings: 0"]);
     assert!(during.lines().any(|line| line.contains(way) && line.contains("is in use")), "{during}");
-    assert_eq!(during.contains("nftables does not work here"), c.way != Way::Nftables);
+    assert_eq!(during.contains("nftables does not work here"), !has_nftables);
     assert_eq!((c.node.rules(), c.node.routing()), kernel);
 
     proxy.kill();

@@ -231,6 +231,26 @@ fn a_successor_may_intercept_in_another_mode() {
     }
 }
 
+/// Release 0.1.0 takes `direct` on a node without programs, where nftables needs none now.
+#[test]
+fn an_upgrade_keeps_the_direct_mode_and_a_restart_takes_the_best() {
+    let c = Cluster::using(Way::Direct);
+    let web = c.service("web").to(&[&c.red]).apply();
+    let old = c.start();
+    let (connection, _) = c.pod.open(web.tcp());
+    let automatic = c.proxy().without("--intercept");
+    let new = automatic.start();
+    old.stop();
+    connection.assert_echoes(1000);
+    assert_eq!(new.metric("kube_splice_intercept_info way=direct"), 1);
+    drop(connection);
+    new.stop();
+
+    let restarted = automatic.start();
+    assert_eq!(restarted.metric("kube_splice_intercept_info way=nftables"), 1);
+    c.pod.assert_reaches(web.cluster_ips(), &[&c.red]);
+}
+
 #[test]
 fn a_successor_that_cannot_reach_the_api_server_takes_nothing() {
     let c = Cluster::with_api();
