@@ -1,4 +1,4 @@
-//! Where Services come from: the API server, or files.
+//! The two sources of Services: the API server, and files.
 
 pub mod api;
 pub mod manifests;

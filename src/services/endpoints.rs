@@ -1,12 +1,13 @@
-//! Which of a Service's endpoints take new connections, under each traffic policy.
+//! Decides which of a Service's endpoints take new connections, under each traffic policy.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use super::objects::{Slice, SliceEndpoint};
-use crate::model::{Endpoint, PortKey};
+use crate::model::{Endpoint, Family, PortKey, ServicePort};
 
-/// Every entry of the slices for this Service port, copies included.
-pub fn candidates<'a>(
+/// Lists every entry of the slices for this Service port, copies included.
+pub(super) fn candidates<'a>(
     key: &PortKey,
     slices: impl Iterator<Item = &'a Slice>,
 ) -> impl Iterator<Item = (SocketAddr, &'a SliceEndpoint)> {
@@ -15,17 +16,20 @@ pub fn candidates<'a>(
     })
 }
 
-pub fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&str>) -> Vec<Endpoint> {
+/// Applies the conditions and the topology hints, as kube-proxy does. `zone` is this node's zone.
+pub(super) fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&str>) -> Vec<Endpoint> {
     // Of several copies the first stays. One that is not terminating is a new pod that has an old one's IP.
     all.sort_by_key(|(address, e)| (*address, e.terminating, !e.local, !e.ready, !e.serving));
     all.dedup_by_key(|(address, _)| *address);
 
     let ready = || all.iter().map(|(_, endpoint)| *endpoint).filter(|endpoint| endpoint.ready);
     let in_zone = |endpoint: &SliceEndpoint| endpoint.hinted_zones.iter().any(|hinted| Some(&**hinted) == zone);
+    // Hints count only if every ready endpoint has one, and one of them leads here.
     let by_node = ready().all(|e| e.hinted_here.is_some()) && ready().any(|e| e.hinted_here == Some(true));
     let by_zone = ready().all(|e| !e.hinted_zones.is_empty()) && ready().any(in_zone);
     let hinted = |e: &SliceEndpoint| if by_node { e.hinted_here == Some(true) } else { !by_zone || in_zone(e) };
-    let (any_ready, any_ready_here) = (ready().next().is_some(), ready().any(|endpoint| endpoint.local));
+    let any_ready = ready().next().is_some();
+    let any_ready_here = ready().any(|endpoint| endpoint.local);
 
     let endpoints = all.iter().map(|&(address, e)| {
         let draining = e.serving && e.terminating;
@@ -40,4 +44,18 @@ pub fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&str>) ->
         }
     });
     endpoints.collect()
+}
+
+/// Counts the ready pods behind the ports of one Service, among the endpoints that `include` accepts.
+///
+/// A pod counts once, however many ports it serves, and although a dual-stack pod has an address in each family.
+pub fn count_ready_pods<'a>(
+    ports: impl IntoIterator<Item = &'a ServicePort>,
+    include: impl Fn(&Endpoint) -> bool,
+) -> usize {
+    let endpoints = ports.into_iter().flat_map(|port| &port.endpoints);
+    let ready = endpoints.filter(|endpoint| endpoint.ready && include(endpoint));
+    let ips: HashSet<_> = ready.map(|endpoint| endpoint.address.ip()).collect();
+    let in_family = |family| ips.iter().filter(|ip| Family::of(**ip) == family).count();
+    in_family(Family::V4).max(in_family(Family::V6))
 }

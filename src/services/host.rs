@@ -1,4 +1,4 @@
-//! Which of the node's addresses serve node ports, and which clients are pods.
+//! Decides which of the node's addresses serve node ports, and which clients are pods.
 
 use std::net::IpAddr;
 

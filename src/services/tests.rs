@@ -48,12 +48,16 @@ fn pod(n: u8, more: Value) -> Value {
 
 fn empty_table() -> Table {
     let mut table = Table::default();
-    [node("east"), Event::Services(vec![]), Event::Slices(vec![])].into_iter().for_each(|event| table.apply(event));
+    for event in [node("east"), Event::Services(vec![]), Event::Slices(vec![])] {
+        table.apply(event);
+    }
     table
 }
 
 fn changes(table: &mut Table, events: impl IntoIterator<Item = Event>) -> Changes {
-    events.into_iter().for_each(|event| table.apply(event));
+    for event in events {
+        table.apply(event);
+    }
     table.take_changes().unwrap()
 }
 

@@ -1,18 +1,27 @@
 //! Lists and watches Services, EndpointSlices and our Node, with nothing but kube-proxy's rights.
 //!
 //! A request passes from `watcher` (kube's list and watch of one kind) through `requests` (resource versions and
-//! retries) and `client` (credentials, shared by all kinds) to `transport` (connections). See `docs/api-server.md`.
+//! retries) and `client` (credentials, shared by all kinds) to `transport` (connections). `access` tells the client
+//! where the server is and who we are. See `docs/api-server.md`.
 
+mod access;
+mod auth_provider;
+mod backoff;
 mod body;
 mod client;
+mod credential;
+mod credential_cache;
 mod error;
 mod identity;
 mod kinds;
 mod kubeconfig;
+mod message;
 mod object;
 mod plugin;
 mod requests;
 mod retry;
+mod setup_error;
+mod status;
 mod token;
 mod transport;
 mod url;
@@ -31,7 +40,7 @@ use tokio::time::timeout;
 
 pub use client::Client;
 pub use error::Error;
-use kinds::Kind;
+use kinds::WatchedKind;
 use object::Compact;
 use watcher::Watcher;
 
@@ -43,7 +52,7 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Sends every change to `events`, from a thread of its own, as parsing a large list would delay the caller's.
 ///
-/// Fails only if the client can't be set up. From then on every fault is waited out. If any watcher ends all the
+/// This fails only if the client can't be set up. From then on every fault is waited out. If any watcher ends all the
 /// same, the others end with it and `events` is dropped.
 pub fn watch(
     kubeconfig: Option<PathBuf>,
@@ -52,7 +61,7 @@ pub fn watch(
     events: Sender<Event>,
 ) -> Result<(), Error> {
     let client = Arc::new(Client::new(kubeconfig, master)?);
-    let no_thread = |error: io::Error| Error::Setup(format!("cannot start its thread: {error}"));
+    let no_thread = |error: io::Error| Error::Thread(error.into());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
     let run = move || runtime.block_on(watch_all(&client, &node_name, events));
     thread::Builder::new().name("api".into()).spawn(run).map_err(no_thread)?;
@@ -88,25 +97,25 @@ pub async fn check_access(client: &Client, node_name: &str) -> Vec<(&'static str
     <[_; _]>::from(results).into()
 }
 
-async fn check<K: Kind>(client: &Client, node_name: &str) -> (&'static str, Result<(), Error>) {
-    let selection = K::selection(node_name);
+async fn check<K: WatchedKind>(client: &Client, node_name: &str) -> (&'static str, Result<(), Error>) {
+    let selectors = K::selectors(node_name);
     let list = ListParams {
-        label_selector: selection.label_selector.clone(),
-        field_selector: selection.field_selector.clone(),
+        label_selector: selectors.label_selector.clone(),
+        field_selector: selectors.field_selector.clone(),
         limit: Some(1),
         ..Default::default()
     };
     let watch = WatchParams {
-        label_selector: selection.label_selector,
-        field_selector: selection.field_selector,
+        label_selector: selectors.label_selector,
+        field_selector: selectors.field_selector,
         timeout: Some(1),
         ..Default::default()
     };
     let resource = kube::core::Request::new(Compact::<K>::url_path(&(), None));
     let attempt = async {
         for request in [resource.list(&list), resource.watch(&watch, "0")] {
-            let request: Request<_> = request.map_err(|error| Error::Setup(error.to_string()))?;
-            client.send(request.map(drop)).await?;
+            let request: Request<_> = request.map_err(|error| Error::Request(error.into()))?;
+            client.send(request.map(|_empty_body| ())).await?;
         }
         Ok(())
     };

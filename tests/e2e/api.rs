@@ -1,4 +1,4 @@
-//! A real API server, with only kube-proxy's rights, on good days and bad.
+//! A real API server, with only kube-proxy's rights, when it works and when it fails.
 
 use std::fs;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::harness::{Cluster, Lack, eventually, throughout, within};
 
 /// A silent connection is noticed, and the longest backoff is over, within about a minute.
-const A_GOOD_MINUTE: Duration = Duration::from_secs(150);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(150);
 
 #[test]
 fn services_are_followed_from_creation_to_deletion() {
@@ -74,7 +74,7 @@ fn traffic_flows_through_an_outage_and_changes_arrive_after_it() {
     });
     proxy.assert_rests();
     c.api_link().restore();
-    within(A_GOOD_MINUTE, "the change arrives", || c.pod.ask(web.tcp()).backend == "green");
+    within(RECOVERY_TIMEOUT, "the change arrives", || c.pod.ask(web.tcp()).backend == "green");
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn an_expired_watch_is_replaced_by_a_list_that_shows_what_was_deleted() {
     assert_eq!(c.api().call(&watch, &Value::Null)["object"]["code"], 410, "the watch should have expired");
 
     c.api_link().restore();
-    within(A_GOOD_MINUTE, "only the new endpoint is left", || c.pod.tally(web.tcp(), 3).keys().eq(["blue"]));
+    within(RECOVERY_TIMEOUT, "only the new endpoint is left", || c.pod.tally(web.tcp(), 3).keys().eq(["blue"]));
 }
 
 #[test]
@@ -122,8 +122,8 @@ fn a_watch_that_goes_silent_is_replaced() {
     web.to(&[&c.green]).apply();
     let late = c.service("late").to(&[&c.blue]).apply();
     assert_eq!(c.pod.ask(web.tcp()).backend, "red");
-    within(A_GOOD_MINUTE, "the slices' watch is replaced", || c.pod.ask(web.tcp()).backend == "green");
-    within(A_GOOD_MINUTE, "the Services' watch is replaced", || c.pod.probe(late.tcp()).backend() == Some("blue"));
+    within(RECOVERY_TIMEOUT, "the slices' watch is replaced", || c.pod.ask(web.tcp()).backend == "green");
+    within(RECOVERY_TIMEOUT, "the Services' watch is replaced", || c.pod.probe(late.tcp()).backend() == Some("blue"));
 }
 
 #[test]
@@ -147,11 +147,11 @@ fn a_rotated_token_is_picked_up() {
 
     c.set_token(&format!("{second}\n"));
     c.api().call(&format!("DELETE {accounts}/first"), &Value::Null);
-    eventually("the first token is void", || c.api().call_as(&first, "GET /api", &Value::Null).status == 401);
+    eventually("the first token is revoked", || c.api().call_as(&first, "GET /api", &Value::Null).status == 401);
     c.api_link().cut();
     web.to(&[&c.green]).apply();
     c.api_link().restore();
-    within(A_GOOD_MINUTE, "the change arrives", || c.pod.ask(web.tcp()).backend == "green");
+    within(RECOVERY_TIMEOUT, "the change arrives", || c.pod.ask(web.tcp()).backend == "green");
 }
 
 #[test]

@@ -82,7 +82,11 @@ endpoints: [{{addresses: [{backend}]}}]\r
     c.pod.assert_reaches([web], &[&c.red]);
 
     c.write_manifest("web.yaml", &format!("{}a: b: c\n", manifest(c.green.ip)));
-    proxy.await_log(&["web.yaml:14"]);
+    proxy.await_log(&["web.yaml:14", "`a: b: c`"]);
+    c.pod.assert_reaches([web], &[&c.red]);
+
+    c.write_manifest("web.yaml", &manifest(c.green.ip).replace("{name: web}", "{name: Web}"));
+    proxy.await_log(&["web.yaml:4", "the name \"Web\""]);
     c.pod.assert_reaches([web], &[&c.red]);
 
     c.write_manifest("web.yaml", &manifest(c.blue.ip));

@@ -1,4 +1,4 @@
-//! The ways to name the API server, to reach it and to sign in.
+//! How the proxy finds the API server, reaches it and signs in.
 
 mod certificates;
 
@@ -42,7 +42,7 @@ fn in_a_pod(c: &Cluster) -> Launch {
     env(c.proxy().without("--kubeconfig"), &["KUBERNETES_SERVICE_HOST=192.0.2.1", "KUBERNETES_SERVICE_PORT=6443"])
 }
 
-/// It is ready only once it has listed everything.
+/// The proxy is ready only once it has listed everything.
 #[track_caller]
 fn assert_connects(launch: Launch) {
     launch.start().kill();
@@ -56,21 +56,25 @@ fn assert_exits(launch: Launch, words: &[&str]) {
 }
 
 /// An HTTP and SOCKS5 proxy on the node's port 3128 that leads only to the API server.
-struct Gate {
+struct ForwardProxy {
     requests: Arc<Mutex<Vec<String>>>,
     _server: Server,
 }
 
-impl Gate {
+impl ForwardProxy {
     fn new(c: &Cluster) -> Self {
         let requests = Arc::<Mutex<Vec<String>>>::default();
-        let (seen, node) = (requests.clone(), c.node.clone());
+        let seen = requests.clone();
+        let node = c.node.clone();
         let server = c.node.serve_tcp(3128, move |mut client| {
-            let (mut head, mut byte) = (String::new(), [0]);
+            let mut head = String::new();
+            let mut byte = [0];
             let socks = client.peek(&mut byte).is_ok() && byte == [5];
             if socks {
                 let mut request = [0; 10];
-                let _ = (client.read_exact(&mut [0; 3]), client.write_all(&[5, 0]), client.read_exact(&mut request));
+                let _ = client.read_exact(&mut [0; 3]);
+                let _ = client.write_all(&[5, 0]);
+                let _ = client.read_exact(&mut request);
                 head = format!("SOCKS {:?}", &request[4..8]);
             }
             while !socks && !head.ends_with("\r\n\r\n") && client.read_exact(&mut byte).is_ok() {
@@ -91,7 +95,7 @@ impl Gate {
         Self { requests, _server: server }
     }
 
-    /// What it was asked while this proxy started.
+    /// Returns what the forward proxy was asked while kube-splice started.
     #[track_caller]
     fn requests_of(&self, launch: Launch) -> String {
         assert_connects(launch);
@@ -102,17 +106,17 @@ impl Gate {
 #[test]
 fn the_proxy_variables_are_honoured() {
     let c = Cluster::with_api();
-    let gate = Gate::new(&c);
+    let forwarder = ForwardProxy::new(&c);
     let proxy = "HTTPS_PROXY=http://127.0.0.1:3128";
     for launch in [c.proxy(), in_a_pod(&c), in_a_pod(&c).flag(&format!("--master={SERVER}"))] {
         for exempt in ["NO_PROXY=.svc,192.0.2.0/24,", "no_proxy=192.0.2.1:6443"] {
-            assert_eq!(gate.requests_of(env(launch.clone(), &[proxy, exempt])), "", "{exempt}");
+            assert_eq!(forwarder.requests_of(env(launch.clone(), &[proxy, exempt])), "", "{exempt}");
         }
     }
-    assert_eq!(gate.requests_of(env(c.proxy(), &["HTTP_PROXY=127.0.0.1:3128", "HTTPS_PROXY="])), "");
-    assert_eq!(gate.requests_of(env(c.proxy(), &["HTTPS_PROXY=not a URL", "NO_PROXY=*"])), "");
+    assert_eq!(forwarder.requests_of(env(c.proxy(), &["HTTP_PROXY=127.0.0.1:3128", "HTTPS_PROXY="])), "");
+    assert_eq!(forwarder.requests_of(env(c.proxy(), &["HTTPS_PROXY=not a URL", "NO_PROXY=*"])), "");
     for launch in [c.proxy(), in_a_pod(&c), in_a_pod(&c).flag(&format!("--master={SERVER}"))] {
-        let requests = gate.requests_of(env(launch, &[proxy, "NO_PROXY=127.0.0.1,192.0.2.1:443,"]));
+        let requests = forwarder.requests_of(env(launch, &[proxy, "NO_PROXY=127.0.0.1,192.0.2.1:443,"]));
         assert!(requests.contains(&format!("CONNECT {SERVER} ")), "{requests}");
     }
     env(c.proxy(), &["https_proxy=me:secret@127.0.0.1:3129"]).spawn().await_log(&["through the proxy 127.0.0.1:3129"]);
@@ -121,11 +125,11 @@ fn the_proxy_variables_are_honoured() {
 #[test]
 fn proxy_url_beats_the_variables() {
     let c = Cluster::with_api();
-    let gate = Gate::new(&c);
+    let forwarder = ForwardProxy::new(&c);
     let launch = with(&c, &format!("{CLUSTER}, proxy-url: 'http://me:p%40ss@127.0.0.1:3128'"), USER);
-    let requests = gate.requests_of(env(launch, &["HTTPS_PROXY=127.0.0.1:3129", "NO_PROXY=*"]));
+    let requests = forwarder.requests_of(env(launch, &["HTTPS_PROXY=127.0.0.1:3129", "NO_PROXY=*"]));
     assert!(requests.contains("Proxy-Authorization: Basic bWU6cEBzcw=="), "{requests}");
-    let requests = gate.requests_of(with(&c, &format!("{CLUSTER}, proxy-url: 'socks5://127.0.0.1:3128'"), USER));
+    let requests = forwarder.requests_of(with(&c, &format!("{CLUSTER}, proxy-url: 'socks5://127.0.0.1:3128'"), USER));
     assert!(requests.contains("SOCKS [192, 0, 2, 1]"), "{requests}");
 }
 
@@ -167,7 +171,9 @@ fn a_bad_kubeconfig_is_fatal_and_its_secrets_stay_out_of_the_log() {
     assert_eq!(proxy.wait().code(), Some(1));
     assert!(proxy.log().contains("does not parse") && !proxy.log().contains("hunter2"), "{}", proxy.log());
     fs::write(c.kubeconfig(), b"\xff\xfea").unwrap();
-    assert_exits(c.proxy(), &[c.kubeconfig(), "cut short"]);
+    assert_exits(c.proxy(), &[c.kubeconfig(), "does not parse"]);
+    fs::write(c.kubeconfig(), text(CLUSTER, USER).replace("current-context: ", "current-context:\u{a0}")).unwrap();
+    assert_exits(c.proxy(), &[c.kubeconfig(), r"line 1 reads `current-context:\u{a0}x`"]);
 }
 
 #[test]
@@ -213,7 +219,8 @@ fn a_file_saved_on_windows_works() {
     let c = Cluster::with_api();
     let windows = format!("\u{feff}{}", text(CLUSTER, USER).replace('\n', "\r\n"));
     fs::write("/run/ca.crt", c.api().authority.replace('\n', "\r\n")).unwrap();
-    for bytes in [windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes()] {
+    let latin_1 = [b"# caf\xe9\r\n", text(CLUSTER, USER).as_bytes()].concat();
+    for bytes in [windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into_bytes(), latin_1] {
         fs::write(c.kubeconfig(), bytes).unwrap();
         assert_connects(c.proxy());
     }

@@ -8,7 +8,6 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Uid;
-use serde_json::json;
 
 use crate::harness::{Cluster, Launch, Programs, Way, eventually, ip, throughout};
 
@@ -24,12 +23,12 @@ fn release() {
     fs::write("/run/released", "").unwrap();
 }
 
-/// Its first call of `nft` waits for [`release`].
+/// Gives a proxy whose first call of `nft` waits for [`release`].
 fn with_held_nft(c: &Cluster) -> Launch {
     c.proxy().programs(Programs::none().nft().wrap("nft", HOLD))
 }
 
-/// `None` while nothing listens.
+/// Returns the HTTP status, or `None` while nothing listens.
 fn status(c: &Cluster, port: u16, path: &str) -> Option<u16> {
     c.node.try_get(c.node.ip, port, path).ok().map(|response| response.status)
 }
@@ -54,22 +53,6 @@ fn a_stuck_main_loop_delays_no_check_and_fails_them_all_in_the_end() {
     assert_eq!(c.node.get(ip("127.0.0.1"), 10249, "/metrics").status, 200);
     fs::read("/run/fifo").unwrap();
     eventually("the checks pass again", || checks() == [Some(200); 3]);
-}
-
-#[test]
-fn a_credential_plugin_that_hangs_delays_no_check() {
-    let c = Cluster::with_api();
-    let version = "client.authentication.k8s.io/v1";
-    let reply = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": "proxy"}});
-    let exec = json!({"apiVersion": version, "command": "/bin/sh", "args": ["-c", format!("{HOLD}; echo '{reply}'")]});
-    let mut kubeconfig: serde_json::Value = serde_json::from_slice(&fs::read(c.kubeconfig()).unwrap()).unwrap();
-    kubeconfig["users"][0]["user"] = json!({"exec": exec});
-    fs::write(c.kubeconfig(), kubeconfig.to_string()).unwrap();
-    let proxy = c.proxy().spawn();
-    await_held();
-    assert_eq!([proxy.health("/livez"), proxy.health("/healthz")], [200, 200]);
-    release();
-    proxy.await_ready();
 }
 
 #[test]
@@ -115,7 +98,7 @@ fn cleanup_changes_nothing_while_a_proxy_runs_whatever_its_state_directory() {
     assert_eq!(proxy.metric("kube_splice_rule_repairs_total"), 0);
     c.pod.assert_reaches(web.ipv4(), &[&c.red]);
     let (status, output) = c.proxy_on(&c.peer).command(&["--cleanup"]);
-    assert!(status.success(), "another node's proxy is in the way: {output}");
+    assert!(status.success(), "another node's proxy blocks the cleanup: {output}");
 
     proxy.stop();
     assert!(c.proxy().command(&["--cleanup"]).0.success());

@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use super::{Metadata, nullable, parse_ip};
+use super::fields::{nullable, parse_cidr, parse_ip};
+use super::metadata::Metadata;
 use crate::model::Node;
 
 #[derive(Debug, Default, Deserialize)]
@@ -56,7 +57,7 @@ impl NodeObject {
         let pod_cidrs = self.spec.pod_cidrs.unwrap_or_else(|| self.spec.pod_cidr.into_iter().collect());
         Node {
             ips: primary.into_iter().chain(secondary).collect(),
-            pod_cidrs: pod_cidrs.iter().filter_map(|cidr| cidr.trim().parse().ok()).collect(),
+            pod_cidrs: pod_cidrs.iter().filter_map(|cidr| parse_cidr(cidr)).collect(),
             zone: self.metadata.label("topology.kubernetes.io/zone").map(str::to_owned),
             leaving: self.metadata.deletion_timestamp.is_some()
                 || self.spec.taints.iter().any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler"),

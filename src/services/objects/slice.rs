@@ -6,21 +6,23 @@ use std::time::SystemTime;
 
 use serde::Deserialize;
 
-use super::{Metadata, nullable, parse_ip, parse_port, parse_protocol, parse_time};
+use super::fields::{Integer, nullable, parse_ip, parse_port, parse_protocol, parse_time};
+use super::metadata::{Metadata, SERVICE_NAME_LABEL};
 use crate::model::{Family, ObjectName, PortKey, Protocol};
-use crate::services::Entry;
+use crate::services::entry::{Entry, InvalidCause};
+use crate::services::notice::Notice;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slice {
     pub service: ObjectName,
     pub family: Family,
-    /// Sorted, as a Service with thousands of ports looks each of them up.
+    /// The ports are sorted, as a Service with thousands of ports looks each of them up.
     ports: Box<[(Arc<str>, Protocol, u16)]>,
     pub endpoints: Box<[SliceEndpoint]>,
-    /// When the change that led to this version was made.
+    /// The time of the change that led to this version.
     pub triggered: Option<SystemTime>,
-    /// What was skipped, and why.
-    pub notices: Vec<String>,
+    /// The endpoints that were skipped, and why.
+    pub notices: Vec<Notice>,
 }
 
 impl Slice {
@@ -29,7 +31,7 @@ impl Slice {
         let wanted = (&key.name, key.protocol);
         let index = self.ports.partition_point(|(name, protocol, _)| (name, *protocol) < wanted);
         let (name, protocol, number) = self.ports.get(index)?;
-        (self.family == key.family && (name, *protocol) == wanted).then_some(*number)
+        if self.family == key.family && (name, *protocol) == wanted { Some(*number) } else { None }
     }
 }
 
@@ -53,22 +55,22 @@ pub struct SliceObject {
     #[serde(deserialize_with = "nullable")]
     address_type: String,
     #[serde(deserialize_with = "nullable")]
-    ports: Vec<Port>,
+    ports: Vec<PortObject>,
     #[serde(deserialize_with = "nullable")]
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<EndpointObject>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-struct Port {
+struct PortObject {
     name: Option<String>,
     protocol: Option<String>,
-    port: Option<i64>,
+    port: Option<Integer>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Endpoint {
+struct EndpointObject {
     #[serde(deserialize_with = "nullable")]
     addresses: Vec<String>,
     #[serde(deserialize_with = "nullable")]
@@ -103,48 +105,55 @@ struct Hint {
 
 impl SliceObject {
     pub fn into_entry(self, node_name: &str) -> Entry<Slice> {
-        let service = match self.metadata.label("kubernetes.io/service-name") {
+        let service = match self.metadata.label(SERVICE_NAME_LABEL) {
             Some(name) if !name.is_empty() && !self.metadata.is_hidden() => {
                 ObjectName { name: name.into(), ..self.metadata.object_name() }
             }
             _ => return Entry::Absent,
         };
         let Some(family) = Family::ALL.into_iter().find(|family| family.name() == self.address_type) else {
-            return Entry::Invalid(format!("addressType {:?} can't be proxied; use IPv4 or IPv6", self.address_type));
+            return Entry::invalid(InvalidCause::AddressType(self.address_type));
         };
         // The API server gives a port without a name the empty one; files get the same default.
         let ports = self.ports.iter().filter_map(|port| {
             let name = port.name.as_deref().unwrap_or_default().into();
-            Some((name, parse_protocol(port.protocol.as_deref())?, parse_port(port.port?)?))
+            Some((name, parse_protocol(port.protocol.as_deref().unwrap_or_default())?, parse_port(port.port?)?))
         });
         let mut ports: Box<[_]> = ports.collect();
         ports.sort();
         let mut notices = Vec::new();
-        let endpoints = self.endpoints.into_iter().filter_map(|endpoint| {
+        let mut endpoints = Vec::with_capacity(self.endpoints.len());
+        for endpoint in self.endpoints {
             let address = endpoint.addresses.first().map_or("", String::as_str);
-            let Some(ip) = parse_ip(address).filter(|ip| Family::of(*ip) == family) else {
-                notices.push(format!("endpoint {address:?} is skipped: it is not the {family} address of a host"));
-                return None;
-            };
-            let Hints { for_zones, for_nodes } = endpoint.hints;
-            Some(SliceEndpoint {
-                ip,
-                local: endpoint.node_name.as_deref() == Some(node_name),
-                ready: endpoint.conditions.ready.unwrap_or(true),
-                serving: endpoint.conditions.serving.unwrap_or(true),
-                terminating: endpoint.conditions.terminating.unwrap_or(false),
-                hinted_here: (!for_nodes.is_empty()).then(|| for_nodes.iter().any(|hint| hint.name == node_name)),
-                hinted_zones: for_zones.into_iter().map(|hint| hint.name.into()).collect(),
-            })
-        });
+            match parse_ip(address) {
+                Some(ip) if Family::of(ip) == family => endpoints.push(endpoint.compact(ip, node_name)),
+                _ => notices.push(Notice::UnusableEndpoint { address: address.into(), family }),
+            }
+        }
         let triggered = parse_time(self.metadata.annotation("endpoints.kubernetes.io/last-change-trigger-time"));
         Entry::Present(Slice {
             service,
             family,
             ports,
-            endpoints: endpoints.collect(),
+            endpoints: endpoints.into(),
             triggered: triggered.and_then(|time| time.try_into().ok()),
             notices,
         })
+    }
+}
+
+impl EndpointObject {
+    fn compact(self, ip: IpAddr, node_name: &str) -> SliceEndpoint {
+        let Hints { for_zones, for_nodes } = self.hints;
+        let names_this_node = for_nodes.iter().any(|hint| hint.name == node_name);
+        SliceEndpoint {
+            ip,
+            local: self.node_name.as_deref() == Some(node_name),
+            ready: self.conditions.ready.unwrap_or(true),
+            serving: self.conditions.serving.unwrap_or(true),
+            terminating: self.conditions.terminating.unwrap_or(false),
+            hinted_here: if for_nodes.is_empty() { None } else { Some(names_this_node) },
+            hinted_zones: for_zones.into_iter().map(|hint| hint.name.into()).collect(),
+        }
     }
 }

@@ -3,7 +3,8 @@ use serde_json::json;
 use super::*;
 use crate::model::TrafficPolicy::{Cluster, Local};
 use crate::model::{Family, HealthCheck, ObjectName};
-use crate::services::Entry;
+use crate::services::endpoints::count_ready_pods;
+use crate::services::{Entry, InvalidCause};
 
 #[test]
 fn conditions_and_hints_decide_the_sets() {
@@ -75,6 +76,17 @@ fn the_health_check_counts_local_ready_pods_once() {
 }
 
 #[test]
+fn a_dual_stack_pod_counts_once() {
+    let events = [
+        service("web", json!({"spec": {"clusterIPs": ["10.96.0.10", "fd96::a"]}})),
+        slice("a", json!({"endpoints": [pod(1, json!({})), pod(2, json!({}))]})),
+        slice("b", json!({"addressType": "IPv6", "endpoints": [{"addresses": ["fd00::1"]}]})),
+    ];
+    let ports = changes(&mut empty_table(), events).ports;
+    assert_eq!(count_ready_pods(ports.iter().map(Arc::as_ref), |_| true), 2);
+}
+
+#[test]
 fn what_cannot_be_served_is_reported_once_and_spoils_nothing() {
     let events = || {
         let ports = json!([{"port": 80}, {"name": "s", "port": 81, "protocol": "SCTP"}]);
@@ -93,7 +105,7 @@ fn what_cannot_be_served_is_reported_once_and_spoils_nothing() {
     let first = changes(&mut table, events());
     assert_eq!(members(&first.ports[0], Cluster), "1");
     for cause in ["SCTP", "fastest", "soon", "fd00::1", "10.96.0.x\\n", "fd00::2", "FQDN"] {
-        assert_eq!(first.notices.iter().filter(|notice| notice.contains(cause)).count(), 1, "{cause}");
+        assert_eq!(first.notices.iter().filter(|notice| notice.to_string().contains(cause)).count(), 1, "{cause}");
     }
     let second = changes(&mut table, events());
     assert!(second.notices.is_empty() && second.ports.is_empty(), "{second:?}");
@@ -103,7 +115,7 @@ fn what_cannot_be_served_is_reported_once_and_spoils_nothing() {
 fn an_invalid_version_leaves_the_last_good_one() {
     let mut table = empty_table();
     changes(&mut table, [service("web", json!({}))]);
-    let list = vec![(ObjectName::new("default", "web"), Entry::Invalid("broken".into()))];
+    let list = vec![(ObjectName::new("default", "web"), Entry::invalid(InvalidCause::NoPorts))];
     assert!(changes(&mut table, [Event::Services(list)]).removed.is_empty());
     assert_eq!(changes(&mut table, [Event::Services(vec![])]).removed.len(), 1);
 }
@@ -126,7 +138,7 @@ fn ports_times_endpoints_are_bounded() {
     let mut table = empty_table();
     let fits = changes(&mut table, [service("web", json!({"spec": {"ports": ports}})), pods(128)]);
     assert!(fits.notices.is_empty());
-    assert!(fits.ports.iter().all(|row| row.endpoints.len() == 128 && row.endpoints[0].address.port() == row.port));
+    assert!(fits.ports.iter().all(|port| port.endpoints.len() == 128 && port.endpoints[0].address.port() == port.port));
     let cut = changes(&mut table, [pods(129)]);
-    assert!(cut.ports.is_empty() && cut.notices[0].contains("first 128 endpoints"), "{:?}", cut.notices);
+    assert!(cut.ports.is_empty() && cut.notices[0].to_string().contains("first 128 endpoints"), "{:?}", cut.notices);
 }

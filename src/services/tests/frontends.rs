@@ -14,7 +14,7 @@ fn balanced(spec: Value) -> Event {
     service("web", json!({"spec": merged(base, spec), "status": status}))
 }
 
-fn gates(plans: &[ListenerPlan]) -> Vec<String> {
+fn accept_policies(plans: &[ListenerPlan]) -> Vec<String> {
     let accept_policy = |plan: &ListenerPlan| match &plan.admission.accept_policy {
         AcceptPolicy::Only(nets) => format!("{nets:?}"),
         accept_policy => format!("{accept_policy:?}"),
@@ -38,7 +38,7 @@ fn each_family_has_its_own_frontends() {
 }
 
 #[test]
-fn services_that_are_not_ours_have_no_rows() {
+fn services_that_are_not_ours_have_no_ports() {
     for more in [
         json!({"spec": {"clusterIP": "None"}}),
         json!({"spec": {"type": "ExternalName", "clusterIP": ""}}),
@@ -69,6 +69,7 @@ fn source_ranges() {
     for (ranges, expected) in [
         (json!([]), "None"),
         (json!([" 203.0.113.9/24 "]), "Some([203.0.113.0/24])"),
+        (json!(["203.000.113.0/024"]), "Some([203.0.113.0/24])"),
         (json!(["fd00::/8"]), "None"),
         (json!(["203.0.113.0/24", "0.0.0.0/0"]), "None"),
         (json!(["192.0.2.0/24"]), "Some([192.0.2.0/24, 198.51.100.1/32])"),
@@ -80,7 +81,7 @@ fn source_ranges() {
 }
 
 #[test]
-fn policies_give_each_kind_of_client_its_gate() {
+fn policies_give_each_kind_of_client_its_accept_policy() {
     let strict = || json!({"internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16"]});
     let ranged = "Restricted [10.1.0.0/16]";
     let cases: [(_, _, &[&str]); 4] = [
@@ -100,7 +101,7 @@ fn policies_give_each_kind_of_client_its_gate() {
     for (spec, node, expected) in cases {
         let endpoints: Vec<_> = node.into_iter().map(|node| pod(1, json!({"nodeName": node}))).collect();
         let port = only_port([balanced(spec), slice("a", json!({"endpoints": endpoints}))]);
-        assert_eq!(gates(&plan_redirected(&port)), expected);
+        assert_eq!(accept_policies(&plan_redirected(&port)), expected);
     }
 }
 
@@ -125,7 +126,7 @@ fn bound_listeners_tell_clients_apart_by_source() {
     let spec = json!({"externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16", "172.16.0.0/12"]});
     let port = only_port([balanced(spec), slice("a", json!({"endpoints": [pod(1, json!({}))]}))]);
     assert_eq!(
-        gates(&plan_bound(&port, &host(listed(true, &[]), true))),
+        accept_policies(&plan_bound(&port, &host(listed(true, &[]), true))),
         [
             "Bound(10.96.0.10:80) Open",
             "Bound(198.51.100.1:80) [10.1.0.0/16]",
@@ -161,5 +162,5 @@ fn a_service_with_too_many_frontends_is_refused_and_its_last_version_stays() {
     assert_eq!(changes(&mut table, [sized(1024, 128)]).ports.len(), 1024);
     let refused = changes(&mut table, [sized(1024, 129)]);
     assert!(refused.ports.is_empty() && refused.removed.is_empty());
-    assert!(refused.notices[0].contains("1024 ports on 129 addresses"), "{:?}", refused.notices);
+    assert!(refused.notices[0].to_string().contains("1024 ports on 129 addresses"), "{:?}", refused.notices);
 }

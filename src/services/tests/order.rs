@@ -8,7 +8,7 @@ use super::*;
 use crate::model::{HealthCheck, ObjectName, PortKey};
 use crate::services::Entry;
 
-/// Few names, addresses and ports, so that objects collide often.
+/// Events draw on few names, addresses and ports, so that objects collide often.
 fn any_event() -> impl Strategy<Value = Event> {
     let services = (0..4u8, 0..4u8, 0..4u8, 80..82u16, 80..83u16, 0..2u8, any::<bool>()).prop_map(
         |(name, ip, external, port, node_port, age, local)| {
@@ -48,11 +48,15 @@ struct Mirror(BTreeMap<PortKey, Arc<ServicePort>>, BTreeMap<ObjectName, HealthCh
 impl Mirror {
     fn follow(&mut self, table: &mut Table) {
         let changes = table.take_changes().unwrap();
-        changes.removed.iter().for_each(|key| assert!(self.0.remove(key).is_some()));
+        for key in &changes.removed {
+            assert!(self.0.remove(key).is_some());
+        }
         self.0.extend(changes.ports.into_iter().map(|port| (port.key.clone(), port)));
         for (name, check) in changes.health_checks {
             self.1.remove(&name);
-            self.1.extend(check.map(|check| (name, check)));
+            if let Some(check) = check {
+                self.1.insert(name, check);
+            }
         }
     }
 }
@@ -61,13 +65,20 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn any_order_of_events_gives_the_table_built_afresh(steps in prop::collection::vec((any_event(), any::<bool>()), 0..30)) {
-        let (mut table, mut followed) = (empty_table(), Mirror::default());
-        let (mut services, mut slices, mut last_node) = (BTreeMap::new(), BTreeMap::new(), node("east"));
+    fn any_order_of_events_gives_the_table_built_from_scratch(steps in prop::collection::vec((any_event(), any::<bool>()), 0..30)) {
+        let mut table = empty_table();
+        let mut followed = Mirror::default();
+        let mut services = BTreeMap::new();
+        let mut slices = BTreeMap::new();
+        let mut last_node = node("east");
         for (event, publish) in steps {
             match event.clone() {
-                Event::Service(name, entry) => drop(services.insert(name, entry)),
-                Event::Slice(name, entry) => drop(slices.insert(name, entry)),
+                Event::Service(name, entry) => {
+                    services.insert(name, entry);
+                }
+                Event::Slice(name, entry) => {
+                    slices.insert(name, entry);
+                }
                 other => last_node = other,
             }
             table.apply(event);
@@ -77,11 +88,12 @@ proptest! {
         }
         followed.follow(&mut table);
 
-        let (mut table, mut afresh) = (Table::default(), Mirror::default());
+        let mut table = Table::default();
+        let mut from_scratch = Mirror::default();
         table.apply(Event::Slices(slices.into_iter().rev().collect()));
         table.apply(Event::Services(services.into_iter().rev().collect()));
         table.apply(last_node);
-        afresh.follow(&mut table);
-        prop_assert_eq!(followed, afresh);
+        from_scratch.follow(&mut table);
+        prop_assert_eq!(followed, from_scratch);
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::error::{Error, describe};
+use super::error::{AnswerError, Error, TransportError};
 use super::transport::Body;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,7 +24,7 @@ pub async fn read_all(mut body: Body, limit: usize) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         while let Some(chunk) = next_chunk(&mut body).await? {
             if bytes.len() + chunk.len() > limit {
-                return Err(Error::Unreadable("it is too large".into()));
+                return Err(AnswerError::TooLarge.into());
             }
             bytes.extend_from_slice(&chunk);
         }
@@ -36,7 +36,7 @@ pub async fn read_all(mut body: Body, limit: usize) -> Result<Vec<u8>, Error> {
 async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Error> {
     match body.frame().await {
         Some(Ok(frame)) => Ok(Some(frame.into_data().unwrap_or_default())),
-        Some(Err(error)) => Err(Error::Transport(format!("the answer broke off: {}", describe(&*error)))),
+        Some(Err(error)) => Err(Error::Transport(TransportError::BrokeOff(error.into()))),
         None => Ok(None),
     }
 }
@@ -89,7 +89,7 @@ impl WatchBody {
             sleep_until(self.opened + MIN_WATCH_DURATION).await;
             return Ok(None);
         };
-        let unreadable = |error| Error::Unreadable(describe(&error));
+        let unreadable = |error: serde_json::Error| AnswerError::Json(error.into());
         let event: WatchEvent<'_> = serde_json::from_slice(&line).map_err(unreadable)?;
         self.progress = if event.r#type == "ERROR" { Progress::Failed } else { Progress::Events };
         let mut json = serde_json::to_vec(&event).map_err(unreadable)?;
@@ -97,14 +97,14 @@ impl WatchBody {
         Ok(Some(json.into()))
     }
 
-    /// The next line that is not blank. A part of one at the end is dropped, as the next watch brings it again.
+    /// Reads the next line that is not blank. A part of one at the end is dropped, as the next watch brings it again.
     async fn next_line(&mut self) -> Result<Option<Vec<u8>>, Error> {
         let mut line = Vec::new();
         loop {
             let newline = self.unread.iter().position(|byte| *byte == b'\n');
             line.extend_from_slice(&self.unread.split_to(newline.map_or(self.unread.len(), |at| at + 1)));
             if line.len() > MAX_EVENT_BYTES {
-                return Err(Error::Unreadable(format!("an event is larger than {} MiB", MAX_EVENT_BYTES >> 20)));
+                return Err(AnswerError::EventTooLarge { limit: MAX_EVENT_BYTES }.into());
             }
             match newline {
                 Some(_) if line.trim_ascii().is_empty() => line.clear(),
@@ -141,6 +141,9 @@ mod tests {
 
     #[tokio::test]
     async fn reading_stops_at_the_limit() {
-        assert!(matches!(read_all(silent_after(&["abc", "def"]), 5).await, Err(Error::Unreadable(_))));
+        assert!(matches!(
+            read_all(silent_after(&["abc", "def"]), 5).await,
+            Err(Error::Unreadable(AnswerError::TooLarge))
+        ));
     }
 }

@@ -11,10 +11,12 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::access::{Access, Origin};
 use super::body;
-use super::error::{Error, Failure};
-use super::kubeconfig::{Access, Origin};
-use super::plugin::{Credential, CredentialCache};
+use super::credential::Credential;
+use super::credential_cache::CredentialCache;
+use super::error::Error;
+use super::status::Failure;
 use super::transport::{Body, Transport};
 use crate::stats;
 
@@ -69,13 +71,13 @@ struct State {
     /// A request has failed in a way that rotated files or new connections may cure.
     is_stale: bool,
     credentials: CredentialCache,
-    /// Why the files could not be read the last time, so that the log says it once.
-    reload_error: Option<String>,
+    /// The line that was logged when the files last could not be read, so that it is not repeated.
+    logged_reload_error: Option<String>,
 }
 
 pub struct Client {
     origin: Origin,
-    /// Held during a renewal, so that requests wait for one run of the plugin and do not each start their own.
+    /// The lock is held during a renewal, so that requests wait for one run of the plugin and do not each start one.
     state: Mutex<State>,
 }
 
@@ -84,7 +86,8 @@ impl Client {
     pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
         let origin = Origin { kubeconfig, master };
         let session = Session::new(Arc::new(origin.load()?), None)?;
-        let state = State { session, is_stale: false, credentials: CredentialCache::default(), reload_error: None };
+        let state =
+            State { session, is_stale: false, credentials: CredentialCache::default(), logged_reload_error: None };
         Ok(Self { origin, state: state.into() })
     }
 
@@ -96,10 +99,10 @@ impl Client {
     /// Runs the credential plugin, if there is one, and gives up after `limit`.
     pub async fn sign_in(&self, limit: Duration) -> Result<(), Error> {
         let access = self.state.lock().await.session.access.clone();
-        match &access.plugin {
-            Some(plugin) => timeout(limit, self.session()).await.map_err(|_| plugin.timed_out(limit))?.map(drop),
-            None => Ok(()),
+        if let Some(plugin) = &access.plugin {
+            timeout(limit, self.session()).await.map_err(|_| plugin.timed_out(limit))??;
         }
+        Ok(())
     }
 
     /// Sends a GET once.
@@ -122,7 +125,7 @@ impl Client {
         Err(error)
     }
 
-    /// The session for the next request, renewed if it has to be.
+    /// Returns the session for the next request, renewed if it has to be.
     async fn session(&self) -> Result<Arc<Session>, Error> {
         let mut state = self.state.lock().await;
         if state.is_stale {
@@ -146,17 +149,17 @@ impl Client {
     async fn reload(&self, state: &mut State) -> Result<(), Error> {
         let origin = self.origin.clone();
         let loaded = spawn_blocking(move || Session::new(Arc::new(origin.load()?), None)).await;
-        state.session = match loaded.map_err(|error| Error::Setup(error.to_string()))? {
+        state.session = match loaded.map_err(|error| Error::LoadAborted(error.into()))? {
             Ok(session) => {
-                state.reload_error = None;
+                state.logged_reload_error = None;
                 session
             }
             Err(error) => {
                 let text = error.to_string();
-                if state.reload_error.as_ref() != Some(&text) {
+                if state.logged_reload_error.as_ref() != Some(&text) {
                     tracing::warn!("{text}; the credentials that were read before stay in use");
                 }
-                state.reload_error = Some(text);
+                state.logged_reload_error = Some(text);
                 Session::new(state.session.access.clone(), None)?
             }
         };

@@ -1,52 +1,109 @@
 //! What can go wrong between us and the API server.
 
 use std::error::Error as StdError;
+use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
-use std::{io, iter};
+use std::sync::Arc;
 
-use kube::core::Status;
+use hyper::http::uri::InvalidUri;
+use kube::config::InClusterError;
 use rustls::CertificateError;
+use tokio::task::JoinError;
+use tower::BoxError;
 
-/// The most of a message from the server or a plugin that reaches the log.
-const MAX_MESSAGE_CHARS: usize = 1000;
+use super::message::{causes, one_line, root_cause};
+use super::plugin::PluginError;
+use super::setup_error::SetupError;
+use super::status::Failure;
+use super::url::UrlError;
 
+/// Causes are behind an `Arc`, as an error has to be cloned to get it back out of kube's.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot use the kubeconfig {}: {cause}", path.display())]
-    Kubeconfig { path: PathBuf, cause: String },
-    #[error("not in a pod ({0}); give --kubeconfig, or --manifests to run without a cluster")]
-    NotInCluster(String),
+    Kubeconfig { path: PathBuf, cause: Arc<SetupError> },
+    #[error("not in a pod ({}); give --kubeconfig, or --manifests to run without a cluster", one_line(.0))]
+    NotInCluster(Arc<InClusterError>),
     #[error("cannot set up the API client: {0}")]
-    Setup(String),
-    #[error("the credential plugin {command:?} {cause}; check `exec` in the kubeconfig")]
-    Plugin { command: String, cause: String },
-    /// No connection, or one that broke.
-    #[error("{0}")]
-    Transport(String),
+    Settings(Arc<SetupError>),
+    #[error("cannot set up the API client: cannot start its thread: {0}")]
+    Thread(Arc<io::Error>),
+    #[error("cannot set up the API client: reading its files takes too long")]
+    #[allow(dead_code)] // SHIM: remove this line once doctor builds the variant
+    LoadTimeout,
+    #[error("cannot set up the API client: {0}")]
+    LoadAborted(Arc<JoinError>),
+    #[error("cannot set up the API client: {0}")] // SHIM: `LoadTimeout` and `LoadAborted`
+    Setup(String), // SHIM: `LoadTimeout` and `LoadAborted`
+    #[error("cannot make a request: {0}")]
+    Request(Arc<kube::core::request::Error>),
+    #[error(transparent)]
+    Plugin(#[from] PluginError),
+    #[error(transparent)]
+    Transport(TransportError),
     #[error("{route}: {cause}{}", tls_remedy(cause))]
     Tls { route: String, cause: rustls::Error },
     #[error("the API server has gone silent")]
     Silent,
-    /// An HTTP status other than 200.
+    /// The HTTP status was not 200.
     #[error("the API server answered {0}")]
     Status(Failure),
-    /// An `ERROR` event in a watch that began with 200.
+    /// A watch that began with 200 brought an `ERROR` event.
     #[error("the API server ended the watch with {0}")]
     WatchEnded(Failure),
     #[error("the API server ended the watch as soon as it began; check any load balancer or proxy in front of it")]
     EmptyWatch,
-    /// An answer that is too large or does not parse.
     #[error("the API server's answer is unreadable: {0}")]
-    Unreadable(String),
+    Unreadable(#[from] AnswerError),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TransportError {
+    /// No connection was made, or it broke before the answer. `route` names the host and any proxy.
+    #[error("{route}: {}", root_cause(&**cause))]
+    NoAnswer { route: String, cause: Arc<dyn StdError + Send + Sync> },
+    #[error("the answer broke off: {}", root_cause(&**.0))]
+    BrokeOff(Arc<dyn StdError + Send + Sync>),
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum AnswerError {
+    #[error("it is too large")]
+    TooLarge,
+    #[error("an event is larger than {} MiB", limit >> 20)]
+    EventTooLarge { limit: usize },
+    #[error("{}", one_line(.0))]
+    Json(Arc<serde_json::Error>),
+    #[error("it holds an event of no known form")]
+    UnknownEvent,
+    #[error("it has no resourceVersion")]
+    NoResourceVersion,
+    #[error("its resourceVersion or `continue` does not fit in a URL: {0}")]
+    NextUrl(Arc<InvalidUri>),
+    /// kube could not parse it.
+    #[error("{}", one_line(.0))]
+    Kube(Arc<kube::Error>),
+}
+
+impl From<SetupError> for Error {
+    fn from(cause: SetupError) -> Self {
+        Self::Settings(cause.into())
+    }
+}
+
+impl From<UrlError> for Error {
+    fn from(cause: UrlError) -> Self {
+        SetupError::from(cause).into()
+    }
 }
 
 impl Error {
     /// Classifies the failure of a request to `route`.
-    pub(super) fn of_connection(route: &str, error: &(dyn StdError + 'static)) -> Self {
-        match causes(error).find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
-            Some(cause) => Self::Tls { route: route.into(), cause: cause.clone() },
-            None => Self::Transport(format!("{route}: {}", describe(error))),
+    pub(super) fn of_connection(route: &str, error: BoxError) -> Self {
+        let tls_error = causes(&*error).find_map(|cause| cause.downcast_ref::<rustls::Error>()).cloned();
+        match tls_error {
+            Some(cause) => Self::Tls { route: route.into(), cause },
+            None => Self::Transport(TransportError::NoAnswer { route: route.into(), cause: error.into() }),
         }
     }
 
@@ -68,40 +125,7 @@ impl Error {
     }
 }
 
-/// The parts of a `Status` object that we act on.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{code}: {message}{}", status_remedy(*code))]
-pub struct Failure {
-    pub code: u16,
-    pub(super) retry_after: Option<Duration>,
-    message: String,
-    /// After a restore of etcd, our resource version can be ahead of the server's.
-    is_version_too_large: bool,
-}
-
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        let details = status.details.as_ref();
-        let seconds = details.map(|details| details.retry_after_seconds).filter(|seconds| *seconds > 0);
-        let causes = details.map_or(&[][..], |details| &details.causes);
-        Self {
-            code: status.code,
-            retry_after: seconds.map(|seconds| Duration::from_secs(seconds.into())),
-            message: one_line(&status.message),
-            is_version_too_large: causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge"),
-        }
-    }
-}
-
-fn status_remedy(code: u16) -> &'static str {
-    match code {
-        401 => "; check the token or certificate in the kubeconfig",
-        403 => "; bind this account to the ClusterRole system:node-proxier",
-        _ => "",
-    }
-}
-
-/// Go also trusts a server whose own certificate is in the bundle; rustls wants its issuer.
+/// Go also trusts a server whose own certificate is in the bundle, but rustls wants its issuer.
 fn tls_remedy(error: &rustls::Error) -> &'static str {
     const GIVE_THE_ISSUER: &str =
         "; certificate-authority must hold the CA that signed the server's certificate, not that certificate";
@@ -114,25 +138,4 @@ fn tls_remedy(error: &rustls::Error) -> &'static str {
         },
         _ => "",
     }
-}
-
-/// An error and its causes, outermost first.
-pub(super) fn causes<'a>(error: &'a (dyn StdError + 'static)) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
-    // The `source` of an `io::Error` skips the error that it wraps.
-    iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-        Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
-        None => error.source(),
-    })
-}
-
-/// An error with its innermost cause, which is the one that says what went wrong.
-pub(super) fn describe(error: &(dyn StdError + 'static)) -> String {
-    let text = error.to_string();
-    let root = causes(error).last().unwrap_or(error).to_string();
-    one_line(&if text.contains(&root) { text } else { format!("{text}: {root}") })
-}
-
-/// Makes text from elsewhere fit for a line of the log.
-pub(super) fn one_line(text: &str) -> String {
-    text.trim().chars().take(MAX_MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -1,5 +1,5 @@
-//! The kinds of object that we watch. A further kind takes an `impl Kind`, and its lines in `watch_all` and
-//! `check_access`.
+//! The kinds of object that we watch. A further kind takes an `impl WatchedKind`, and its lines in `watch_all`
+//! and `check_access`.
 
 use std::fmt::Debug;
 
@@ -12,7 +12,7 @@ use crate::services::objects::{HEADLESS_LABEL, Metadata, NodeObject, PROXY_NAME_
 use crate::services::{Entry, Event, Service, Slice};
 
 /// The few fields that we parse of one kind of object.
-pub trait Kind: DeserializeOwned + 'static {
+pub trait WatchedKind: DeserializeOwned + 'static {
     /// The full type, which only lends its group, version and URL.
     type Api: k8s_openapi::Resource;
     /// The compact value that we keep.
@@ -20,13 +20,13 @@ pub trait Kind: DeserializeOwned + 'static {
     /// What the log and `doctor` call the objects.
     const NAME: &str;
 
-    /// The label and field selectors.
-    fn selection(node_name: &str) -> Config;
+    /// Gives the label and field selectors.
+    fn selectors(node_name: &str) -> Config;
     fn metadata(&self) -> &Metadata;
     fn entry(self, node_name: &str) -> Entry<Self::Value>;
-    /// The event for a change of one object.
+    /// Makes the event for a change of one object.
     fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<Event>;
-    /// The event for a complete list.
+    /// Makes the event for a complete list.
     fn listed(list: Vec<(ObjectName, Entry<Self::Value>)>) -> Option<Event>;
 }
 
@@ -35,12 +35,12 @@ fn proxied() -> Config {
     Config::default().labels(&format!("!{PROXY_NAME_LABEL},!{HEADLESS_LABEL}"))
 }
 
-impl Kind for ServiceObject {
+impl WatchedKind for ServiceObject {
     type Api = core::v1::Service;
     type Value = Service;
     const NAME: &str = "Services";
 
-    fn selection(_: &str) -> Config {
+    fn selectors(_: &str) -> Config {
         proxied()
     }
     fn metadata(&self) -> &Metadata {
@@ -57,12 +57,12 @@ impl Kind for ServiceObject {
     }
 }
 
-impl Kind for SliceObject {
+impl WatchedKind for SliceObject {
     type Api = discovery::v1::EndpointSlice;
     type Value = Slice;
     const NAME: &str = "EndpointSlices";
 
-    fn selection(_: &str) -> Config {
+    fn selectors(_: &str) -> Config {
         proxied()
     }
     fn metadata(&self) -> &Metadata {
@@ -79,12 +79,12 @@ impl Kind for SliceObject {
     }
 }
 
-impl Kind for NodeObject {
+impl WatchedKind for NodeObject {
     type Api = core::v1::Node;
     type Value = Node;
     const NAME: &str = "the Node";
 
-    fn selection(node_name: &str) -> Config {
+    fn selectors(node_name: &str) -> Config {
         Config::default().fields(&format!("metadata.name={node_name}"))
     }
     fn metadata(&self) -> &Metadata {
@@ -98,7 +98,7 @@ impl Kind for NodeObject {
         match entry {
             Entry::Present(node) => return Some(Event::Node(node)),
             Entry::Absent => tracing::warn!("Node {} has been deleted", name.name.escape_debug()),
-            Entry::Invalid(cause) => tracing::warn!("Node {} is skipped: {cause}", name.name.escape_debug()),
+            Entry::Invalid(invalid) => tracing::warn!("Node {} is skipped: {invalid}", name.name.escape_debug()),
         }
         None
     }

@@ -1,123 +1,37 @@
-//! Where the API server is, whom to trust, and who we are: kube's loader, given what client-go would also take.
+//! Reads a kubeconfig into kube's `Config`, and takes the odd forms that client-go takes.
 
-use std::path::{Path, PathBuf};
-use std::{env, fs, mem};
+use std::path::Path;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::Uri;
-use kube::client::ConfigExt;
-use kube::config::{AuthInfo, Cluster, Config, Kubeconfig, KubeconfigError};
-use rustls::ClientConfig;
+use kube::config::{AuthInfo, Cluster, Config, Kubeconfig};
 use secrecy::ExposeSecret;
+use serde_saphyr::DuplicateKeyPolicy;
 
-use super::error::{Error, describe, one_line};
-use super::identity::{self, Identity};
-use super::plugin::Plugin;
-use super::token::Token;
+use super::setup_error::SetupError;
 use super::url;
+use crate::config::yaml::{self, SyntaxError};
 
-/// `--kubeconfig` and `--master`. With neither, the pod's service account is used.
-#[derive(Clone)]
-pub struct Origin {
-    pub kubeconfig: Option<PathBuf>,
-    pub master: Option<String>,
-}
+const MAX_BYTES: u64 = 64 << 20;
 
-/// One reading of the kubeconfig and of the files that it names.
-pub struct Access {
-    /// Without the credentials below. kube sends those that are left: a password, and impersonation.
-    pub config: Config,
-    /// Verifies the server, and presents no certificate.
-    pub tls: ClientConfig,
-    pub token: Option<Token>,
-    pub identity: Option<Identity>,
-    pub plugin: Option<Plugin>,
-}
-
-impl Origin {
-    pub fn load(&self) -> Result<Access, Error> {
-        let master = self.master.as_ref().map(|text| url::server("--master", text));
-        let master = master.transpose().map_err(Error::Setup)?;
-        let mut access = match &self.kubeconfig {
-            Some(path) => read(path, master)
-                .and_then(Access::new)
-                .map_err(|cause| Error::Kubeconfig { path: path.clone(), cause })?,
-            None => Access::new(in_cluster(master)?).map_err(Error::Setup)?,
-        };
-        let config = &mut access.config;
-        if config.proxy_url.is_none() {
-            config.proxy_url = url::proxy_for(&config.cluster_url, |name| env::var(name).ok()).map_err(Error::Setup)?;
-        }
-        Ok(access)
+/// `master` replaces the server of the current cluster.
+pub fn read(path: &Path, master: Option<Uri>) -> Result<Config, SetupError> {
+    let mut file = parse(path, &yaml::read(path, MAX_BYTES)?)?;
+    let directory = path.parent().unwrap_or(path);
+    for user in file.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
+        normalize_user(user, directory);
     }
-}
-
-impl Access {
-    fn new(mut config: Config) -> Result<Self, String> {
-        // With the user in place, kube would run the plugin and refuse an X.509 v1 certificate.
-        let mut user = mem::take(&mut config.auth_info);
-        let tls = config.rustls_client_config().map_err(|error| {
-            format!("cannot load the CAs to trust: {}; check certificate-authority", describe(&error))
-        })?;
-        clear_empty_user_fields(&mut user);
-        take_provider_token(&mut user)?;
-        let inline = user.token.take();
-        let token =
-            Token::new(inline.as_ref().map(ExposeSecret::expose_secret), user.token_file.take().map(Into::into))?;
-        let identity = client_certificate(&user, &tls)?;
-        // As in client-go, any other credential beats a plugin.
-        let has_credential = token.is_some() || identity.is_some() || user.username.is_some();
-        let plugin = user.exec.take().filter(|_| !has_credential).map(Plugin::new).transpose()?;
-        if token.is_some() {
-            user.username = None;
-        }
-        config.auth_info = user;
-        Ok(Self { config, tls, token, identity, plugin })
-    }
-
-    /// The server's host and port.
-    pub fn host(&self) -> String {
-        self.config.cluster_url.authority().map(ToString::to_string).unwrap_or_default()
-    }
-}
-
-fn in_cluster(master: Option<Uri>) -> Result<Config, Error> {
-    let Some(master) = master else {
-        let config = Config::incluster().map_err(|error| Error::NotInCluster(describe(&error)))?;
-        url::server("KUBERNETES_SERVICE_HOST", &config.cluster_url.to_string()).map_err(Error::Setup)?;
-        return Ok(config);
-    };
-    let mut config = Config::incluster().unwrap_or_else(|_| Config::new(master.clone()));
-    config.cluster_url = master;
-    Ok(config)
-}
-
-fn read(path: &Path, master: Option<Uri>) -> Result<Config, String> {
-    // kube panics on UTF-16 that ends in half a character, as a file may while it is written.
-    if let Ok(bytes @ ([0xff, 0xfe, ..] | [0xfe, 0xff, ..])) = fs::read(path).as_deref()
-        && bytes.len() % 2 == 1
-    {
-        return Err("its UTF-16 is cut short".into());
-    }
-    let mut file = Kubeconfig::read_from(path).map_err(|error| match error {
-        // The snippet would put the lines around the fault into the log, and one may hold a token.
-        KubeconfigError::Parse(error) => {
-            format!("it does not parse: {}", one_line(&error.without_snippet().to_string()))
-        }
-        error => describe(&error),
-    })?;
     let cluster = current_cluster(&mut file)?;
-    clear_empty_cluster_fields(cluster);
+    normalize_cluster(cluster, directory);
     let server = match (master, &cluster.server) {
         (Some(master), _) => master,
         (None, Some(server)) => url::server("server", server)?,
-        (None, None) => return Err("its current cluster has no server; add one, or give --master".into()),
+        (None, None) => return Err(SetupError::NoServer),
     };
     cluster.server = Some(server.to_string());
     // Without a `proxy-url`, kube would parse `HTTPS_PROXY`, and fail on one that does not even apply.
     let proxy_url = cluster.proxy_url.replace(server.to_string());
 
-    let mut config = Config::try_from(file).map_err(|error| describe(&error))?;
+    let mut config = Config::try_from(file)?;
     config.proxy_url = proxy_url.as_ref().map(|text| url::proxy("proxy-url", text)).transpose()?;
     if let Some(told_to_plugin) = config.auth_info.exec.as_mut().and_then(|exec| exec.cluster.as_mut()) {
         told_to_plugin.proxy_url = proxy_url;
@@ -125,11 +39,35 @@ fn read(path: &Path, master: Option<Uri>) -> Result<Config, String> {
     Ok(config)
 }
 
-/// The cluster of the current context. An empty one is added if it is missing, as `--master` can stand in for it.
-fn current_cluster(file: &mut Kubeconfig) -> Result<&mut Cluster, String> {
-    let name = file.current_context.as_ref().ok_or("it has no current-context")?;
+/// kube's own reader refuses a Latin-1 byte in a comment, panics on UTF-16 that is cut short, and quotes secrets.
+fn parse(path: &Path, text: &str) -> Result<Kubeconfig, SetupError> {
+    let documents: Vec<Kubeconfig> =
+        serde_saphyr::from_str_multiple_with_options(text, yaml::options(DuplicateKeyPolicy::Error))
+            .map_err(|error| SyntaxError::without_secrets(path, text, &error, is_public))?;
+    Ok(documents.into_iter().try_fold(Kubeconfig::default(), Kubeconfig::merge)?)
+}
+
+/// Whether a line is sure to hold no secret, as it has only one of a few keys and a plain word.
+fn is_public(line: &str) -> bool {
+    let is_padding = |c: char| !c.is_ascii_graphic();
+    let Some((key, value)) = line.split_once(':') else { return false };
+    let value = value.trim_matches(is_padding);
+    let is_word = |punctuation: &str| value.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c));
+    match key.trim_matches(|c| is_padding(c) || c == '-' || c == '"') {
+        "clusters" | "contexts" | "context" | "users" | "user" | "exec" | "preferences" => value.is_empty(),
+        "apiVersion" | "kind" | "current-context" | "cluster" | "name" | "namespace" => is_word("-_./@\"',"),
+        "certificate-authority" | "tls-server-name" | "insecure-skip-tls-verify" => is_word("-_./\"',"),
+        // A URL with an `@` has a password.
+        "server" => is_word("-_./:[]\"',"),
+        _ => false,
+    }
+}
+
+/// Finds the cluster of the current context. An empty one is added if it is missing, as `--master` can stand in for it.
+fn current_cluster(file: &mut Kubeconfig) -> Result<&mut Cluster, SetupError> {
+    let name = file.current_context.as_ref().ok_or(SetupError::NoCurrentContext)?;
     let context = file.contexts.iter().find(|named| named.name == *name).and_then(|named| named.context.as_ref());
-    let context = context.ok_or_else(|| format!("its current-context {name:?} is not among its contexts"))?;
+    let context = context.ok_or_else(|| SetupError::UnknownContext(name.clone()))?;
     file.clusters.retain(|named| named.name == context.cluster);
     file.clusters.resize_with(1, Default::default);
     let named = &mut file.clusters[0];
@@ -138,7 +76,7 @@ fn current_cluster(file: &mut Kubeconfig) -> Result<&mut Cluster, String> {
 }
 
 /// In Go an empty string is an absent one, and base64 may be folded into lines.
-fn clear_empty_cluster_fields(cluster: &mut Cluster) {
+fn normalize_cluster(cluster: &mut Cluster, directory: &Path) {
     if let Some(data) = &mut cluster.certificate_authority_data {
         data.retain(|c| !c.is_ascii_whitespace());
     }
@@ -150,10 +88,10 @@ fn clear_empty_cluster_fields(cluster: &mut Cluster) {
     ] {
         field.take_if(|text| text.is_empty());
     }
-    clear_empty_path(&mut cluster.certificate_authority);
+    resolve_path(&mut cluster.certificate_authority, directory);
 }
 
-fn clear_empty_user_fields(user: &mut AuthInfo) {
+fn normalize_user(user: &mut AuthInfo, directory: &Path) {
     for field in
         [&mut user.username, &mut user.client_certificate_data, &mut user.impersonate, &mut user.impersonate_uid]
     {
@@ -163,52 +101,58 @@ fn clear_empty_user_fields(user: &mut AuthInfo) {
         field.take_if(|secret| secret.expose_secret().trim().is_empty());
     }
     for field in [&mut user.token_file, &mut user.client_certificate, &mut user.client_key] {
-        clear_empty_path(field);
+        resolve_path(field, directory);
+    }
+    // A command without a slash is looked up in `PATH`.
+    if let Some(exec) = &mut user.exec
+        && exec.command.as_ref().is_some_and(|command| command.contains('/'))
+    {
+        resolve_path(&mut exec.command, directory);
     }
 }
 
-/// kube has made each path relative to the kubeconfig, so an empty one now names that directory.
-fn clear_empty_path(path: &mut Option<String>) {
-    path.take_if(|path| path.is_empty() || path.ends_with('/'));
+/// Makes an empty path absent, and a relative one start at the kubeconfig's directory.
+fn resolve_path(field: &mut Option<String>, directory: &Path) {
+    field.take_if(|path| path.is_empty());
+    if let Some(path) = field {
+        *path = directory.join(&path).to_string_lossy().into_owned();
+    }
 }
 
-/// Makes an `auth-provider`'s stored token the token. kube would panic on a bad one, and for `gcp`, which client-go
-/// has dropped, would block on a command.
-fn take_provider_token(user: &mut AuthInfo) -> Result<(), String> {
-    if let Some(mut provider) = user.auth_provider.take() {
-        let missing =
-            format!("auth-provider {:?} has no id-token or access-token; use an `exec` plugin", provider.name);
-        user.token = Some(
-            ["id-token", "access-token"].into_iter().find_map(|key| provider.config.remove(key)).ok_or(missing)?.into(),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn error_of(text: &str) -> String {
+        parse(Path::new("f"), text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_line_without_a_secret_is_quoted() {
+        let said = error_of("clusters:\n- cluster:\n    server:\u{a0}https://api:6443\n    tls-server-name: api\n");
+        assert!(said.contains(r"line 3 reads `    server:\u{a0}https://api:6443`"), "{said}");
+    }
+
+    #[test]
+    fn no_secret_is_quoted() {
+        for user in [
+            "user:\n    token:\u{a0}hunter2\n    as: me",
+            "user:\n    token: hunter2: x",
+            "user:\n    token: |\n      abc\n   hunter2",
+            "user:\n    password: 'hunter2",
+            "user:\n    exec: {provideClusterInfo: hunter2}",
+            "user:\n    exec: hunter2",
+            "user: hunter2",
+            "user: {token: hunter2, exec: 7}",
+            "server: https://me:hunter2@api: x",
+        ] {
+            let said = error_of(&format!("users:\n- name: u\n  {user}\n"));
+            assert!(said.contains("f:") && !said.contains("hunter2"), "{said}");
+        }
+        let said = error_of("users:\n- user:\n    token:\u{a0}hunter2\n    as: me\n");
+        assert!(
+            said.contains(r"line 3 may hold a secret and is not shown, but it has the invisible '\u{a0}'"),
+            "{said}"
         );
-    }
-    Ok(())
-}
-
-fn client_certificate(user: &AuthInfo, tls: &ClientConfig) -> Result<Option<Identity>, String> {
-    let certificate = data_or_file(
-        "client-certificate",
-        user.client_certificate_data.as_deref(),
-        user.client_certificate.as_deref(),
-    )?;
-    // As in client-go, a key without a certificate is ignored.
-    let Some(certificate) = certificate else { return Ok(None) };
-    let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
-    let key = data_or_file("client-key", key_data, user.client_key.as_deref())?;
-    let key = key.ok_or("its user has a client-certificate but no client-key")?;
-    identity::from_pem(&certificate, &key, tls).map(Some)
-}
-
-/// The content of `FIELD-data`, or else of the file that `FIELD` names.
-fn data_or_file(field: &str, data: Option<&str>, file: Option<&str>) -> Result<Option<Vec<u8>>, String> {
-    match (data, file) {
-        (Some(data), _) => {
-            let unfolded: String = data.split_ascii_whitespace().collect();
-            BASE64_STANDARD.decode(unfolded).map(Some).map_err(|error| format!("{field}-data is not base64: {error}"))
-        }
-        (None, Some(file)) => {
-            fs::read(file).map(Some).map_err(|error| format!("cannot read {field} {file:?}: {error}"))
-        }
-        (None, None) => Ok(None),
     }
 }

@@ -9,10 +9,9 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::error::one_line;
-use super::kinds::Kind;
+use super::kinds::WatchedKind;
 use crate::model::ObjectName;
-use crate::services::Entry;
+use crate::services::{Entry, InvalidCause};
 
 tokio::task_local! {
     /// Our Node's name, which decides what endpoints are local. serde has no way to pass it to [`Compact`], so a
@@ -23,14 +22,14 @@ tokio::task_local! {
 /// An object that is reduced to its compact value as it is parsed, since kube holds a whole list at once.
 ///
 /// Any JSON value gives one. An object that does not parse becomes [`Entry::Invalid`], and so stops no other.
-pub struct Compact<K: Kind> {
+pub struct Compact<K: WatchedKind> {
     pub name: ObjectName,
     pub entry: Entry<K::Value>,
-    /// Holds only the resource version, from which kube resumes a watch.
+    /// The metadata holds only the resource version, from which kube resumes a watch.
     metadata: ObjectMeta,
 }
 
-impl<K: Kind> Compact<K> {
+impl<K: WatchedKind> Compact<K> {
     fn new(name: ObjectName, version: &str, entry: Entry<K::Value>) -> Self {
         Self { name, entry, metadata: ObjectMeta { resource_version: Some(version.into()), ..Default::default() } }
     }
@@ -46,15 +45,15 @@ impl<K: Kind> Compact<K> {
         let object: Value = serde_json::from_str(json).unwrap_or_default();
         let metadata = |key| object["metadata"][key].as_str().unwrap_or_default();
         let cause = match serde_path_to_error::deserialize::<_, K>(&object) {
-            Err(error) => one_line(&error.to_string()),
-            Ok(_) => "it has a field twice".into(),
+            Err(error) => error.into(),
+            Ok(_) => InvalidCause::RepeatedField,
         };
         let name = ObjectName::new(metadata("namespace"), metadata("name"));
-        Self::new(name, metadata("resourceVersion"), Entry::Invalid(format!("it does not parse: {cause}")))
+        Self::new(name, metadata("resourceVersion"), Entry::invalid(cause))
     }
 }
 
-impl<'de, K: Kind> Deserialize<'de> for Compact<K> {
+impl<'de, K: WatchedKind> Deserialize<'de> for Compact<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = <&RawValue>::deserialize(deserializer)?.get();
         Ok(match serde_json::from_str(json) {
@@ -64,7 +63,7 @@ impl<'de, K: Kind> Deserialize<'de> for Compact<K> {
     }
 }
 
-impl<K: Kind> Resource for Compact<K> {
+impl<K: WatchedKind> Resource for Compact<K> {
     type DynamicType = ();
     type Scope = DynamicResourceScope;
 
@@ -89,13 +88,13 @@ impl<K: Kind> Resource for Compact<K> {
 }
 
 // Deriving these two would demand them of `K`, which is not stored.
-impl<K: Kind> Clone for Compact<K> {
+impl<K: WatchedKind> Clone for Compact<K> {
     fn clone(&self) -> Self {
         Self { name: self.name.clone(), entry: self.entry.clone(), metadata: self.metadata.clone() }
     }
 }
 
-impl<K: Kind> fmt::Debug for Compact<K> {
+impl<K: WatchedKind> fmt::Debug for Compact<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {:?}", self.name, self.entry)
     }

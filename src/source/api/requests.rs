@@ -1,4 +1,4 @@
-//! The lists and watches of one kind, on their way from kube's watcher to the shared client.
+//! Carries the lists and watches of one kind from kube's watcher to the shared client.
 //!
 //! kube's watcher starts a list again after any error, and can't list at a given resource version. So a request that
 //! may yet succeed is repeated here, unseen by kube, and the version is put into the query here.
@@ -15,7 +15,8 @@ use hyper::{Request, Response, Version};
 
 use super::body::{self, WatchBody};
 use super::client::{Client, RequestRecord};
-use super::error::{Error, causes, describe};
+use super::error::{AnswerError, Error};
+use super::message::causes;
 use super::retry::Retry;
 
 /// The most JSON in one list, over all its pages.
@@ -32,21 +33,23 @@ type Body = UnsyncBoxBody<Bytes, Opaque>;
 struct Opaque(Error);
 
 /// Takes our error out of kube's. What kube fails at by itself is parsing.
-pub fn from_kube(error: &kube::Error) -> Error {
-    match (causes(error).find_map(|cause| cause.downcast_ref()), error) {
-        (Some(Opaque(ours)), _) => ours.clone(),
-        (None, kube::Error::Api(_)) => Error::Unreadable("it holds an event of no known form".into()),
-        (None, _) => Error::Unreadable(describe(error)),
+pub fn from_kube(error: kube::Error) -> Error {
+    if let Some(Opaque(ours)) = causes(&error).find_map(|cause| cause.downcast_ref()) {
+        return ours.clone();
+    }
+    match error {
+        kube::Error::Api(_) => AnswerError::UnknownEvent.into(),
+        _ => AnswerError::Kube(error.into()).into(),
     }
 }
 
 /// How fresh the next list must be. The three cases are client-go's.
 enum Freshness {
-    /// Whatever the server's cache holds. Only the first list may be as old as that.
+    /// Whatever the server's cache holds will do. Only the first list may be as old as that.
     Any,
-    /// From the cache too, but with everything that we have seen: another server may be behind the last one.
+    /// The cache must have everything that we have seen, as another server may be behind the last one.
     NotOlderThan(String),
-    /// A consistent read, for when the server can't serve the version that we have seen.
+    /// The read is consistent, because the server can't serve the version that we have seen.
     MostRecent,
 }
 
@@ -93,12 +96,12 @@ impl Requests {
         self.state.lock().unwrap()
     }
 
-    /// A client for kube's watcher, whose requests come here.
+    /// Makes a client for kube's watcher, whose requests come here.
     pub fn kube_client(self: &Arc<Self>) -> kube::Client {
         let requests = self.clone();
         let service = tower::service_fn(move |request: Request<kube::client::Body>| {
             let requests = requests.clone();
-            let request = request.map(drop);
+            let request = request.map(|_empty_body| ());
             async move { requests.send(request).await.map(Response::new).map_err(Opaque) }
         });
         kube::Client::new(service, "default")
@@ -153,7 +156,7 @@ impl Requests {
         }
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
         let target = format!("{}?{query}", request.uri().path());
-        *request.uri_mut() = target.parse().map_err(|error| Error::Unreadable(describe(&error)))?;
+        *request.uri_mut() = target.parse().map_err(|error| AnswerError::NextUrl(Arc::new(error)))?;
 
         let response = match self.client.send(request).await {
             Ok(answer) => answer.response,

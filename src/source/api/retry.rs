@@ -1,11 +1,10 @@
-//! How long a watcher waits after a failure, and which failures it logs.
+//! Decides how long a watcher waits after a failure, and which failures it logs.
 
 use std::collections::HashSet;
 use std::mem::{self, Discriminant};
 use std::time::{Duration, Instant};
 
-use kube::runtime::watcher::DefaultBackoff;
-
+use super::backoff::Backoff;
 use super::error::Error;
 
 /// A server that asks for no wait would get a flood, and one that asks for a day would leave Services stale.
@@ -15,16 +14,6 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(300);
 const MAX_PROMPT_RETRIES: u32 = 10;
 /// Each cause gets one warning in this time.
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-
-/// client-go's backoff: 0.8 s, doubling to 30 s, each times 1 to 2. It starts anew after two minutes without use.
-#[derive(Default)]
-pub struct Backoff(DefaultBackoff);
-
-impl Backoff {
-    pub fn next_delay(&mut self) -> Duration {
-        self.0.next().expect("kube's default backoff has no last attempt")
-    }
-}
 
 /// What the log last said of a kind.
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +112,7 @@ impl Retry {
 mod tests {
     use kube::core::Status;
 
-    use super::super::error::Failure;
+    use super::super::status::Failure;
     use super::*;
 
     fn shed(seconds: u64) -> Error {

@@ -1,11 +1,31 @@
 //! A bearer token. kube would send the white space around it too, prefer `token` to `tokenFile`, and take a minute to
 //! notice a new file.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::{fs, io};
 
 use hyper::header::HeaderValue;
+
+use crate::config::yaml;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TokenError {
+    #[error("the token {0}")]
+    Inline(BadToken),
+    #[error("the token file {path:?} {cause}")]
+    InFile { path: PathBuf, cause: BadToken },
+    #[error("cannot read the token file {path:?}: {cause}")]
+    Read { path: PathBuf, cause: io::Error },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadToken {
+    #[error("is empty")]
+    Empty,
+    #[error("is not one line of text")]
+    NotOneLine,
+}
 
 pub struct Token {
     file: Option<PathBuf>,
@@ -14,10 +34,10 @@ pub struct Token {
 
 impl Token {
     /// As in client-go, the file beats the inline token, which serves until the file can be read.
-    pub fn new(inline: Option<&str>, file: Option<PathBuf>) -> Result<Option<Self>, String> {
+    pub fn new(inline: Option<&str>, file: Option<PathBuf>) -> Result<Option<Self>, TokenError> {
         let first = match (inline, &file) {
             (Some(token), Some(file)) => read(file).or_else(|error| bearer(token).or(Err(error)))?,
-            (Some(token), None) => bearer(token).map_err(|cause| format!("the token {cause}"))?,
+            (Some(token), None) => bearer(token).map_err(TokenError::Inline)?,
             (None, Some(file)) => read(file)?,
             (None, None) => return Ok(None),
         };
@@ -34,18 +54,18 @@ impl Token {
     }
 }
 
-fn read(file: &Path) -> Result<HeaderValue, String> {
-    let text = fs::read_to_string(file).map_err(|error| format!("cannot read the token file {file:?}: {error}"))?;
-    bearer(&text).map_err(|cause| format!("the token file {file:?} {cause}"))
+fn read(path: &Path) -> Result<HeaderValue, TokenError> {
+    let bytes = fs::read(path).map_err(|cause| TokenError::Read { path: path.into(), cause })?;
+    bearer(&yaml::decode(bytes)).map_err(|cause| TokenError::InFile { path: path.into(), cause })
 }
 
-/// The `Authorization` header for a token.
-pub fn bearer(text: &str) -> Result<HeaderValue, &'static str> {
-    let token = text.trim_start_matches('\u{feff}').trim();
+/// Makes the `Authorization` header for a token.
+pub fn bearer(text: &str) -> Result<HeaderValue, BadToken> {
+    let token = text.trim();
     if token.is_empty() {
-        return Err("is empty");
+        return Err(BadToken::Empty);
     }
-    let mut header = HeaderValue::try_from(format!("Bearer {token}")).or(Err("is not one line of text"))?;
+    let mut header = HeaderValue::try_from(format!("Bearer {token}")).or(Err(BadToken::NotOneLine))?;
     header.set_sensitive(true);
     Ok(header)
 }
@@ -58,7 +78,7 @@ mod tests {
     fn a_token_file_is_trimmed_and_followed_but_not_lost() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let load = || Token::new(None, Some(file.path().into()));
-        assert!(load().is_err_and(|error| error.ends_with("is empty")));
+        assert!(matches!(load(), Err(TokenError::InFile { cause: BadToken::Empty, .. })));
         fs::write(&file, "first\n").unwrap();
         let token = load().unwrap().unwrap();
         for (text, sent) in [("\n", "first"), ("\u{feff} second\r\n", "second"), ("a\nb", "second")] {

@@ -27,11 +27,12 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use tower_http::decompression::DecompressionLayer;
 
-use super::error::{Error, describe};
+use super::access::Access;
+use super::error::Error;
 use super::identity::Identity;
-use super::kubeconfig::Access;
+use super::setup_error::SetupError;
 
-/// For TCP, any proxy and TLS together.
+/// This covers TCP, any proxy and TLS together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection that has brought nothing for this long gets an HTTP/2 ping. The two times are client-go's.
 const PING_AFTER: Duration = Duration::from_secs(30);
@@ -45,15 +46,15 @@ type Pool = BoxCloneSyncService<Request<Empty<Bytes>>, Response<Incoming>, BoxEr
 /// A pool of connections. Under HTTP/2, all lists and watches share one.
 pub struct Transport {
     service: BoxCloneSyncService<Request<Empty<Bytes>>, Response<Body>, BoxError>,
-    /// The host and any proxy, for errors.
+    /// The host and any proxy, as errors name them.
     route: String,
 }
 
 impl Transport {
     /// Connects only when a request needs it, and then presents `identity`.
-    pub fn new(access: &Access, identity: Option<&Identity>) -> Result<Self, Error> {
+    pub fn new(access: &Access, identity: Option<&Identity>) -> Result<Self, SetupError> {
         let config = &access.config;
-        let setup_error = |error: kube::Error| Error::Setup(describe(&error));
+        let setup_error = |error: kube::Error| SetupError::Headers(error.into());
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
             .layer(DecompressionLayer::new().gzip(!config.disable_compression))
@@ -70,11 +71,11 @@ impl Transport {
 
     pub async fn send(&self, request: Request<()>) -> Result<Response<Body>, Error> {
         let sending = ServiceExt::oneshot(self.service.clone(), request.map(|()| Empty::new()));
-        sending.await.map_err(|error| Error::of_connection(&self.route, &*error))
+        sending.await.map_err(|error| Error::of_connection(&self.route, error))
     }
 }
 
-fn pool(access: &Access, identity: Option<&Identity>) -> Result<Pool, Error> {
+fn pool(access: &Access, identity: Option<&Identity>) -> Result<Pool, SetupError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -115,8 +116,8 @@ where
     BoxCloneSyncService::new(ServiceExt::map_err(client, BoxError::from))
 }
 
-/// TLS for `https` URLs, and none for `http`.
-fn tls(access: &Access, identity: Option<&Identity>) -> Result<HttpsConnectorBuilder<WantsProtocols1>, Error> {
+/// Sets up a connector that uses TLS for `https` URLs, and none for `http`.
+fn tls(access: &Access, identity: Option<&Identity>) -> Result<HttpsConnectorBuilder<WantsProtocols1>, SetupError> {
     let mut settings = access.tls.clone();
     // A resumed session would keep the certificate that the first handshake presented.
     settings.resumption = rustls::client::Resumption::disabled();
@@ -125,11 +126,11 @@ fn tls(access: &Access, identity: Option<&Identity>) -> Result<HttpsConnectorBui
     }
     let builder = HttpsConnectorBuilder::new().with_tls_config(settings).https_or_http();
     let Some(name) = &access.config.tls_server_name else { return Ok(builder) };
-    let no_name = |_| Error::Setup(format!("tls-server-name {name:?} is neither a DNS name nor an IP address"));
+    let no_name = |_| SetupError::TlsServerName(name.clone());
     Ok(builder.with_server_name_resolver(FixedServerNameResolver::new(name.clone().try_into().map_err(no_name)?)))
 }
 
-/// The header for the `USER:PASSWORD@` of a proxy's URL.
+/// Makes the header for the `USER:PASSWORD@` of a proxy's URL.
 fn proxy_authorization(proxy: &Uri) -> Option<HeaderValue> {
     let (user_and_password, _) = proxy.authority()?.as_str().split_once('@')?;
     let decoded: Vec<u8> = percent_decode_str(user_and_password).collect();

@@ -1,4 +1,4 @@
-//! The URLs of the API server and of the proxy in front of it. An error names the setting that gave the URL.
+//! Parses the URLs of the API server and of the proxy in front of it.
 
 use std::net::IpAddr;
 
@@ -6,14 +6,34 @@ use hyper::Uri;
 use ipnet::IpNet;
 
 /// kube panics if a request's path makes the URL longer than 64 KiB.
-const LONGEST: usize = 2048;
+const MAX_URL_BYTES: usize = 2048;
 
-pub fn server(setting: &str, text: &str) -> Result<Uri, String> {
-    let url = parse(text, &["https", "http"]).filter(|url| url.authority().is_some_and(|a| !a.as_str().contains('@')));
-    url.ok_or_else(|| refusal(setting, text, "https://HOST:PORT"))
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "{setting}{} is not a usable URL; write it as {form}",
+    text.as_ref().map(|text| format!(" {text:?}")).unwrap_or_default()
+)]
+pub struct UrlError {
+    /// The flag, field or variable that gave the URL.
+    setting: String,
+    /// This is `None` for a URL that is too long or may hold a password, which stays out of the log.
+    text: Option<String>,
+    form: &'static str,
 }
 
-pub fn proxy(setting: &str, text: &str) -> Result<Uri, String> {
+impl UrlError {
+    fn new(setting: &str, text: &str, form: &'static str) -> Self {
+        let text = if text.contains('@') || text.len() > MAX_URL_BYTES { None } else { Some(text.into()) };
+        Self { setting: setting.into(), text, form }
+    }
+}
+
+pub fn server(setting: &str, text: &str) -> Result<Uri, UrlError> {
+    let url = parse(text, &["https", "http"]).filter(|url| url.authority().is_some_and(|a| !a.as_str().contains('@')));
+    url.ok_or_else(|| UrlError::new(setting, text, "https://HOST:PORT"))
+}
+
+pub fn proxy(setting: &str, text: &str) -> Result<Uri, UrlError> {
     // Go ends the password at the last `@`, so any before that are part of it.
     let escaped = text.replacen('@', "%40", text.matches('@').count().saturating_sub(1));
     let url = parse(&escaped.replacen("socks5h://", "socks5://", 1), &["http", "https", "socks5"]);
@@ -25,7 +45,7 @@ pub fn proxy(setting: &str, text: &str) -> Result<Uri, String> {
         }
         _ => Some(url),
     });
-    url.ok_or_else(|| refusal(setting, text, "http[s]://[USER:PASSWORD@]HOST:PORT or socks5://HOST:PORT"))
+    url.ok_or_else(|| UrlError::new(setting, text, "http[s]://[USER:PASSWORD@]HOST:PORT or socks5://HOST:PORT"))
 }
 
 /// The first scheme is the default.
@@ -35,29 +55,27 @@ fn parse(text: &str, schemes: &[&str]) -> Option<Uri> {
     let url: Uri = format!("{scheme}://{rest}").parse().ok()?;
     // `Uri` takes a port that is no number for an absent one.
     let port = url.authority()?.as_str().rsplit('@').next()?.strip_prefix(url.host()?)?;
-    let sound = !host(&url).is_empty() && (matches!(port, "" | ":") || url.port_u16().is_some_and(|port| port > 0));
-    (sound && text.len() <= LONGEST).then_some(url)
-}
-
-fn refusal(setting: &str, text: &str, form: &str) -> String {
-    // What may hold a password stays out of the log.
-    let shown = if text.contains('@') || text.len() > LONGEST { String::new() } else { format!(" {text:?}") };
-    format!("{setting}{shown} is not a usable URL; write it as {form}")
+    let is_usable = !host(&url).is_empty() && (matches!(port, "" | ":") || url.port_u16().is_some_and(|port| port > 0));
+    if is_usable && text.len() <= MAX_URL_BYTES { Some(url) } else { None }
 }
 
 fn host(url: &Uri) -> &str {
     url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
-/// As Go's `http.ProxyFromEnvironment`. kube compares `NO_PROXY` with the proxy's own address, and fails on `a,b,`.
-/// hyper-util's matcher knows no ports and no `*.domain`, and its `*` leaves out IP addresses.
-pub fn proxy_for(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Uri>, String> {
+/// Picks the proxy as Go's `http.ProxyFromEnvironment` does.
+///
+/// kube compares `NO_PROXY` with the proxy's own address, and fails on `a,b,`. hyper-util's matcher knows no ports and
+/// no `*.domain`, and its `*` leaves out IP addresses.
+pub fn proxy_for(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Uri>, UrlError> {
     let lookup = |name: &str| {
         let mut names = [name.to_owned(), name.to_lowercase()].into_iter();
         names.find_map(|name| variable(&name).filter(|value| !value.is_empty()).map(|value| (name, value)))
     };
-    let (name, port) = if server.scheme_str() == Some("http") { ("HTTP_PROXY", 80) } else { ("HTTPS_PROXY", 443) };
-    let (host, port) = (host(server).to_lowercase(), server.port_u16().unwrap_or(port));
+    let (name, default_port) =
+        if server.scheme_str() == Some("http") { ("HTTP_PROXY", 80) } else { ("HTTPS_PROXY", 443) };
+    let host = host(server).to_lowercase();
+    let port = server.port_u16().unwrap_or(default_port);
     let exempt = format!("127.0.0.0/8,::1,{}", lookup("NO_PROXY").unwrap_or_default().1.to_lowercase());
     if host == "localhost" || exempt.split(',').any(|entry| covers(entry.trim(), &host, port)) {
         return Ok(None);
@@ -67,17 +85,21 @@ pub fn proxy_for(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Res
 
 /// Whether one entry of `NO_PROXY` applies. Names are not resolved.
 fn covers(entry: &str, host: &str, port: u16) -> bool {
+    if entry == "*" {
+        return true;
+    }
     let ip = |text: &str| text.trim_matches(['[', ']']).parse().ok().map(|ip: IpAddr| ip.to_canonical());
     if let Ok(net) = entry.parse::<IpNet>() {
         return ip(host).is_some_and(|ip| net.contains(&ip));
     }
-    let name = match entry.rsplit_once(':').filter(|_| ip(entry).is_none()) {
+    let name = match entry.rsplit_once(':') {
+        // The colons of an IPv6 address start no port.
+        Some(_) if ip(entry).is_some() => entry,
         Some((name, only)) if only.is_empty() || only.parse() == Ok(port) => name,
         Some(_) => return false,
         None => entry,
     };
     match (ip(host), name.strip_prefix("*.").or(name.strip_prefix('.'))) {
-        _ if entry == "*" => true,
         (Some(host), _) => ip(name) == Some(host),
         (None, Some(domain)) => host.ends_with(&format!(".{domain}")),
         (None, None) => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
@@ -88,7 +110,7 @@ fn covers(entry: &str, host: &str, port: u16) -> bool {
 mod tests {
     use super::*;
 
-    fn chosen(url: &str, variables: &[(&str, &str)]) -> Result<Option<String>, String> {
+    fn chosen(url: &str, variables: &[(&str, &str)]) -> Result<Option<String>, UrlError> {
         let variable = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
         Ok(proxy_for(&server("server", url)?, variable)?.map(|url| url.to_string()))
     }
@@ -106,9 +128,9 @@ mod tests {
         let long = format!("api/{}", "a".repeat(65_500));
         for text in ["", "/api", "https://", ":6443", "[]", "api:65536", "api:x", "fd00::1", "a b", "ftp://api", &long]
         {
-            assert!(server("server", text).is_err_and(|error| error.starts_with("server ")), "{text}");
+            assert!(server("server", text).is_err_and(|error| error.to_string().starts_with("server ")), "{text}");
         }
-        assert!(!server("server", "https://me:secret@api").unwrap_err().contains("secret"));
+        assert!(!server("server", "https://me:secret@api").unwrap_err().to_string().contains("secret"));
     }
 
     #[test]
@@ -121,7 +143,7 @@ mod tests {
             assert_eq!(proxy("proxy-url", text).unwrap().to_string(), url);
         }
         for text in ["ftp://gate", "me:secret@gate:x", "socks5://me:secret@gate"] {
-            assert!(proxy("proxy-url", text).is_err_and(|error| !error.contains("secret")), "{text}");
+            assert!(proxy("proxy-url", text).is_err_and(|error| !error.to_string().contains("secret")), "{text}");
         }
     }
 
@@ -131,7 +153,7 @@ mod tests {
         assert_eq!(chosen("api", &all), Ok(Some("http://a/".into())));
         assert_eq!(chosen("http://api", &all), Ok(Some("http://c/".into())));
         assert_eq!(chosen("api", &[("HTTP_PROXY", "a"), ("ALL_PROXY", "b")]), Ok(None));
-        assert!(chosen("api", &[("https_proxy", "a b")]).unwrap_err().starts_with("https_proxy "));
+        assert!(chosen("api", &[("https_proxy", "a b")]).unwrap_err().to_string().starts_with("https_proxy "));
         assert_eq!(chosen("api", &[("https_proxy", "a b"), ("no_proxy", "api")]), Ok(None));
     }
 

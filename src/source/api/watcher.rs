@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 use tokio::sync::mpsc::Sender;
 
 use super::client::Client;
-use super::error::Error;
-use super::kinds::Kind;
+use super::error::{AnswerError, Error};
+use super::kinds::WatchedKind;
 use super::object::{Compact, NODE_NAME};
 use super::requests::{self, Requests};
 use crate::services::{Entry, Event};
@@ -30,7 +30,7 @@ pub struct Watcher<'a, K> {
     kind: PhantomData<K>,
 }
 
-impl<'a, K: Kind> Watcher<'a, K> {
+impl<'a, K: WatchedKind> Watcher<'a, K> {
     pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<Event>) -> Self {
         let requests = Arc::new(Requests::new(client.clone(), K::NAME));
         Self { requests, node_name, events, attempted: Notify::new(), kind: PhantomData }
@@ -41,7 +41,7 @@ impl<'a, K: Kind> Watcher<'a, K> {
         self.attempted.notified().await;
     }
 
-    /// Never returns.
+    /// Lists and watches for ever.
     pub async fn run(&self) {
         loop {
             NODE_NAME.scope(self.node_name.into(), self.list_and_watch()).await;
@@ -51,7 +51,7 @@ impl<'a, K: Kind> Watcher<'a, K> {
     /// Returns when only a new list can tell what has changed. After any other error, kube resumes the watch.
     async fn list_and_watch(&self) {
         let api = Api::<Compact<K>>::all(self.requests.kube_client());
-        let config = K::selection(self.node_name).timeout(rand::random_range(WATCH_SECONDS));
+        let config = K::selectors(self.node_name).timeout(rand::random_range(WATCH_SECONDS));
         let mut changes = pin!(watcher(api, config));
         let mut list = Vec::new();
         while let Some(change) = changes.next().await {
@@ -84,11 +84,11 @@ impl<'a, K: Kind> Watcher<'a, K> {
     fn classify(&self, error: watcher::Error) -> Error {
         let error = match error {
             watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => {
-                return requests::from_kube(&error);
+                return requests::from_kube(error);
             }
-            watcher::Error::NoResourceVersion => return Error::Unreadable("it has no resourceVersion".into()),
+            watcher::Error::NoResourceVersion => return AnswerError::NoResourceVersion.into(),
             watcher::Error::WatchError(status) => Error::WatchEnded((*status).into()),
-            watcher::Error::WatchFailed(error) => requests::from_kube(&error),
+            watcher::Error::WatchFailed(error) => requests::from_kube(error),
         };
         self.requests.count_failed_watch(&error);
         error

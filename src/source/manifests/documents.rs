@@ -1,93 +1,141 @@
-//! Takes a file apart into objects, one at a time. A whole `kind: List` as a tree would take many times its size.
+//! Splits a file into documents, and parses those that are new.
+//!
+//! A file is YAML, with one addition: JSON objects and arrays may follow each other with no `---`, as `jq` prints them.
 
-use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeSeed;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+use serde_saphyr::granit_parser::{Event, Parser};
 use serde_saphyr::{DuplicateKeyPolicy, Options};
 
-use super::objects::{Collector, Contents};
-use crate::config::yaml::{self, Error};
+use super::collector::Collector;
+use super::contents::Contents;
+use super::error::{ContentError, Error};
+use super::visitor::DocumentVisitor;
+use crate::config::yaml::{self, SyntaxError};
 
 /// How far aliases may blow a document up, beyond its own size.
 const ALIAS_NODES: usize = 1 << 20;
 const ALIAS_BYTES: usize = 64 << 20;
 
-/// Documents that are also in `earlier` are not parsed again: 10,000 Services in YAML take over a second.
+/// YAML allows this at the start of any document, where files that were joined by `cat` have it.
+const BYTE_ORDER_MARK: char = '\u{feff}';
+
+#[derive(Clone, Copy)]
+struct Document<'a> {
+    first_line: usize,
+    text: &'a str,
+}
+
+impl Document<'_> {
+    /// The rest of the document after its first `bytes`.
+    fn skip(self, bytes: usize) -> Self {
+        let (skipped, text) = self.text.split_at(bytes);
+        Self { first_line: self.first_line + yaml::count_line_breaks(skipped), text }
+    }
+}
+
+/// Documents that are also in `earlier` are not parsed again, as 10,000 Services in YAML take over a second.
 pub fn parse(path: &Path, text: &str, node_name: &str, earlier: Option<&Contents>) -> Result<Contents, Error> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     let mut collector = Collector::new(path, node_name);
-    for (line, document) in split(text) {
-        let (hash, before) = (HASHER.hash_one(document), collector.mark());
-        collector.line = line;
-        if !earlier.is_some_and(|earlier| collector.reuse(hash, earlier)) {
-            read(&mut collector, line, document)?;
+    for document in split(Document { first_line: 1, text }) {
+        let hash = HASHER.hash_one(document.text);
+        let start = collector.checkpoint();
+        collector.line = document.first_line;
+        let is_reused = earlier.is_some_and(|earlier| collector.reuse(hash, earlier));
+        if !is_reused {
+            read(&mut collector, document)?;
         }
-        collector.remember(hash, line, before);
+        collector.remember(hash, document.first_line, start);
     }
     Ok(collector.finish())
 }
 
-/// JSON is YAML too, but its own parser is much faster and takes several values in a row, as `jq` prints them.
-fn read(collector: &mut Collector, line: usize, document: &str) -> Result<(), Error> {
-    let start = document.trim_start().strip_prefix(['{', '[']);
-    match start.map(|_| serde_json::Deserializer::from_str(document).into_iter().collect()) {
-        Some(Ok(values)) => read_json(collector, line, document, values),
-        Some(Err(error)) if start.is_some_and(|rest| rest.trim_start().starts_with('"')) => {
-            read_yaml(collector, line, document).map_err(|_| json_error(collector.path, line, &error))
-        }
-        _ => read_yaml(collector, line, document),
-    }
-}
-
-/// Each document that isn't empty, from its first line with content, and that line's number.
+/// Finds each document that is not empty, from its first line with content.
+///
 /// YAML allows a marker at the start of a line nowhere else, not even inside a quoted or block scalar.
-fn split(text: &str) -> Vec<(usize, &str)> {
+fn split(whole: Document<'_>) -> Vec<Document<'_>> {
     let mut documents = Vec::new();
+    // The first line and the offset of the document that has begun.
     let mut open = None;
-    let mut end = 0;
-    for (index, mut line) in text.split_inclusive('\n').enumerate() {
-        let start = end;
-        end += line.len();
-        let after_marker = line.strip_prefix("---").or_else(|| line.strip_prefix("..."));
-        if let Some(rest) = after_marker.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '\n'])) {
-            documents.extend(open.take().map(|(number, from)| (number, &text[from..start])));
-            line = rest;
+    let mut offset = 0;
+    for (number, line) in (whole.first_line..).zip(yaml::lines(whole.text)) {
+        let content = without_marker(line);
+        if content.len() < line.len()
+            && let Some((first_line, start)) = open.take()
+        {
+            documents.push(Document { first_line, text: &whole.text[start..offset] });
         }
-        let content = line.trim_start();
-        if open.is_none() && !content.is_empty() && !content.starts_with('#') && !line.starts_with("%YAML") {
-            open = Some((index + 1, end - line.len()));
+        offset += line.len();
+        let trimmed = content.trim_start();
+        if open.is_none() && !trimmed.is_empty() && !trimmed.starts_with('#') && !content.starts_with("%YAML") {
+            open = Some((number, offset - content.len()));
         }
     }
-    documents.extend(open.map(|(number, from)| (number, &text[from..])));
+    if let Some((first_line, start)) = open {
+        documents.push(Document { first_line, text: &whole.text[start..] });
+    }
     documents
 }
 
-fn read_json(collector: &mut Collector, mut line: usize, document: &str, values: Vec<&RawValue>) -> Result<(), Error> {
-    let mut counted = 0;
-    for value in values {
-        let offset = value.get().as_ptr().addr() - document.as_ptr().addr();
-        line += document[counted..offset].matches('\n').count();
-        counted = offset;
-        collector.line = line;
-        let top = Top(collector).deserialize(&mut serde_json::Deserializer::from_str(value.get()));
-        top.map_err(|error| json_error(collector.path, line, &error))??;
+/// Takes off what ends the document before this line: a byte-order mark, `---` or `...`.
+fn without_marker(line: &str) -> &str {
+    let line = line.trim_start_matches(BYTE_ORDER_MARK);
+    match line.strip_prefix("---").or_else(|| line.strip_prefix("...")) {
+        Some(rest) if rest.is_empty() || rest.starts_with([' ', '\t', '\r', '\n']) => rest,
+        _ => line,
+    }
+}
+
+/// Reads the JSON values at the start of a document, and then the rest as YAML. JSON is YAML too, so every syntax error
+/// is the YAML parser's to report.
+fn read(collector: &mut Collector, mut document: Document) -> Result<(), Error> {
+    let length = document.text.len();
+    while let Some(rest) = read_json(collector, document)? {
+        document = rest;
+    }
+    if document.text.len() == length {
+        return read_yaml(collector, document);
+    }
+    // What follows the JSON may be only white space and comments.
+    for rest in split(document) {
+        read_yaml(collector, rest)?;
     }
     Ok(())
 }
 
-fn json_error(path: &Path, first_line: usize, error: &serde_json::Error) -> Error {
-    Error::at(path, first_line + error.line().saturating_sub(1), &error.to_string())
+/// Reads one JSON object or array, and returns what follows it. Returns `None` if the text does not begin with one.
+fn read_json<'a>(collector: &mut Collector, document: Document<'a>) -> Result<Option<Document<'a>>, Error> {
+    let mut values = serde_json::Deserializer::from_str(document.text).into_iter::<&RawValue>();
+    let json = match values.next() {
+        // A JSON string may be the first key of a YAML mapping.
+        Some(Ok(value)) if value.get().ends_with(['}', ']']) => value.get(),
+        _ => return Ok(None),
+    };
+    let from_value = document.skip(values.byte_offset() - json.len());
+    collector.line = from_value.first_line;
+    let start = collector.checkpoint();
+    let Ok(added) = DocumentVisitor(collector).deserialize(&mut serde_json::Deserializer::from_str(json)) else {
+        collector.roll_back(start);
+        return Ok(None);
+    };
+    added.map_err(|cause| locate(collector, json, cause))?;
+    Ok(Some(from_value.skip(json.len())))
 }
 
-fn read_yaml(collector: &mut Collector, line: usize, document: &str) -> Result<(), Error> {
-    let options = options(document.len());
-    serde_saphyr::with_deserializer_from_str_with_options(document, options, |yaml| Top(collector).deserialize(yaml))
-        .map_err(|error| Error::from_parser(collector.path, line, &error))?
+fn read_yaml(collector: &mut Collector, Document { first_line, text }: Document) -> Result<(), Error> {
+    collector.line = first_line;
+    let parsed = serde_saphyr::with_deserializer_from_str_with_options(text, options(text.len()), |deserializer| {
+        DocumentVisitor(collector).deserialize(deserializer)
+    });
+    match parsed {
+        Ok(added) => added.map_err(|cause| locate(collector, text, cause)),
+        Err(error) => Err(Error::File(SyntaxError::new(collector.path, text, first_line, &error).into())),
+    }
 }
 
 /// The parser's own limits suit a config file, and would stop a List of a few thousand Services.
@@ -107,101 +155,29 @@ fn options(size: usize) -> Options {
     options
 }
 
-/// A document: an object, a List, a bare array of objects, or nothing.
-/// The inner result is for faults of the content, which the parser has no position for.
-struct Top<'a, 'b>(&'a mut Collector<'b>);
-
-impl<'de> DeserializeSeed<'de> for Top<'_, '_> {
-    type Value = Result<(), Error>;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        deserializer.deserialize_any(self)
-    }
+/// Gives an error in the present document the line of the value that it is about, or else the document's first line.
+fn locate(collector: &Collector, text: &str, cause: ContentError) -> Error {
+    let lines_before = match &cause {
+        ContentError::Name(invalid) => lines_before_entry(text, invalid.key, &invalid.name),
+        ContentError::UnknownKind(kind) => lines_before_entry(text, "kind", kind),
+        _ => None,
+    };
+    let mut location = collector.location();
+    location.line += lines_before.unwrap_or(0);
+    Error::Content { location, cause }
 }
 
-impl<'de> Visitor<'de> for Top<'_, '_> {
-    type Value = Result<(), Error>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a Kubernetes object")
-    }
-
-    fn visit_unit<E>(self) -> Result<Self::Value, E> {
-        Ok(Ok(()))
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<Self::Value, E> {
-        Ok(Err(self.0.broken("found plain text where a Kubernetes object should be")))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-        let items = Items(self.0).visit_seq(items)?;
-        Ok(items.and_then(|unnamed| self.0.add_unnamed("List", unnamed)))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut object = Map::new();
-        let mut items = None;
-        let before = self.0.mark();
-        while let Some(key) = map.next_key::<String>()? {
-            let repeated = match key.as_str() {
-                "items" => items.replace(map.next_value_seed(Items(self.0))?).is_some(),
-                _ => object.insert(key.clone(), map.next_value()?).is_some(),
-            };
-            if repeated {
-                return Err(de::Error::custom(format!("the key {key:?} is repeated")));
+/// Parses a document again to find its first `key: value`. Parsed objects keep no positions, and a List can be long.
+fn lines_before_entry(text: &str, key: &str, value: &str) -> Option<usize> {
+    let mut follows_key = false;
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        match event {
+            Event::Scalar { value: scalar, .. } if follows_key && scalar == value => {
+                return span.start.line().checked_sub(1);
             }
+            Event::Scalar { value: scalar, .. } => follows_key = scalar == key,
+            _ => follows_key = false,
         }
-        // `kubectl` prints `items` before `kind`, so only now is it clear whether they were objects.
-        Ok(match (object.get("kind").and_then(Value::as_str), items) {
-            (Some(kind), Some(items)) if kind.ends_with("List") => {
-                items.and_then(|unnamed| self.0.add_unnamed(kind, unnamed))
-            }
-            _ => {
-                let had_items = self.0.forget_since(before);
-                self.0.add(object.into(), had_items)
-            }
-        })
     }
-}
-
-/// Collects the items that name their kind, and returns the others as JSON: a ServiceList's items name none.
-struct Items<'a, 'b>(&'a mut Collector<'b>);
-
-impl<'de> DeserializeSeed<'de> for Items<'_, '_> {
-    type Value = Result<Vec<String>, Error>;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Items<'_, '_> {
-    type Value = Result<Vec<String>, Error>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of objects")
-    }
-
-    fn visit_unit<E>(self) -> Result<Self::Value, E> {
-        Ok(Ok(Vec::new()))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-        IgnoredAny.visit_map(map)?;
-        Ok(Err(self.0.broken("`items` is not a list; start each item with a dash")))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
-        let (mut unnamed, mut added) = (Vec::new(), Ok(()));
-        while let Some(item) = items.next_element::<Value>()? {
-            if item.get("kind").is_some() {
-                // An item may be a List in turn.
-                added = added.and(Top(self.0).deserialize(item).map_err(de::Error::custom)?);
-            } else if !item.is_null() {
-                unnamed.push(item.to_string());
-            }
-        }
-        Ok(added.map(|()| unnamed))
-    }
+    None
 }

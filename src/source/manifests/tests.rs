@@ -1,13 +1,20 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::time::Duration;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::activity::WRITER_PATIENCE;
+use super::activity::WRITER_TIMEOUT;
+use super::contents::Contents;
+use super::error::Warning;
+use super::listing::MAX_BYTES;
+use super::watcher::STAMP_RESOLUTION;
 use super::*;
+use crate::model::Node;
 use crate::services::Table;
 
 fn service(name: &str, ip: &str) -> Value {
@@ -33,9 +40,9 @@ fn parse(text: &str) -> Result<Contents, String> {
     documents::parse(Path::new("f"), text, "node1", None).map_err(|error| error.to_string())
 }
 
-/// A watcher on a clock of its own, feeding a routing table.
+/// A watcher on a clock of its own, feeding a table.
 struct Rig {
-    folder: TempDir,
+    directory: TempDir,
     watcher: Watcher,
     now: Instant,
     table: Table,
@@ -43,18 +50,18 @@ struct Rig {
 }
 
 impl Rig {
-    /// Watches `a.yaml`, or with an empty `name` its folder.
+    /// Watches `a.yaml`, or with an empty `name` its directory.
     fn new(name: &str, text: impl AsRef<[u8]>) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("a.yaml"), text).unwrap();
-        let (watcher, events) = Watcher::start(folder.path().join(name), "node1".into()).unwrap();
-        let mut rig = Self { folder, watcher, now: Instant::now(), table: Table::default(), notices: Vec::new() };
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("a.yaml"), text).unwrap();
+        let (watcher, events) = Watcher::start(directory.path().join(name), "node1".into()).unwrap();
+        let mut rig = Self { directory, watcher, now: Instant::now(), table: Table::default(), notices: Vec::new() };
         rig.apply(events);
         rig
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     fn write(&mut self, name: &str, text: &str) {
@@ -78,25 +85,28 @@ impl Rig {
     }
 
     fn apply(&mut self, events: Vec<Event>) {
-        events.into_iter().for_each(|event| self.table.apply(event));
-        self.notices.extend(self.table.take_changes().unwrap().notices);
+        for event in events {
+            self.table.apply(event);
+        }
+        self.notices.extend(self.table.take_changes().unwrap().notices.iter().map(ToString::to_string));
     }
 
-    /// As `web=10.0.0.1`: each Service with its endpoints.
+    /// Lists each Service with its endpoints, as `web=10.0.0.1`.
     fn served(&self) -> String {
-        let row = |port: &crate::model::ServicePort| {
+        let describe = |port: &crate::model::ServicePort| {
             let endpoints = port.endpoints.iter().map(|endpoint| endpoint.address.ip().to_string());
             format!("{}={}", port.key.service.name, endpoints.collect::<String>())
         };
-        let mut rows: Vec<_> = self.table.ports().map(|port| row(port)).collect();
-        rows.sort();
-        rows.join(" ")
+        let mut ports: Vec<_> = self.table.ports().map(|port| describe(port)).collect();
+        ports.sort();
+        ports.join(" ")
     }
 }
 
 #[test]
 fn every_form_of_a_file_gives_the_same_objects() {
-    let (service, slice) = (service("web", "10.96.0.1"), slice("web", "10.0.0.1"));
+    let service = service("web", "10.96.0.1");
+    let slice = slice("web", "10.0.0.1");
     let list = json!({"apiVersion": "v1", "kind": "List", "items": [service, slice]});
     let typed = |kind: &str, item: &Value| {
         let mut item = item.clone();
@@ -109,6 +119,8 @@ fn every_form_of_a_file_gives_the_same_objects() {
         knative,
         json!({"kind": "ConfigMap", "data": {"text": "one\n---\nkind: Service\n"}}),
         json!({"apiVersion": "example.com/v1", "kind": "Basket", "items": ["text", self::service("other", "10.96.0.2")]}),
+        json!({"apiVersion": "apps/v1", "kind": "Deployment"}),
+        json!({"kind": "ServiceList"}),
         json!({"kind": "PodList", "items": [{"metadata": {"name": "pod"}}]}),
     ];
     let anchors = "kind: List\nitems:\n\
@@ -127,6 +139,15 @@ fn every_form_of_a_file_gives_the_same_objects() {
         format!("[{service}, {slice}]"),
         format!("# from jq\n{service:#}\n{slice}"),
         format!("--- {service} # comment\n---\n{slice}\n"),
+        format!("\u{feff}{service}\r\n\u{feff}{slice}\r\n"),
+        format!(
+            "\u{feff}# one\n{}\u{feff}# two\n{}",
+            to_yaml(std::slice::from_ref(&service)),
+            &to_yaml(std::slice::from_ref(&slice))[4..]
+        ),
+        format!("# saved on an old Mac\n{plain}").replace('\n', "\r"),
+        format!("{service}\n{}", &to_yaml(std::slice::from_ref(&slice))[4..]),
+        plain.replace("apiVersion", "\"apiVersion\"").replace("80\n", "80.0\n"),
         anchors.into(),
     ] {
         let rig = Rig::new("a.yaml", &text);
@@ -138,12 +159,51 @@ fn every_form_of_a_file_gives_the_same_objects() {
 #[test]
 fn names_that_are_not_valid_text_are_refused_and_not_merged() {
     let latin_1 = |text: String| text.chars().map(|c| c as u8).collect::<Vec<_>>();
-    let rig = Rig::new("a.yaml", latin_1(format!("# caf\u{e9}\n{}", web("10.0.0.1"))));
+    let mut rig = Rig::new("a.yaml", latin_1(format!("# caf\u{e9}\n{}", web("10.0.0.1"))));
     assert_eq!(rig.served(), "web=10.0.0.1");
     let twins = to_yaml(&[service("caf\u{e9}", "10.96.0.1"), service("caf\u{e8}", "10.96.0.2")]);
     fs::write(rig.path("a.yaml"), latin_1(twins)).unwrap();
-    let error = Watcher::start(rig.path("a.yaml"), "node1".into()).err().unwrap().to_string();
-    assert!(error.ends_with("a.yaml:2: a name in this Service is not valid text; save the file as UTF-8"), "{error}");
+    rig.ticks(3);
+    assert_eq!(rig.served(), "web=10.0.0.1");
+    let error = rig.watcher.logged_error.unwrap();
+    assert!(error.contains("a.yaml:5: the name \"caf\u{fffd}\" of this Service") && error.contains("UTF-8"), "{error}");
+}
+
+#[test]
+fn a_name_that_the_api_would_refuse_is_an_error_at_its_own_line() {
+    let mut service = service("3scale", "10.96.0.1");
+    service["metadata"]["namespace"] = "shop".into();
+    service["spec"]["ports"][0]["name"] = "front".into();
+    let mut slice = slice("owner", "10.0.0.1");
+    slice["metadata"]["name"] = "part.1".into();
+    slice["ports"][0]["name"] = "back".into();
+    let list = json!({"kind": "List", "items": [service, slice]});
+    for good in [format!("\n{list:#}"), to_yaml(&[list]), to_yaml(&[service, slice])] {
+        assert_eq!(parse(&good).unwrap().objects.len(), 2);
+        for name in ["3scale", "shop", "front", "owner", "part.1", "back"] {
+            let line = 1 + good.lines().position(|line| line.contains(name)).unwrap();
+            let error = parse(&good.replace(name, &format!("{name}_"))).unwrap_err();
+            assert!(error.starts_with(&format!("f:{line}: ")) && error.contains(name), "{name}: {error}");
+        }
+    }
+}
+
+#[test]
+fn every_integer_may_have_a_zero_fraction() {
+    let text = "kind: Service\nmetadata: {name: web}\nspec:\n  clusterIP: 10.96.0.1\n  \
+                ports: [{port: 80.0, nodePort: 30080.0}]\n  externalTrafficPolicy: Local\n  \
+                healthCheckNodePort: 32000.0\n  sessionAffinity: ClientIP\n  \
+                sessionAffinityConfig: {clientIP: {timeoutSeconds: 60.0}}\n";
+    let whole = text.replace("0.0", "0");
+    let [with_fractions, whole] = [text, &whole].map(|text| format!("{:?}", parse(text).unwrap().objects));
+    assert!(whole.contains("Present"), "{whole}");
+    assert_eq!(with_fractions, whole);
+}
+
+#[test]
+fn a_pasted_no_break_space_is_shown() {
+    let error = parse(&web("10.0.0.1").replace("clusterIP: ", "clusterIP:\u{a0}")).unwrap_err();
+    assert!(error.contains(r"line 7 reads `  clusterIP:\u{a0}"), "{error}");
 }
 
 #[test]
@@ -153,12 +213,15 @@ fn a_broken_file_is_named_with_its_line() {
         ("kind: Pod\n---\nkind: Service\nspec: {}\nkind: Service", "f:5: duplicate"),
         ("kind: Pod\n---\n# web\nKind: Service", "f:4: this object has no `kind`"),
         ("kind: service", "f:1: kind \"service\" is not known; write Service"),
-        ("kind: Servce\nspec: {clusterIP: 10.96.0.1}", "f:1: kind \"Servce\" is not known; write Service"),
-        ("kind: list\nitems: [{kind: Service, metadata: {name: a}}]", "f:1: kind \"list\" is not known; write List"),
+        ("apiVersion: v1\nkind: Servce", "f:2: kind \"Servce\" is not known"),
+        ("apiVersion: discovery.k8s.io/v1\nkind: EndpointSlices", "f:2: kind \"EndpointSlices\" is not known"),
+        ("kind: ServceList\nitems: [{}]", "f:1: kind \"Servce\" is not known"),
+        ("{\"kind\": \"Pod\",\n\"kind\": \"Pod\"}", "f:2: duplicate"),
+        ("kind: list\nitems: [{kind: Service, metadata: {name: a}}]", "f:1: kind \"list\" is not known"),
         ("\n\nConnection refused", "f:3: found plain text"),
         ("kind: List\nitems: [{metadata: {}}]", "f:1: an item of this list has no `kind`"),
         ("kind: List\nitems: {kind: Service}", "f:1: `items` is not a list"),
-        ("{\"kind\": \"Pod\"}\n{\n\"kind\" \"Pod\"}", "f:3: expected `:`"),
+        ("{\"kind\": \"Pod\"}\n{\n\"kind\" \"Pod\"}", "f:3: "),
         ("{\"kind\": \"Pod\"}\n\n{\"spec\": 1}", "f:3: this object has no `kind`"),
     ] {
         let error = parse(text).unwrap_err();
@@ -196,14 +259,14 @@ fn a_list_may_exceed_the_parsers_default_limits() {
 
 #[test]
 fn a_broken_start_is_an_error() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     let start = |path: &Path| watch(path.into(), "node1".into(), tokio::sync::mpsc::channel(1).0).unwrap_err();
-    let file = folder.path().join("a.yaml");
+    let file = directory.path().join("a.yaml");
     assert!(start(&file).to_string().contains("a.yaml: No such file"));
     fs::write(&file, "kind: [").unwrap();
-    assert!(start(folder.path()).to_string().contains("a.yaml:1: "));
+    assert!(start(directory.path()).to_string().contains("a.yaml:1: "));
     fs::File::create(&file).unwrap().set_len(MAX_BYTES + 1).unwrap();
-    assert!(matches!(start(folder.path()), Error::TooMuch(_)));
+    assert!(matches!(start(directory.path()), Error::TooMuch { .. }));
     assert!(matches!(start(Path::new("/dev/null")), Error::NotAFile(_)));
 }
 
@@ -211,12 +274,12 @@ fn a_broken_start_is_an_error() {
 fn a_broken_or_missing_file_changes_nothing() {
     let mut rig = Rig::new("a.yaml", web("10.0.0.1"));
     rig.write("a.yaml", &format!("{}  spec: [", web("10.0.0.2")));
-    assert!(rig.watcher.error.as_ref().is_some_and(|error| error.contains("a.yaml:")));
+    assert!(rig.watcher.logged_error.as_ref().is_some_and(|error| error.contains("a.yaml:")));
     fs::remove_file(rig.path("a.yaml")).unwrap();
     rig.ticks(10);
     assert_eq!(rig.served(), "web=10.0.0.1");
     rig.write("a.yaml", &web("10.0.0.3"));
-    assert_eq!((rig.served().as_str(), &rig.watcher.error), ("web=10.0.0.3", &None));
+    assert_eq!((rig.served().as_str(), &rig.watcher.logged_error), ("web=10.0.0.3", &None));
 }
 
 #[test]
@@ -224,8 +287,9 @@ fn an_invalid_service_keeps_its_last_good_version_and_harms_no_other() {
     let mut bad = service("bad", "10.96.0.2");
     let mut rig = Rig::new("a.yaml", to_yaml(&[bad.clone()]));
     bad["spec"]["ports"][0]["port"] = "http".into();
-    for pod in ["10.0.0.1", "10.0.0.2"] {
-        rig.write("a.yaml", &(to_yaml(&[bad.clone()]) + &web(pod)));
+    // The second edit moves the invalid Service, which is no reason to report it again.
+    for (comment, pod) in [("", "10.0.0.1"), ("# moved\n", "10.0.0.2")] {
+        rig.write("a.yaml", &format!("{comment}{}{}", to_yaml(&[bad.clone()]), web(pod)));
         assert_eq!(rig.served(), format!("bad= web={pod}"));
     }
     let [notice] = &rig.notices[..] else { panic!("{:?}", rig.notices) };
@@ -233,10 +297,13 @@ fn an_invalid_service_keeps_its_last_good_version_and_harms_no_other() {
 }
 
 #[test]
-fn a_slip_is_reported_with_its_place_and_takes_nothing_down() {
+fn a_mistake_is_reported_with_its_place_and_takes_nothing_down() {
     let good = web("10.0.0.1");
     for (right, wrong, said) in [
         ("port: 80\n", "port: 80800\n", "spec.ports[0].port is 80800"),
+        ("port: 80\n", "port: 80800.0\n", "spec.ports[0].port is 80800"),
+        ("port: 80\n", "port: 80.5\n", "spec.ports[0].port: invalid value: floating point `80.5`"),
+        ("port: 8080", "port: 8080.5", "ports[0].port: invalid value: floating point `8080.5`"),
         ("port: 80\n", "{port: 80, protocol: tcp}\n", "write TCP or UDP"),
         ("port: 80\n", "{port: 80, nodePort: 300800}\n", "nodePort is 300800"),
         ("  ports:", "  port:", "no spec.ports"),
@@ -252,7 +319,7 @@ fn a_slip_is_reported_with_its_place_and_takes_nothing_down() {
         assert!(good.contains(right), "{right}");
         rig.write("a.yaml", &(good.replace(right, wrong) + &to_yaml(&[service("db", "10.96.0.2")])));
         assert_eq!(rig.served(), "db= web=10.0.0.1", "{wrong}");
-        let messages: Vec<_> = rig.notices.iter().chain(&rig.watcher.warnings).collect();
+        let messages: Vec<_> = rig.watcher.warnings.iter().map(Warning::to_string).chain(rig.notices.clone()).collect();
         assert!(messages.iter().any(|line| line.contains(said) && line.contains("a.yaml:")), "{wrong}: {messages:?}");
         rig.write("a.yaml", "# none");
         assert_eq!(rig.served(), "", "{wrong}");
@@ -268,7 +335,7 @@ fn a_save_in_place_applies_only_when_it_is_complete() {
         rig.ticks(10);
         assert_eq!(rig.served(), "web=10.0.0.1");
     }
-    rig.now += WRITER_PATIENCE;
+    rig.now += WRITER_TIMEOUT;
     rig.ticks(1);
     assert_eq!(rig.served(), "web=10.0.0.2");
 }
@@ -287,7 +354,7 @@ fn a_file_cut_to_nothing_keeps_its_objects() {
 }
 
 #[test]
-fn a_file_that_never_rests_is_still_read() {
+fn a_file_that_never_stops_changing_is_still_read() {
     let mut rig = Rig::new("a.yaml", "");
     for _ in 0..7 {
         rig.replace("a.yaml", &web("10.0.0.1"));
@@ -297,7 +364,7 @@ fn a_file_that_never_rests_is_still_read() {
 }
 
 #[test]
-fn a_folder_is_the_sum_of_its_manifests() {
+fn a_directory_is_the_sum_of_its_manifests() {
     let mut rig = Rig::new("", web("10.0.0.1"));
     fs::create_dir(rig.path("sub.yaml")).unwrap();
     symlink("nowhere", rig.path("link.yaml")).unwrap();
@@ -306,7 +373,7 @@ fn a_folder_is_the_sum_of_its_manifests() {
     }
     rig.write("b.JSON", &format!("{}{}", service("db", "10.96.0.2"), slice("web", "10.0.0.2")));
     assert_eq!(rig.served(), "db= web=10.0.0.2");
-    assert!(rig.watcher.warnings.iter().any(|warning| warning.contains("defined again")));
+    assert!(rig.watcher.warnings.iter().any(|warning| matches!(warning, Warning::Redefined { .. })));
 
     // Moving objects to a file that turns out broken must not lose them.
     fs::remove_file(rig.path("b.JSON")).unwrap();

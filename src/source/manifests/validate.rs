@@ -1,53 +1,89 @@
-//! Mistakes that an API server would refuse. In a file they would otherwise pass for an edit that removes something.
+//! Finds mistakes that an API server would refuse. In a file they would pass for an edit that removes something.
 
 use std::net::IpAddr;
 
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::services::Slice;
+use crate::services::objects::{SERVICE_NAME_LABEL, ServiceObject, SliceObject};
+use crate::services::{Entry, InvalidCause, Service, Slice};
 
 const SLICE_KEYS: [&str; 6] = ["apiVersion", "kind", "metadata", "addressType", "ports", "endpoints"];
 
+/// Converts a Service that was parsed from `object`, unless that has a mistake.
+pub fn service(object: &Value, parsed: ServiceObject) -> Entry<Service> {
+    let entry = parsed.into_entry();
+    if let Entry::Present(_) = entry
+        && let Err(cause) = check_service(object)
+    {
+        return Entry::invalid(cause);
+    }
+    entry
+}
+
+/// Converts an EndpointSlice that was parsed from `object`, unless that has a mistake.
+pub fn slice(object: &Value, parsed: SliceObject, node_name: &str) -> Entry<Slice> {
+    if object["metadata"]["labels"][SERVICE_NAME_LABEL].is_null() {
+        return Entry::invalid(InvalidCause::NoServiceLabel);
+    }
+    let entry = parsed.into_entry(node_name);
+    if let Entry::Present(slice) = &entry
+        && let Err(cause) = check_slice(object, slice)
+    {
+        return Entry::invalid(cause);
+    }
+    entry
+}
+
+fn check_service(object: &Value) -> Result<(), InvalidCause> {
+    match items(&object["spec"]["ports"]) {
+        [] => Err(InvalidCause::NoPorts),
+        ports => check_ports("spec.ports", ports),
+    }
+}
+
+fn check_slice(object: &Value, slice: &Slice) -> Result<(), InvalidCause> {
+    // Either list may be left out, so only a stray key shows that it was meant to be there.
+    if let Some(missing) = ["ports", "endpoints"].into_iter().find(|key| object.get(key).is_none())
+        && let Some(fields) = object.as_object()
+        && let Some(stray) = fields.keys().find(|key| !SLICE_KEYS.contains(&key.as_str()))
+    {
+        return Err(InvalidCause::StrayKey { stray: stray.clone(), missing });
+    }
+    if slice.endpoints.is_empty() {
+        for endpoint in items(&object["endpoints"]) {
+            let addresses = Vec::<String>::deserialize(&endpoint["addresses"]).unwrap_or_default();
+            if addresses.first().is_none_or(|ip| ip.parse::<IpAddr>().is_err()) {
+                return Err(InvalidCause::NoUsableEndpoint { example: addresses });
+            }
+        }
+    }
+    check_ports("ports", items(&object["ports"]))
+}
+
+/// `list` names the field that holds `ports`.
+fn check_ports(list: &'static str, ports: &[Value]) -> Result<(), InvalidCause> {
+    if !ports.is_empty() && ports.iter().all(|port| port["port"].is_null()) {
+        return Err(InvalidCause::NoPortNumber { list });
+    }
+    for (index, port) in ports.iter().enumerate() {
+        for (key, least) in [("port", 1), ("nodePort", 0)] {
+            // The number may be written `8080.0`.
+            if let Some(number) = port[key].as_f64().map(|number| number as i64)
+                && !(least..=65_535).contains(&number)
+            {
+                return Err(InvalidCause::PortRange { list, index, key, number });
+            }
+        }
+        if let Some(protocol) = port["protocol"].as_str()
+            && !matches!(protocol, "" | "TCP" | "UDP" | "SCTP")
+        {
+            return Err(InvalidCause::Protocol { list, index, value: protocol.into() });
+        }
+    }
+    Ok(())
+}
+
 fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn of_service(object: &Value) -> Option<String> {
-    match items(&object["spec"]["ports"]) {
-        [] => Some("it has no spec.ports; add some, or remove the Service".into()),
-        ports => of_ports("spec.ports", ports),
-    }
-}
-
-pub fn of_slice(object: &Value, slice: &Slice) -> Option<String> {
-    // Either list may be left out, so only a stray key shows that it was meant to be there.
-    let missing = ["ports", "endpoints"].into_iter().find(|key| object.get(key).is_none());
-    let stray = object.as_object()?.keys().find(|key| !SLICE_KEYS.contains(&key.as_str()));
-    if let (Some(missing), Some(stray)) = (missing, stray) {
-        return Some(format!("it has {stray:?} and no `{missing}`; check the spelling and the indentation"));
-    }
-    let is_garbled =
-        |endpoint: &&Value| endpoint["addresses"][0].as_str().is_none_or(|ip| ip.parse::<IpAddr>().is_err());
-    match items(&object["endpoints"]).iter().find(is_garbled).filter(|_| slice.endpoints.is_empty()) {
-        Some(endpoint) => {
-            Some(format!("no endpoint has a usable IP in `addresses`; one has {}", endpoint["addresses"]))
-        }
-        None => of_ports("ports", items(&object["ports"])),
-    }
-}
-
-fn of_ports(field: &str, ports: &[Value]) -> Option<String> {
-    if !ports.is_empty() && ports.iter().all(|port| port["port"].is_null()) {
-        return Some(format!("no entry of {field} has a `port`; give each its number"));
-    }
-    ports.iter().enumerate().find_map(|(index, port)| {
-        let outside = |key, least| port[key].as_i64().is_some_and(|number| !(least..=65_535).contains(&number));
-        let (key, remedy) = match port["protocol"].as_str() {
-            _ if outside("port", 1) => ("port", "use 1 to 65535"),
-            _ if outside("nodePort", 0) => ("nodePort", "use 1 to 65535"),
-            None | Some("" | "TCP" | "UDP" | "SCTP") => return None,
-            Some(_) => ("protocol", "write TCP or UDP"),
-        };
-        Some(format!("{field}[{index}].{key} is {}; {remedy}", port[key]))
-    })
 }

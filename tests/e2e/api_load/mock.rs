@@ -24,7 +24,7 @@ pub enum Verb {
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// `services`, `endpointslices` or `nodes`.
+    /// The resource is `services`, `endpointslices` or `nodes`.
     pub resource: String,
     pub verb: Verb,
     /// How many requests of this resource and verb came before.
@@ -45,12 +45,12 @@ impl Request {
         self.headers.get(name).map(String::as_str)
     }
 
-    /// What tests match on: the resource, the verb and the number.
+    /// Returns what tests match on: the resource, the verb and the number.
     pub fn key(&self) -> (&str, Verb, usize) {
         (&self.resource, self.verb, self.number)
     }
 
-    /// An empty list, or a quiet watch.
+    /// Answers with an empty list, or a quiet watch.
     pub fn usual_reply(&self) -> Reply {
         match self.verb {
             Verb::List => Reply::list(&[]),
@@ -102,7 +102,7 @@ pub fn status(code: u16) -> Value {
     json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": "the mock says no"})
 }
 
-/// A line of a watch.
+/// Makes a line of a watch.
 pub fn event(kind: &str, object: Value) -> String {
     json!({"type": kind, "object": object}).to_string()
 }
@@ -149,7 +149,7 @@ impl Mock {
         Self { requests, scheme, _server: server }
     }
 
-    /// A proxy whose kubeconfig leads here. `cluster` and `user` are further fields, in YAML's flow style.
+    /// Gives a proxy whose kubeconfig leads here. `cluster` and `user` are further fields, in YAML's flow style.
     pub fn proxy_with(&self, c: &Cluster, cluster: &str, user: &str) -> Launch {
         let text = format!(
             "current-context: x\ncontexts: [{{name: x, context: {{cluster: c, user: u}}}}]\n\
@@ -169,7 +169,7 @@ impl Mock {
         self.requests.lock().unwrap().clone()
     }
 
-    /// The requests of a resource and verb, once there are at least `count`.
+    /// Returns the requests of a resource and verb, once there are at least `count`.
     #[track_caller]
     pub fn await_requests(&self, resource: &str, verb: Verb, count: usize) -> Vec<Request> {
         let mut found = Vec::new();

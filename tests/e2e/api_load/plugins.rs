@@ -1,4 +1,4 @@
-//! `exec` credential plugins: how often they run, and what a slow one holds up.
+//! Credential plugins: how often they run, and what a slow one holds up.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use super::mock::Verb::{List, Watch};
 use super::mock::{Mock, Reply};
 use crate::harness::{Cluster, Launch, eventually, program, throughout};
 
-/// Gives the token `run-N` on its Nth run. `$more` holds further fields of the status.
+/// This script gives the token `run-N` on its Nth run. `$more` holds further fields of the status.
 const ANSWER: &str = r#"echo "{\"status\": {\"token\": \"run-$run\"$more}}""#;
 
 /// A proxy whose plugin runs this shell script, with the number of the run in `$run`.
@@ -97,13 +97,15 @@ fn a_hanging_plugin_delays_no_health_check_and_no_exit() {
         List => request.usual_reply(),
         Watch => Reply::failure(401),
     });
-    // At the start, and then at a renewal. The plugin hangs for as long as the proxy lives.
+    // The plugin hangs for as long as the proxy lives: first at the start, and then at a renewal.
     for hanging_run in [1, 2] {
         let hang = format!("[ $run = {hanging_run} ] && while kill -0 $PPID; do sleep 0.1; done");
         let proxy = proxy_with_plugin(&c, &mock, &format!("{hang}\n{ANSWER}")).spawn();
         eventually("the plugin hangs", || runs() == hanging_run);
         eventually("the proxy listens", || c.node.try_get(c.node.ip, 10256, "/livez").is_ok());
-        throughout(Duration::from_secs(1), || assert_eq!(proxy.health("/livez"), 200));
+        throughout(Duration::from_secs(1), || {
+            assert_eq!(["/livez", "/healthz"].map(|path| proxy.health(path)), [200; 2])
+        });
         assert_eq!(runs(), hanging_run);
         proxy.stop();
     }
@@ -127,6 +129,30 @@ fn doctor_names_a_hanging_plugin_and_kills_its_children() {
     assert!(report.contains("credential plugin") && report.contains("finish"), "{report}");
     let stat = format!("/proc/{}/stat", fs::read_to_string("/run/child").unwrap().trim());
     eventually("the plugin's child is dead", || fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z ")));
+}
+
+#[test]
+fn the_command_of_a_gcp_auth_provider_gives_the_token() {
+    let c = Cluster::new();
+    let mock = Mock::new(&c, |request| request.usual_reply());
+    let output = json!({"credential": {"access_token": "from-json", "token_expiry": "2999-01-01T00:00:00Z"}});
+    fs::write("/run/gcloud.json", output.to_string()).unwrap();
+    fs::write("/run/print-token", "#!/bin/sh\necho alone").unwrap();
+    c.node.sh("chmod +x /run/print-token");
+    let gcloud = "cmd-path: /bin/cat, cmd-args: /run/gcloud.json, \
+                  token-key: '{.credential.access_token}', expiry-key: '{.credential.token_expiry}'";
+    for (config, sent) in [
+        ("cmd-path: /run/print-token".to_owned(), "alone"),
+        ("cmd-path: /bin/echo, cmd-args: -n bare".to_owned(), "bare"),
+        (gcloud.to_owned(), "from-json"),
+        (format!("{gcloud}, access-token: stored, expiry: '2001-01-01T00:00:00Z'"), "from-json"),
+        (format!("{gcloud}, access-token: stored, expiry: '2999-01-01T00:00:00Z'"), "stored"),
+    ] {
+        let user = format!("auth-provider: {{name: gcp, config: {{{config}}}}}");
+        mock.proxy_with(&c, "insecure-skip-tls-verify: true", &user).start().kill();
+        let lists = mock.await_requests("services", List, 1);
+        assert_eq!(lists.last().unwrap().header("authorization"), Some(&*format!("Bearer {sent}")), "{config}");
+    }
 }
 
 #[test]

@@ -1,0 +1,100 @@
+//! What a source has learned of one object: its value, that it is gone, or why it can't be used.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use crate::model::Family;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry<T> {
+    Present(T),
+    /// The object was deleted, or is not ours to serve: headless, ExternalName, or meant for another proxy.
+    Absent,
+    /// The object is unusable. Its last good version stays in force.
+    Invalid(Box<Invalid>),
+}
+
+impl<T> Entry<T> {
+    pub fn invalid(cause: InvalidCause) -> Self {
+        Self::Invalid(Box::new(Invalid { cause, location: None }))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Invalid {
+    /// A cause is reported once, even if edits move the object to another location.
+    pub cause: InvalidCause,
+    /// Only an object from a manifest has a location.
+    pub location: Option<Location>,
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.location {
+            Some(location) => write!(f, "{} ({location})", self.cause),
+            None => self.cause.fmt(f),
+        }
+    }
+}
+
+/// A line of a manifest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Location {
+    pub path: PathBuf,
+    pub line: usize,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.path.to_string_lossy().escape_debug(), self.line)
+    }
+}
+
+/// Why a whole object is skipped. Text from the object is escaped when it is shown.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
+pub enum InvalidCause {
+    /// A field has the wrong type. `problem` is what serde said of it.
+    #[error("it does not parse: {}: {problem}", field.escape_debug())]
+    Malformed { field: String, problem: String },
+    #[error("it does not parse: it has a field twice")]
+    RepeatedField,
+    #[error("spec.clusterIP {0:?} is not the address of a host; give it a free one")]
+    ClusterIp(String),
+    #[error("spec.clusterIPs has two {0} addresses; keep one")]
+    TwoClusterIps(Family),
+    #[error("its {ports} ports on {addresses} addresses make more than {limit} pairs; split it, or remove some")]
+    TooManyFrontends { ports: usize, addresses: usize, limit: usize },
+    #[error("spec.sessionAffinity is {0:?}; use ClientIP or None")]
+    SessionAffinity(String),
+    #[error("the affinity's timeoutSeconds is {seconds}; use 1 to {limit}")]
+    AffinityTimeout { seconds: i64, limit: u64 },
+    #[error("spec.{field} is {value:?}; use Cluster or Local")]
+    TrafficPolicy { field: &'static str, value: String },
+    #[error("addressType {0:?} can't be proxied; use IPv4 or IPv6")]
+    AddressType(String),
+
+    // Only manifests are checked for the causes below. `list` is `spec.ports` or `ports`.
+    #[error("it needs the label kubernetes.io/service-name")]
+    NoServiceLabel,
+    #[error("it has no spec.ports; add some, or remove the Service")]
+    NoPorts,
+    #[error("no entry of {list} has a `port`; give each its number")]
+    NoPortNumber { list: &'static str },
+    #[error("{list}[{index}].{key} is {number}; use 1 to 65535")]
+    PortRange { list: &'static str, index: usize, key: &'static str, number: i64 },
+    #[error("{list}[{index}].protocol is {value:?}; write TCP or UDP")]
+    Protocol { list: &'static str, index: usize, value: String },
+    #[error("it has {stray:?} and no `{missing}`; check the spelling and the indentation")]
+    StrayKey { stray: String, missing: &'static str },
+    #[error("no endpoint has a usable IP in `addresses`; one has {example:?}")]
+    NoUsableEndpoint { example: Vec<String> },
+}
+
+impl From<serde_path_to_error::Error<serde_json::Error>> for InvalidCause {
+    fn from(error: serde_path_to_error::Error<serde_json::Error>) -> Self {
+        /// serde quotes the value, which can be as large as the object.
+        const MAX_PROBLEM_CHARS: usize = 1000;
+        let problem = error.inner().to_string().chars().take(MAX_PROBLEM_CHARS).collect();
+        Self::Malformed { field: error.path().to_string(), problem }
+    }
+}

@@ -1,0 +1,79 @@
+//! What is kept of one file.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use super::error::Warning;
+use crate::model::{Node, ObjectName};
+use crate::services::{Entry, ObjectKind, Service, Slice};
+
+#[derive(Debug, Default)]
+pub struct Contents {
+    pub objects: Vec<Object>,
+    pub warnings: Vec<Warning>,
+    /// The documents that need not be parsed again, by the hash of their text. A document with a warning or an invalid
+    /// object is not among them, as those hold a line number.
+    pub reusable: HashMap<u64, ParsedDocument>,
+}
+
+impl Contents {
+    /// An object that has lost its name may be any of its kind that is missing now, so this keeps them all.
+    pub fn keep_for_the_nameless(&mut self, earlier: &Self) {
+        let mut kinds = HashSet::new();
+        for warning in &self.warnings {
+            if let Warning::Nameless { kind, .. } = warning {
+                kinds.insert(*kind);
+            }
+        }
+        let is_of_those_kinds = |object: &&Object| kinds.contains(&object.body.kind());
+        let present: HashSet<_> = self.objects.iter().filter(is_of_those_kinds).map(Object::identity).collect();
+        let candidates = earlier.objects.iter().filter(is_of_those_kinds);
+        let missing: Vec<_> = candidates.filter(|object| !present.contains(&object.identity())).cloned().collect();
+        self.objects.extend(missing);
+    }
+}
+
+#[derive(Debug)]
+pub struct ParsedDocument {
+    pub first_line: usize,
+    /// The document's part of [`Contents::objects`].
+    pub objects: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Object {
+    /// The line on which the object's document starts.
+    pub line: usize,
+    pub name: ObjectName,
+    pub body: Body,
+}
+
+impl Object {
+    pub fn identity(&self) -> (ObjectKind, &ObjectName) {
+        (self.body.kind(), &self.name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Body {
+    Service(Entry<Service>),
+    Slice(Entry<Slice>),
+    Node(Entry<Node>),
+}
+
+impl Body {
+    pub fn kind(&self) -> ObjectKind {
+        match self {
+            Self::Service(_) => ObjectKind::Service,
+            Self::Slice(_) => ObjectKind::EndpointSlice,
+            Self::Node(_) => ObjectKind::Node,
+        }
+    }
+
+    pub fn is_invalid(&self) -> bool {
+        matches!(
+            self,
+            Self::Service(Entry::Invalid(_)) | Self::Slice(Entry::Invalid(_)) | Self::Node(Entry::Invalid(_))
+        )
+    }
+}
