@@ -37,10 +37,20 @@ impl SyntaxError {
     /// Describes an error in a file with secrets. It quotes only a line that `is_public` accepts, and no value.
     pub fn without_secrets(path: &Path, text: &str, error: &ParserError, is_public: fn(&str) -> bool) -> Self {
         let mut described = Self::quoting(path, text, 1, error, is_public);
-        if let ParserError::SerdeInvalidType { expected, .. } | ParserError::SerdeInvalidValue { expected, .. } =
-            error.original_error()
-        {
-            described.message = format!("expected {expected}");
+        match error.original_error() {
+            // The parser's messages for these hold no value from the file.
+            ParserError::ExternalMessage { .. }
+            | ParserError::Eof { .. }
+            | ParserError::Unexpected { .. }
+            | ParserError::InvalidScalar { .. }
+            | ParserError::NullIntoString { .. }
+            | ParserError::UnknownAnchor { .. }
+            | ParserError::DuplicateMappingKey { .. }
+            | ParserError::SerdeMissingField { .. } => {}
+            ParserError::SerdeInvalidType { expected, .. } | ParserError::SerdeInvalidValue { expected, .. } => {
+                described.message = format!("expected {expected}");
+            }
+            _ => described.message = "this value can't be used here".into(),
         }
         described
     }
@@ -81,9 +91,10 @@ impl fmt::Display for SyntaxError {
     }
 }
 
-/// Picks the line at `error_index`, and the last one with content before it if that has an invisible character.
+/// Picks the line at `error_index`, and the line with content before it if that may be the cause.
 ///
-/// After `key:` and a no-break space, the parser reads on in a plain scalar, and fails only at the next line's colon.
+/// The parser takes a line with no plain space after its colon for the start of a scalar, and fails only at the next
+/// line's colon. A pasted no-break space does that, and so does a `//` comment in JSON.
 fn lines_to_quote(text: &str, error_index: usize) -> Vec<(usize, &str)> {
     let mut picked = Vec::new();
     for (index, line) in lines(text).enumerate().take(error_index + 1) {
@@ -96,7 +107,8 @@ fn lines_to_quote(text: &str, error_index: usize) -> Vec<(usize, &str)> {
             picked.push((index, line));
         } else if !content.starts_with('#') {
             picked.clear();
-            if line.contains(is_invisible) {
+            let has_key = line.contains(": ") || line.ends_with(':');
+            if !has_key || line.contains(is_invisible) {
                 picked.push((index, line));
             }
         }
@@ -137,6 +149,12 @@ mod tests {
             let said = describe(text);
             assert!(said.contains("line 12 reads `") && said.contains(r"b:\u{a0}1`"), "{said}");
         }
+    }
+
+    #[test]
+    fn a_line_that_runs_on_into_the_next_is_shown() {
+        let said = describe("a:\n  b:1\n  c: 2\n");
+        assert!(said.ends_with("; line 12 reads `  b:1`; line 13 reads `  c: 2`"), "{said}");
     }
 
     #[test]

@@ -82,7 +82,13 @@ fn source_ranges() {
 
 #[test]
 fn policies_give_each_kind_of_client_its_accept_policy() {
-    let strict = || json!({"internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16"]});
+    let strict = || {
+        json!({
+            "internalTrafficPolicy": "Local",
+            "externalTrafficPolicy": "Local",
+            "loadBalancerSourceRanges": ["10.1.0.0/16"],
+        })
+    };
     let ranged = "Restricted [10.1.0.0/16]";
     let cases: [(_, _, &[&str]); 4] = [
         (json!({}), Some("there"), &["Main Open"]),

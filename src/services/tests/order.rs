@@ -65,7 +65,9 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn any_order_of_events_gives_the_table_built_from_scratch(steps in prop::collection::vec((any_event(), any::<bool>()), 0..30)) {
+    fn any_order_of_events_gives_the_table_built_from_scratch(
+        steps in prop::collection::vec((any_event(), any::<bool>()), 0..30),
+    ) {
         let mut table = empty_table();
         let mut followed = Mirror::default();
         let mut services = BTreeMap::new();

@@ -28,7 +28,7 @@ pub struct Origin {
 
 /// One reading of the kubeconfig and of the files that it names.
 pub struct Access {
-    /// The credentials below have been taken out of this. kube sends those that are left: a password, and impersonation.
+    /// The credentials below have been taken out of this. kube sends what is left: a password, and impersonation.
     pub config: Config,
     /// These settings verify the server, and present no certificate.
     pub tls: ClientConfig,

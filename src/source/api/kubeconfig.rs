@@ -142,6 +142,8 @@ mod tests {
             "user:\n    password: 'hunter2",
             "user:\n    exec: {provideClusterInfo: hunter2}",
             "user:\n    exec: hunter2",
+            "user:\n    exec: {interactiveMode: hunter2}",
+            "user:\n    password: *hunter2",
             "user: hunter2",
             "user: {token: hunter2, exec: 7}",
             "server: https://me:hunter2@api: x",

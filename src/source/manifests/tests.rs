@@ -113,12 +113,13 @@ fn every_form_of_a_file_gives_the_same_objects() {
         item.as_object_mut().unwrap().retain(|key, _| key != "kind" && key != "apiVersion");
         json!({"kind": kind, "items": [item]})
     };
-    let mut knative = self::service("other", "10.96.0.2");
+    let other = self::service("other", "10.96.0.2");
+    let mut knative = other.clone();
     knative["apiVersion"] = "serving.knative.dev/v1".into();
     let others = [
         knative,
         json!({"kind": "ConfigMap", "data": {"text": "one\n---\nkind: Service\n"}}),
-        json!({"apiVersion": "example.com/v1", "kind": "Basket", "items": ["text", self::service("other", "10.96.0.2")]}),
+        json!({"apiVersion": "example.com/v1", "kind": "Basket", "items": ["text", other]}),
         json!({"apiVersion": "apps/v1", "kind": "Deployment"}),
         json!({"kind": "ServiceList"}),
         json!({"kind": "PodList", "items": [{"metadata": {"name": "pod"}}]}),
@@ -402,7 +403,10 @@ fn follows_a_config_maps_swap_of_links() {
 
 #[test]
 fn takes_only_this_nodes_object() {
-    let node = |name, zone| json!({"kind": "Node", "metadata": {"name": name, "labels": {"topology.kubernetes.io/zone": zone}}});
+    let node = |name, zone| {
+        let labels = json!({"topology.kubernetes.io/zone": zone});
+        json!({"kind": "Node", "metadata": {"name": name, "labels": labels}})
+    };
     let mut rig = Rig::new("a.yaml", to_yaml(&[node("node1", json!("a")), node("node2", json!("b"))]));
     assert_eq!(rig.table.node().zone.as_deref(), Some("a"));
     rig.write("a.yaml", &to_yaml(&[node("node1", json!([]))]));
