@@ -13,7 +13,7 @@ mod text;
 
 pub use duration::{DurationError, parse_duration};
 pub use intercept_mode::InterceptMode;
-pub use ip::{Family, any_contains, unpad_numbers};
+pub use ip::{Family, any_contains, without_leading_zeros};
 pub use listener::{AcceptPolicy, Admission, EndpointScope, ListenerId, RedirectMatch, Role};
 pub use marks::Marks;
 pub use names::{ObjectName, PortKey, SERVER_NAME};

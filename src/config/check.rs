@@ -14,7 +14,7 @@ use super::kube_proxy::KubeProxyConfiguration;
 use super::problem::Problem;
 use super::settings::{Conntrack, DEFAULT_STATE_DIR, Intercept, KernelMode, Logging, Settings, Source};
 use super::value::{Int, Period, PortNumber};
-use crate::model::{Family, Marks, NodePortAddresses, PodDetection, unpad_numbers};
+use crate::model::{Family, Marks, NodePortAddresses, PodDetection, without_leading_zeros};
 
 const DEFAULT_HEALTHZ_PORT: u16 = 10256;
 const DEFAULT_METRICS_PORT: u16 = 10249;
@@ -87,11 +87,6 @@ fn bind_address(field: &Field<String>) -> Result<IpAddr, InvalidField> {
         return Ok(Family::V4.unspecified());
     }
     parse_ip(&field.value).ok_or_else(|| field.invalid(Problem::NotIp))
-}
-
-/// kube-proxy accepts leading zeros in an address, and reads `010` as ten.
-fn without_leading_zeros(text: &str) -> String {
-    unpad_numbers(text, &['.', ':', '/'])
 }
 
 fn parse_ip(text: &str) -> Option<IpAddr> {

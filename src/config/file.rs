@@ -20,7 +20,7 @@ pub fn read(file: &Path, warnings: &mut Vec<Warning>) -> Result<KubeProxyConfigu
     let text = yaml::read(file, MAX_BYTES)?;
     let documents: Vec<Node> =
         serde_saphyr::from_str_multiple_with_options(&text, yaml::options(DuplicateKeyPolicy::PassThrough))
-            .map_err(|error| yaml::Error::from_parser(file, 1, &error))?;
+            .map_err(|error| yaml::Error::from(yaml::SyntaxError::new(file, &text, 1, &error)))?;
     let root = document::choose(documents).map_err(|cause| Error::WrongDocument { path: file.to_owned(), cause })?;
     let mut config = KubeProxyConfiguration::default();
     config.is_from_file = true;

@@ -237,6 +237,8 @@ fn errors_say_what_is_wrong_with_the_file() {
         (HEAD.replace("v1alpha1", "v9"), "is not known"),
         (format!("{HEAD}---\n{HEAD}"), "found 2 documents"),
         (format!("{HEAD}mode: a: b\n"), ":3: "),
+        (format!("kind: InitConfiguration\n\u{feff}---\n{HEAD}"), ":2: a BOM must not appear"),
+        (format!("{HEAD}mode:\u{a0}ipvs\noomScoreAdj: 1\n"), r"line 3 reads `mode:\u{a0}ipvs`"),
         (format!("{HEAD}\0\0\0"), ":3: found a NUL"),
         ("#".repeat(2 << 20), "limit of 1 MiB"),
     ] {
@@ -279,6 +281,7 @@ fn any_encoding_and_layout_of_the_file_gives_the_same_settings() {
         ("UTF-16LE", windows.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("UTF-16BE", windows.encode_utf16().flat_map(u16::to_be_bytes).collect()),
         ("Latin-1", text.chars().map(|c| c as u8).collect()),
+        ("CR alone", text.replace('\n', "\r").into_bytes()),
         ("BOM and CRLF", windows.into_bytes()),
         ("among other documents", kubeadm.into_bytes()),
         ("JSON with tabs", format!("{:#}", wanted.effective).replace("  ", "\t").into_bytes()),

@@ -12,6 +12,7 @@ use crate::intercept::diagnosis::{ClosedChain, IpvsInterface, KubeProxyRules, Un
 use crate::intercept::{self, Capabilities, ChainPath, Evidence, Presence, Rejection};
 use crate::listeners::{Limitation, Unserved};
 use crate::model::{Family, FrontendKind, Marks, ObjectName, Protocol};
+use crate::services::Notice;
 use crate::source::api;
 
 #[derive(Debug)]
@@ -51,7 +52,7 @@ pub enum TargetCause {
         service: ObjectName,
     },
     /// A part of the Service, or of one of its EndpointSlices, was ignored.
-    Notice(String),
+    Notice(Notice),
 }
 
 /// What stands between a Service port's clients and its endpoints.

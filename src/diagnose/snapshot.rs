@@ -17,7 +17,7 @@ use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
 use crate::listeners::{Limitation, Listeners, Placement, Unserved};
 use crate::model::{EndpointScope, FrontendKind, ObjectName, RedirectMatch, ServicePort};
-use crate::services::Table;
+use crate::services::{Notice, Table};
 use crate::sys;
 
 /// The parts of a serving proxy, borrowed for as long as it takes to make a snapshot.
@@ -56,7 +56,7 @@ pub struct ExplainInput {
     pub modes: InterceptModes,
     /// The Service ports that the target means, or why there is none.
     pub ports: Result<Vec<PortSnapshot>, TargetCause>,
-    pub notices: BTreeSet<String>,
+    pub notices: BTreeSet<Notice>,
     pub rule_failures: RuleFailures,
     /// The rules thread sends here what the kernel really has.
     pub redirects_in_force: oneshot::Receiver<BTreeMap<RedirectMatch, u16>>,
@@ -133,14 +133,14 @@ impl ProxyView<'_> {
         }
     }
 
-    fn notices(&self, target: &Target, found: &[PortSnapshot]) -> BTreeSet<String> {
+    fn notices(&self, target: &Target, found: &[PortSnapshot]) -> BTreeSet<Notice> {
         let services: BTreeSet<&ObjectName> = match target {
             Target::Service(name) => [name].into(),
             // The port may be one that was ignored.
             Target::Address(address) if found.is_empty() => lookup::services_at(address.ip(), self.table).collect(),
             Target::Address(_) => found.iter().map(|port| &port.service_port.key.service).collect(),
         };
-        services.into_iter().flat_map(|name| self.table.notices_of(name)).map(Into::into).collect()
+        services.into_iter().flat_map(|name| self.table.notices_of(name)).collect()
     }
 
     fn port(&self, found: &Match, target: &Target) -> PortSnapshot {

@@ -1,13 +1,13 @@
 //! The counters that `top` shows, summed by Service.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::snapshot::TrafficInput;
 use crate::admin::control::report::{Counts, Detail, EndpointTraffic, ServiceTraffic, Traffic};
 use crate::dataplane::ServedPort;
-use crate::model::{Family, ServicePort};
+use crate::model::ServicePort;
+use crate::services::endpoints::count_ready_pods;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -32,16 +32,8 @@ fn of_service(ports: &[(Arc<ServicePort>, Arc<ServedPort>)], detail: &Detail) ->
             endpoints.extend(endpoints_of(service_port, port));
         }
     }
-    ServiceTraffic { service, ready_endpoints: ready_pods(ports), counts, endpoints }
-}
-
-/// A pod counts once, however many ports and families it has.
-fn ready_pods(ports: &[(Arc<ServicePort>, Arc<ServedPort>)]) -> usize {
-    let in_family = |family| {
-        let endpoints = ports.iter().filter(|(row, _)| row.key.family == family).flat_map(|(row, _)| &row.endpoints);
-        endpoints.filter(|endpoint| endpoint.ready).map(|endpoint| endpoint.address.ip()).collect::<BTreeSet<_>>().len()
-    };
-    in_family(Family::V4).max(in_family(Family::V6))
+    let ready_endpoints = count_ready_pods(ports.iter().map(|(service_port, _)| &**service_port), |_| true);
+    ServiceTraffic { service, ready_endpoints, counts, endpoints }
 }
 
 fn counts_of(ServedPort { stats, .. }: &ServedPort) -> Counts {

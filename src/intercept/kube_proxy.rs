@@ -11,7 +11,7 @@ pub use detector::{Detector, Evidence};
 pub use ipvs::{IpvsInterface, find_ipvs_interface};
 pub use presence::Presence;
 use presence::{DETECTION_TIMEOUT, Observation};
-pub use rules::{TABLE, Traces, steers_services};
+pub use rules::{KubeProxyTraces, TABLE, steers_services};
 
 use super::{iptables_stores, tables};
 
@@ -20,9 +20,9 @@ pub struct Watch {
     detector: Detector,
     presence: Presence,
     /// Where kube-proxy had rules when they were last read.
-    traces: Traces,
+    traces: KubeProxyTraces,
     /// What our last removal has left, which does not count as rules: chains that others refer to are only emptied.
-    left_by_removal: Traces,
+    left_by_removal: KubeProxyTraces,
     /// We have removed rules that appeared while we served, and no kube-proxy has been detected since.
     removed_undetected: bool,
 }
@@ -32,8 +32,8 @@ impl Watch {
         Self {
             detector,
             presence: Presence::Unknown,
-            traces: Traces::default(),
-            left_by_removal: Traces::default(),
+            traces: KubeProxyTraces::default(),
+            left_by_removal: KubeProxyTraces::default(),
             removed_undetected: false,
         }
     }
@@ -49,7 +49,7 @@ impl Watch {
     }
 
     /// Updates the presence. `traces` is `None` if no rule has changed since the last call.
-    pub fn update(&mut self, traces: Option<Traces>) {
+    pub fn update(&mut self, traces: Option<KubeProxyTraces>) {
         let is_expected_to_change = matches!(self.presence, Presence::Running(_) | Presence::Suspected(_));
         match traces {
             Some(traces) => self.traces = traces,
@@ -110,7 +110,7 @@ impl Watch {
                 tracing::info!("removed the rules of kube-proxy from {places}, as it does not run");
                 self.presence = Presence::Absent;
                 let chains = tables::chains();
-                self.left_by_removal = Traces::find(&chains, &iptables_stores::chain_names(&chains));
+                self.left_by_removal = KubeProxyTraces::find(&chains, &iptables_stores::chain_names(&chains));
             }
             Err(error) => {
                 tracing::warn!(

@@ -1,5 +1,8 @@
 //! Works out the listeners that a Service port needs: where each is bound, which traffic it gets, and whom it lets in.
 
+#[cfg(test)]
+mod tests;
+
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 

@@ -66,10 +66,10 @@ pub fn any_contains(nets: &[IpNet], ip: IpAddr) -> bool {
     nets.iter().any(|net| net.contains(&ip))
 }
 
-/// Drops the leading zeros of each number between `separators`. Kubernetes reads `010.0.0.1` as decimal, and Rust
-/// refuses it.
-pub fn unpad_numbers(text: &str, separators: &[char]) -> String {
-    let parts = text.split_inclusive(separators).map(|mut part| {
+/// Drops the leading zeros of each number in an address, with or without a port or a prefix length. Kubernetes
+/// reads `010.0.0.1` as decimal, and Rust refuses it.
+pub fn without_leading_zeros(text: &str) -> String {
+    let parts = text.split_inclusive(['.', ':', '/']).map(|mut part| {
         while let [b'0', b'0'..=b'9', ..] = part.as_bytes() {
             part = &part[1..];
         }

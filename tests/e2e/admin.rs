@@ -93,7 +93,7 @@ fn node_wide_metrics_tell_the_truth() {
         ("kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds ip_family=IPv4", now, 300),
         ("process_start_time_seconds", now, 300),
         ("process_resident_memory_bytes", proxy.resident_bytes(), 4 << 20),
-        ("process_open_fds", proxy.open_files(""), 10),
+        ("process_open_fds", proxy.open_fds(""), 10),
     ] {
         assert!(proxy.metric(selector).abs_diff(expected) < tolerance, "{selector} should be near {expected}");
     }

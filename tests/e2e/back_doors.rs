@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Service, Target, Way, each_way, ip};
+use crate::harness::{Cluster, Mode, Service, Target, each_mode, ip};
 
-each_way!(
+each_mode!(
     proxy_ports_are_no_second_way_in,
     host_daemons_do_not_answer_on_service_ips,
     only_the_services_ports_of_an_external_ip_are_taken,
@@ -79,7 +79,7 @@ fn a_node_port_that_a_daemon_holds_spoils_nothing_else(c: &Cluster) {
     c.outside.assert_reaches([node_ports[1]], &[&c.red]);
     c.outside.assert_reaches(other.node_ports(&c.node.ips()), &[&c.green]);
     assert_eq!(proxy.health("/healthz"), 200);
-    if c.way == Way::Direct {
+    if c.mode == Mode::Direct {
         proxy.await_log(&["default/web", &web.node_port.to_string(), "another program"]);
         drop(daemon);
     }
@@ -93,7 +93,7 @@ fn a_daemon_on_the_number_of_a_service_port_keeps_its_own_addresses(c: &Cluster)
     let proxy = c.start();
     c.pod.assert_reaches([Target::udp(ip("10.244.1.1"), 53)], &[&c.node]);
     c.pod.assert_reaches([dns.tcp()], &[&c.red]);
-    if c.way == Way::Direct {
+    if c.mode == Mode::Direct {
         c.pod.assert_unserved([dns.udp()]);
         proxy.await_log(&["default/dns", "53", "another program"]);
     } else {

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Target, each_way, ip};
+use crate::harness::{Cluster, Target, each_mode, ip};
 
-each_way!(
+each_mode!(
     a_pod_reaches_itself_without_hairpin_mode,
     a_node_reaches_a_remote_pod_over_an_overlay_with_strict_rp_filter,
     a_forward_policy_of_drop_is_no_obstacle,

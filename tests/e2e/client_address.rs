@@ -2,9 +2,9 @@
 
 use std::net::IpAddr;
 
-use crate::harness::{Cluster, Host, Lack, Outcome, Target, Way, each_way, ip};
+use crate::harness::{Cluster, Host, Lack, Mode, Outcome, Target, each_mode, ip};
 
-each_way!(
+each_mode!(
     by_default_backends_see_the_node,
     the_local_policy_shows_the_outside_client,
     the_local_policy_shows_the_client_to_a_pod_behind_a_router,
@@ -15,7 +15,7 @@ each_way!(
     preserving_shows_pods_to_their_routed_neighbours,
     preserving_serves_with_strict_rp_filter_and_valid_marks,
 );
-each_way!(netfilter: a_forward_chain_sees_the_client_only_on_another_node_and_when_preserving, without_transparent_sockets_the_node_dials);
+each_mode!(netfilter: a_forward_chain_sees_the_client_only_on_another_node_and_when_preserving, without_transparent_sockets_the_node_dials);
 
 const PRESERVE: &str = "--preserve-client-ip";
 
@@ -35,7 +35,7 @@ fn bridge() -> [IpAddr; 2] {
 
 /// `direct` can't keep the client's address, so it dials from the node.
 fn kept(c: &Cluster, client: &Host, node: [IpAddr; 2]) -> [IpAddr; 2] {
-    if c.way == Way::Direct { node } else { client.ips() }
+    if c.mode == Mode::Direct { node } else { client.ips() }
 }
 
 fn by_default_backends_see_the_node(c: &Cluster) {
@@ -56,7 +56,7 @@ fn the_local_policy_shows_the_outside_client(c: &Cluster) {
     c.outside.open(targets[0]).0.assert_echoes(1 << 20);
     // Pods take the short circuit, and the backend itself is one of them.
     assert_seen_as(&c.red, targets, bridge());
-    if c.way == Way::Direct {
+    if c.mode == Mode::Direct {
         assert_eq!(proxy.logged(&["default/web", "direct", "address"]).len(), 1);
     }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Outcome, Protocol, Target, each_way, eventually};
+use crate::harness::{Cluster, Outcome, Protocol, Target, each_mode, eventually};
 
 /// The port of the backends that these tests start and stop.
 const PORT: u16 = 9000;
 
-each_way!(a_loop_through_a_node_port_is_cut, a_loop_through_two_services_is_cut);
+each_mode!(a_loop_through_a_node_port_is_cut, a_loop_through_two_services_is_cut);
 
 #[test]
 fn a_refusing_endpoint_costs_no_client_and_comes_back_by_itself() {

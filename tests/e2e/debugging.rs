@@ -6,11 +6,12 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Lack, Launch, PATIENCE, Service, Way, each_way, eventually};
+use crate::api_load::mock::{Mock, Reply, Verb};
+use crate::harness::{Cluster, Lack, Launch, Mode, Service, TIMEOUT, each_mode, eventually};
 
-each_way!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
-each_way!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
-each_way!(netfilter: a_rule_to_which_nothing_leads_is_missing);
+each_mode!(every_address_of_a_working_service_is_followed, doctor_passes_a_node_and_leaves_its_rules_alone);
+each_mode!(netfilter: an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does);
+each_mode!(netfilter: a_rule_to_which_nothing_leads_is_missing);
 
 /// Runs a command line, checks its exit code and that it says each of `words`, and returns all that it said.
 #[track_caller]
@@ -39,13 +40,13 @@ fn every_address_of_a_working_service_is_followed(c: &Cluster) {
     for target in [web.cluster_ips(), web.at(&balanced), web.node_ports(&c.node.ips())].concat() {
         let found = report(&c.proxy(), &format!("explain {}", target.address), 0);
         let [port] = &found["ports"].as_array().unwrap()[..] else { panic!("{found}") };
-        assert_eq!((&port["service"]["name"], &found["way"]), (&json!("web"), &json!(c.way.name())));
-        let is_local = c.way == Way::Direct && c.node.ips().contains(&target.address.ip());
+        assert_eq!((&port["service"]["name"], &found["way"]), (&json!("web"), &json!(c.mode.name())));
+        let is_local = c.mode == Mode::Direct && c.node.ips().contains(&target.address.ip());
         assert_eq!(port["frontends"][0]["rule"], if is_local { "notNeeded" } else { "present" });
         let results = [0, 1].map(|index| &port["endpoints"][index]["dial"]["result"]);
         assert_eq!(results, ["answered"; 2]);
         let findings = port["findings"].as_array().unwrap();
-        assert_eq!(findings.len(), usize::from(c.way == Way::Direct), "only direct loses the client's address");
+        assert_eq!(findings.len(), usize::from(c.mode == Mode::Direct), "only direct loses the client's address");
     }
     says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["53/UDP", "IPv6", "from outside", "It works"]);
     assert_eq!(proxy.metric("kube_splice_connections_total"), 0, "the dials were counted as traffic");
@@ -159,7 +160,7 @@ fn a_contested_address_names_its_winner() {
 
 #[test]
 fn rules_that_are_gone_and_cannot_be_written_are_a_fault() {
-    let c = Cluster::using(Way::Nftables);
+    let c = Cluster::using(Mode::Nftables);
     let web = c.service("web").to(&[&c.red]).apply();
     let launch = c.proxy();
     let proxy = launch.start();
@@ -172,19 +173,19 @@ fn rules_that_are_gone_and_cannot_be_written_are_a_fault() {
 fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     let failing = "if [ -e /run/broken ] && [ -s $input ]; then exit 1; fi";
-    let launch = c.proxy().programs(c.way.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
+    let launch = c.proxy().programs(c.mode.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
     let _proxy = launch.start();
     says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It works"]);
-    let chains = match c.way {
-        Way::Nftables => ["prerouting", "output", "to-node-address"],
+    let chains = match c.mode {
+        Mode::Nftables => ["prerouting", "output", "to-node-address"],
         _ => ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"],
     };
     for chain in chains {
         fs::write("/run/broken", "").unwrap();
-        let owner = if c.way == Way::Nftables {
+        let owner = if c.mode == Mode::Nftables {
             Some(c.node.lock_proxy_table("ip", &format!("flush chain ip kube-splice {chain}")))
         } else {
-            c.node.sh(&format!("iptables-{} -t nat -F {chain}", c.way.flavour()));
+            c.node.sh(&format!("iptables-{} -t nat -F {chain}", c.mode.flavour()));
             None
         };
         says(&launch, &explain(&web), 1, &["is missing"]);
@@ -199,8 +200,8 @@ fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
 fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
     let c = Cluster::new();
     let [full, other] = ["full", "other"].map(|name| c.service(name).ipv4_only().to(&[&c.red]).apply());
-    let (proxy, launch) = (c.proxy().max_files(600).start(), c.proxy());
-    let open = |_| c.pod.try_connect(full.tcp(), PATIENCE).and_then(|new| new.greeting().map(|_| new)).ok();
+    let (proxy, launch) = (c.proxy().max_fds(600).start(), c.proxy());
+    let open = |_| c.pod.try_connect(full.tcp(), TIMEOUT).and_then(|new| new.greeting().map(|_| new)).ok();
     let held: Vec<_> = (0..600).map_while(open).collect();
     says(&launch, &explain(&full), 1, &["its quota", "new connections are reset", "LimitNOFILE"]);
     says(&launch, &explain(&other), 0, &["It works"]);
@@ -214,7 +215,7 @@ fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
 
 #[test]
 fn a_port_that_a_daemon_holds_is_a_fault() {
-    let c = Cluster::using(Way::Direct);
+    let c = Cluster::using(Mode::Direct);
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     let _daemon = c.node.serve(web.node_port);
     let _proxy = c.start();
@@ -225,18 +226,18 @@ fn a_port_that_a_daemon_holds_is_a_fault() {
 
 fn doctor_passes_a_node_and_leaves_its_rules_alone(c: &Cluster) {
     // nftables needs no program, so only a kernel without it makes another mode the best.
-    let has_nftables = matches!(c.way, Way::Nftables | Way::IptablesNft);
+    let has_nftables = matches!(c.mode, Mode::Nftables | Mode::IptablesNft);
     let launch = if has_nftables { c.proxy() } else { c.proxy().lacking(&[Lack::Nftables]) };
-    let way = if has_nftables { "nftables" } else { c.way.name() };
+    let mode = if has_nftables { "nftables" } else { c.mode.name() };
     let before = says(&launch, "doctor", 0, &["no kube-splice is running", "access was not checked"]);
-    assert!(before.lines().any(|line| line.contains(way) && line.contains("would be chosen")), "{before}");
+    assert!(before.lines().any(|line| line.contains(mode) && line.contains("would be chosen")), "{before}");
     assert!(!c.node.rules().to_lowercase().contains("kube-splice"), "{}", c.node.rules());
 
     c.service("web").to(&[&c.red]).apply();
     let proxy = launch.without("--intercept").start();
     let kernel = (c.node.rules(), c.node.routing());
     let during = says(&c.proxy(), "doctor", 0, &["serves 4 Service ports", "Faults: 0, warnings: 0"]);
-    assert!(during.lines().any(|line| line.contains(way) && line.contains("is in use")), "{during}");
+    assert!(during.lines().any(|line| line.contains(mode) && line.contains("is in use")), "{during}");
     assert_eq!(during.contains("nftables does not work here"), !has_nftables);
     assert_eq!((c.node.rules(), c.node.routing()), kernel);
 
@@ -253,7 +254,7 @@ fn doctor_finds_the_neighbours() {
     c.node.nft("table inet host { chain input { type filter hook input priority 0; tcp dport 23 drop; }; }");
     says(&c.proxy(), "doctor", 0, &["kube-proxy has rules in iptables-legacy", "Calico", "will open it"]);
 
-    let _proxy = c.proxy().way(Way::Auto).flag("--intercept=direct").max_files(1024).start();
+    let _proxy = c.proxy().mode(Mode::Auto).flag("--intercept=direct").max_fds(1024).start();
     eventually("kube-proxy's rules are gone", || !c.node.rules().contains("KUBE-SERVICES"));
     says(&c.proxy(), "doctor", 0, &["nft insert rule inet host input", "LimitNOFILE"]);
     c.node.nft("table ip kube-proxy { chain services { }; }");
@@ -314,8 +315,13 @@ fn names_stay_text() {
     let name = "a\u{1b}[2J\u{9b}b";
     let odd = json!({"metadata": {"name": name}, "spec": {"ports": [{"name": name, "port": 80}]}});
     let web = c.service("web").ipv4_only().with(odd);
-    c.write_manifest("odd.json", &web.objects()[0].to_string().replace('\u{9b}', "\\u009b"));
-    let _proxy = c.start();
+    // A manifest may not have such names, but those from an API server are not checked again.
+    let object = web.objects().remove(0);
+    let mock = Mock::new(&c, move |request| match request.key() {
+        ("services", Verb::List, _) => Reply::list(std::slice::from_ref(&object)),
+        _ => request.usual_reply(),
+    });
+    let _proxy = mock.proxy(&c).start();
     says(&c.proxy(), &explain(&web), 1, &["a\\u{1b}[2J\\u{9b}b"]);
     says(&c.proxy(), "top", 0, &["a\\u{1b}[2J\\u{9b}b"]);
     assert_eq!(report(&c.proxy(), &explain(&web), 1)["ports"][0]["name"], name);

@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Way, enter_sandbox, eventually, program};
+use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Mode, enter_sandbox, eventually, program};
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 const MANIFEST: &str = include_str!("../../deploy/kube-splice.yaml");
@@ -155,8 +155,8 @@ fn the_manifest_gives_the_proxy_all_that_it_needs() {
     cluster.publish("manifest", objects.clone());
     let launch = as_pod(&cluster, &cluster.node, &cluster.node.ip.to_string(), find(&objects, "DaemonSet"));
 
-    for mode in [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct] {
-        let proxy = launch.clone().way(mode).start();
+    for mode in [Mode::Nftables, Mode::IptablesLegacy, Mode::IptablesNft, Mode::Direct] {
+        let proxy = launch.clone().mode(mode).start();
         let web = cluster.service(&format!("{mode:?}").to_lowercase()).to(&[&cluster.red]).apply();
         proxy.settle();
         cluster.pod.assert_reaches(web.cluster_ips(), &[&cluster.red]);

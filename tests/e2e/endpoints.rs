@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Host, Outcome, each_way, ip};
+use crate::harness::{Cluster, Host, Outcome, each_mode, ip};
 
-each_way!(
+each_mode!(
     a_cluster_ip_serves_pods_and_the_node,
     round_robin_is_exact_and_counts_duplicates_once,
     a_port_without_usable_endpoints_refuses_at_connect,

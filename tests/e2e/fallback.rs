@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Lack, Programs, Proxy, Service, Way, eventually};
+use crate::harness::{Cluster, Lack, Mode, Programs, Proxy, Service, eventually};
 
 /// Shell code for `Programs::wrap` that fails if the input has this in it.
 fn refusing(pattern: &str) -> String {
@@ -93,7 +93,7 @@ fn a_first_install_that_fails_once_keeps_its_mode() {
 
 #[test]
 fn a_failure_in_ipv6_leaves_ipv4_working() {
-    for mode in [Way::Nftables, Way::IptablesLegacy] {
+    for mode in [Mode::Nftables, Mode::IptablesLegacy] {
         let c = Cluster::using(mode);
         let local = |name| c.service(name).to(&[&c.red]);
         let both = local("both").load_balancer(&c.external_ips(1)).external_local().apply();
@@ -132,5 +132,5 @@ fn an_old_kernel_does_not_get_nftables_unasked() {
     proxy.await_log(&["intercepting with iptables"]);
     assert_serves(&c, &proxy, &web);
     proxy.kill();
-    launch.way(Way::Nftables).start().await_log(&["intercepting with nftables"]);
+    launch.mode(Mode::Nftables).start().await_log(&["intercepting with nftables"]);
 }

@@ -1,9 +1,9 @@
 //! Hosts whose own firewall rejects all input that it does not know.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Outcome, Programs, Service, Target, Way, daemons, each_way, ip};
+use crate::harness::{Cluster, Mode, Outcome, Programs, Service, Target, daemons, each_mode, ip};
 
-each_way!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
+each_mode!(netfilter: a_plain_nftables_firewall_is_passed, a_firewalld_is_passed_also_after_a_reload, a_ufw_is_passed);
 
 /// The shape of Debian's and Arch's `/etc/nftables.conf`.
 const PLAIN: &str = "table inet filter {
@@ -102,7 +102,7 @@ fn a_firewalld_is_passed_also_after_a_reload(c: &Cluster) {
 }
 
 fn a_ufw_is_passed(c: &Cluster) {
-    let flavour = c.way.flavour();
+    let flavour = c.mode.flavour();
     let services = Services::apply(c);
     load_ufw(c, flavour);
     let _proxy = c.start();
@@ -139,7 +139,7 @@ fn a_chain_that_cannot_be_opened_is_named_with_the_remedy() {
 /// iptables refuses to list or save a table that has a rule which it did not write itself.
 #[test]
 fn a_table_of_iptables_is_written_only_with_iptables() {
-    let c = Cluster::using(Way::Nftables);
+    let c = Cluster::using(Mode::Nftables);
     let services = Services::apply(&c);
     load_ufw(&c, "nft");
     let proxy = c.proxy().programs(Programs::none()).start();
@@ -159,7 +159,7 @@ fn a_rule_that_blocks_above_ours_is_a_fault() {
     load_ufw(&c, "legacy");
     load_ufw(&c, "nft");
     let web = c.service("web").to(&[&c.red]).apply();
-    let launch = c.proxy().way(Way::Auto);
+    let launch = c.proxy().mode(Mode::Auto);
     let _proxy = launch.start();
     let commands = ["doctor".to_string(), format!("explain {}", web.tcp().address)];
     let assert_passes = || {
@@ -189,11 +189,11 @@ fn a_rule_that_blocks_above_ours_is_a_fault() {
 
 #[test]
 fn direct_cannot_open_a_firewall_and_names_it() {
-    let c = Cluster::using(Way::Direct);
+    let c = Cluster::using(Mode::Direct);
     let services = Services::apply(&c);
     c.node.nft(PLAIN);
     let rules = c.node.rules();
-    let proxy = c.proxy().programs(Way::Auto.programs()).start();
+    let proxy = c.proxy().programs(Mode::Auto.programs()).start();
     proxy.await_log(&["WARN", "inet filter input", "`"]);
     c.pod.assert_dropped(services.web.cluster_ips());
     assert_eq!(c.node.rules(), rules);

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Connection, Outcome, Protocol, Target, each_way, eventually, ip};
+use crate::harness::{Cluster, Connection, Outcome, Protocol, Target, each_mode, eventually, ip};
 
-each_way!(
+each_mode!(
     a_floating_first_address_takes_no_connection_with_it,
     a_connection_whose_address_goes_is_reset,
     a_client_that_dialled_a_lost_address_ends_its_backends_connection
@@ -64,7 +64,7 @@ fn a_connection_whose_address_goes_is_reset(c: &Cluster) {
     doomed.into_iter().for_each(assert_reset);
     eventually("the flow goes on from another address", || flow.probe().backend() == Some("blue"));
     // The iptables way sends pods to the Node's address too.
-    if c.way.name() != "iptables" {
+    if c.mode.name() != "iptables" {
         unaffected.assert_echoes(100);
     }
 }

@@ -1,9 +1,9 @@
 //! Rules of ours that are there and have no effect: traffic works all the same, or we name the cause and a remedy.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Host, Proxy, Service, Target, Way, each_way, eventually, throughout};
+use crate::harness::{Cluster, Host, Mode, Proxy, Service, Target, each_mode, eventually, throughout};
 
-each_way!(
+each_mode!(
     netfilter: a_plugin_above_us_in_input_is_named,
     a_plugin_above_us_in_mangle_breaks_no_local_service,
     a_rule_that_is_replaced_is_put_back,
@@ -11,16 +11,16 @@ each_way!(
     chains_that_stop_replies_before_conntrack_are_named,
     a_service_beats_a_host_port_on_the_nodes_own_address,
 );
-each_way!(chains_that_stop_clients_are_named, chains_that_stop_dials_are_named, a_routing_rule_above_ours_is_named);
+each_mode!(chains_that_stop_clients_are_named, chains_that_stop_dials_are_named, a_routing_rule_above_ours_is_named);
 
 fn iptables(c: &Cluster) -> String {
-    format!("iptables-{}", c.way.flavour())
+    format!("iptables-{}", c.mode.flavour())
 }
 
 /// Starts a proxy that has the programs to read what the test writes. Node ports have one address, so one command fixes
 /// each.
 fn start(c: &Cluster) -> Proxy {
-    let programs = c.way.programs_with_nft();
+    let programs = c.mode.programs_for_host_rules();
     c.proxy().programs(programs).flag("--nodeport-addresses=192.0.2.0/24,2001:db8::/64").start()
 }
 
@@ -86,10 +86,10 @@ fn chains_that_stop_clients_are_named(c: &Cluster) {
         ("raw", format!("-d {} -j DROP", web.ip), &c.pod, web.tcp()),
         ("mangle", "-i cni0 -p tcp -m multiport --dports 80,443 -j DROP".into(), &c.pod, web.tcp()),
     ];
-    if c.way != Way::Nftables {
+    if c.mode != Mode::Nftables {
         cases.push(("nat", format!("-d {} -p tcp -j DNAT --to-destination 192.0.2.100:9", web.ip), &c.pod, web.tcp()));
     }
-    if c.way != Way::Direct {
+    if c.mode != Mode::Direct {
         cases.push(("raw", format!("-i eth0 -p tcp --dport {} -j CT --notrack", web.node_port), &c.outside, node_port));
     }
     for (table, rule, client, target) in cases {
@@ -202,7 +202,7 @@ fn a_routing_rule_above_ours_is_named(c: &Cluster) {
     c.outside.await_backend(target, &c.red);
 
     c.node.configure("rule add iif cni0 lookup main priority 51");
-    let stopped = if c.way == Way::Direct { c.pod.probe(local.tcp()) } else { c.outside.probe(target) };
+    let stopped = if c.mode == Mode::Direct { c.pod.probe(local.tcp()) } else { c.outside.probe(target) };
     assert_eq!(stopped.backend(), None);
     says(&c.proxy(), "doctor", 1, &["routing rule at priority 9 or 51"]);
 }
@@ -228,7 +228,7 @@ fn a_plugin_above_us_in_mangle_breaks_no_local_service(c: &Cluster) {
         c.outside.await_backend(on_the_node.node_ports(&[c.node.ip])[0], &c.node);
         assert_eq!(c.outside.ask(local.node_ports(&[c.node.ip])[0]).client, c.outside.ip);
     }
-    if c.way != Way::Nftables {
+    if c.mode != Mode::Nftables {
         proxy.await_log(&["WARN", "cali-MANGLE", "chainInsertMode: Append"]);
         says(&c.proxy(), "doctor", 0, &["cali-MANGLE", "moved ours back up"]);
     }
@@ -247,8 +247,8 @@ fn a_rule_that_is_replaced_is_put_back(c: &Cluster) {
         )
     };
     let mut damages = vec![replace("inet host KUBE-SPLICE-ACCEPT", "dnat", "udp dport 9 accept")];
-    damages.extend(match c.way {
-        Way::Nftables => vec![
+    damages.extend(match c.mode {
+        Mode::Nftables => vec![
             replace("ip kube-splice prerouting", "return", "return"),
             "nft chain ip kube-splice input '{ policy drop; }'".into(),
         ],

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Outcome, Service, Target, Way, each_way, eventually, ip};
+use crate::harness::{Cluster, Mode, Outcome, Service, Target, each_mode, eventually, ip};
 
-each_way!(
+each_mode!(
     node_ports_serve_everyone_on_every_address,
     localhost_node_ports_can_be_turned_off,
     node_port_addresses_follow_the_nodes_addresses,
@@ -31,7 +31,7 @@ fn node_ports_serve_everyone_on_every_address(c: &Cluster) {
     c.node.assert_reaches(web.node_ports(&["127.0.0.1", "::1"].map(ip)), &[&c.blue]);
     // `direct` binds each address that an interface has, and so not the rest of 127.0.0.0/8.
     let rest_of_loopback = web.node_ports(&[ip("127.0.0.9")]);
-    if c.way == Way::Direct {
+    if c.mode == Mode::Direct {
         c.assert_refused(&c.node, rest_of_loopback);
     } else {
         c.node.assert_reaches(rest_of_loopback, &[&c.blue]);

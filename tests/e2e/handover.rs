@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Connection, Flow, Lack, Outcome, Service, Way, each_way, eventually, noise};
+use crate::harness::{Cluster, Connection, Flow, Lack, Mode, Outcome, Service, each_mode, eventually, noise};
 
-each_way!(an_upgrade_under_traffic_drops_nothing);
+each_mode!(an_upgrade_under_traffic_drops_nothing);
 
 /// The open connections, the flows and the sticky client that must survive an upgrade.
 pub struct Clients {
@@ -221,20 +221,20 @@ fn a_successor_may_intercept_in_another_mode() {
     let c = Cluster::new();
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     let mut proxy = c.start();
-    for way in [Way::IptablesNft, Way::Nftables] {
+    for mode in [Mode::IptablesNft, Mode::Nftables] {
         let (connection, _) = c.pod.open(web.tcp());
-        let successor = c.proxy().way(way).programs(Way::Auto.programs()).start();
+        let successor = c.proxy().mode(mode).programs(Mode::Auto.programs()).start();
         std::mem::replace(&mut proxy, successor).stop();
         connection.assert_echoes(1000);
         c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&c.node.ips())].concat(), &[&c.red]);
-        assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={}", way.name())), 1);
+        assert_eq!(proxy.metric(&format!("kube_splice_intercept_info way={}", mode.name())), 1);
     }
 }
 
 /// Release 0.1.0 takes `direct` on a node without programs, where nftables needs none now.
 #[test]
 fn an_upgrade_keeps_the_direct_mode_and_a_restart_takes_the_best() {
-    let c = Cluster::using(Way::Direct);
+    let c = Cluster::using(Mode::Direct);
     let web = c.service("web").to(&[&c.red]).apply();
     let old = c.start();
     let (connection, _) = c.pod.open(web.tcp());

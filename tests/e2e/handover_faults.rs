@@ -17,7 +17,7 @@ use rustix::process::Uid;
 use serde_json::{Value, json};
 
 use crate::handover::Clients;
-use crate::harness::{Cluster, PATIENCE, Proxy, eventually};
+use crate::harness::{Cluster, Proxy, TIMEOUT, eventually};
 
 /// The messages in order. The new process sends the first, and then they take turns.
 const STEPS: [&str; 6] = ["hello", "listeners", "prepared", "traffic", "restored", "commit"];
@@ -31,7 +31,7 @@ struct Frame {
 
 impl Frame {
     fn read(mut stream: &UnixStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut length = [0; 4];
         stream.read_exact(&mut length).expect("reading a handover message");
         let json: Value = serde_json::from_reader(stream.take(u32::from_be_bytes(length).into())).unwrap();
@@ -267,7 +267,7 @@ fn a_predecessor_that_keeps_no_records_may_hand_over() {
 #[test]
 fn a_successor_with_too_few_file_descriptors_gives_up() {
     let (c, old, clients) = serving();
-    let new = c.proxy().max_files(200).spawn();
+    let new = c.proxy().max_fds(200).spawn();
     assert!(!new.wait().success());
     new.await_log(&["limit", "200"]);
     assert_carries_on(&c, &old, &clients);
@@ -299,7 +299,7 @@ fn another_user_gets_nothing_even_if_the_socket_is_opened_to_all() {
 
     fs::set_permissions(&path, Permissions::from_mode(0o666)).unwrap();
     let mut stream = call_as_nobody().unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0, "it should close without sending anything");
     old.await_log(&["user 65534"]);
     assert_carries_on(&c, &old, &clients);

@@ -27,31 +27,31 @@ pub use backend::{Acceptor, Server};
 pub use client::{Connection, Flow, Outcome, Protocol, Target, daemons, noise};
 pub use cluster::Cluster;
 pub use host::{Host, ip};
-pub use kernel::{Lack, Programs, Way};
+pub use kernel::{Lack, Mode, Programs};
 pub use process::{Process, mortal, program};
 pub use proxy::{Launch, Proxy};
 pub use sandbox::enter_sandbox;
 pub use service::Service;
-pub use wait::{PATIENCE, eventually, throughout, within};
+pub use wait::{TIMEOUT, eventually, throughout, within};
 
 /// Runs each `fn(&Cluster)` once for each way to intercept, as the tests `name::nftables` and so on.
 /// With `netfilter:` in front, `direct` is left out.
-macro_rules! each_way {
+macro_rules! each_mode {
     (netfilter: $($test:ident),+ $(,)?) => {$(
         mod $test {
-            $crate::harness::each_way!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft);
+            $crate::harness::each_mode!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft);
         }
     )+};
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            $crate::harness::each_way!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft, direct Direct);
+            $crate::harness::each_mode!(@ $test: nftables Nftables, iptables_legacy IptablesLegacy, iptables_nft IptablesNft, direct Direct);
         }
     )+};
-    (@ $test:ident: $($name:ident $way:ident),+) => {$(
+    (@ $test:ident: $($name:ident $mode:ident),+) => {$(
         #[test]
         fn $name() {
-            super::$test(&$crate::harness::Cluster::using($crate::harness::Way::$way));
+            super::$test(&$crate::harness::Cluster::using($crate::harness::Mode::$mode));
         }
     )+};
 }
-pub(crate) use each_way;
+pub(crate) use each_mode;

@@ -5,9 +5,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Lack, Launch, Programs, Proxy, Way, each_way, enter_sandbox, eventually};
+use crate::harness::{Cluster, Lack, Launch, Mode, Programs, Proxy, each_mode, enter_sandbox, eventually};
 
-each_way!(no_ipv6_is_needed, no_right_to_change_settings_is_needed);
+each_mode!(no_ipv6_is_needed, no_right_to_change_settings_is_needed);
 
 /// Starts the proxy and checks the basics, on which every mode must deliver.
 #[track_caller]
@@ -155,19 +155,19 @@ fn without_the_right_to_change_the_network_node_ports_are_served() {
 
 #[test]
 fn a_mode_that_is_asked_for_and_does_not_work_is_an_error() {
-    let c = Cluster::using(Way::Nftables);
+    let c = Cluster::using(Mode::Nftables);
     let proxy = c.proxy().lacking(&[Lack::Nftables]).spawn();
     assert!(!proxy.wait().success());
     proxy.await_log(&["nftables", "not supported"]);
 }
 
 fn no_ipv6_is_needed(c: &Cluster) {
-    let _proxy = assert_serves(c, c.proxy().lacking(&[Lack::Ipv6]), c.way.name());
+    let _proxy = assert_serves(c, c.proxy().lacking(&[Lack::Ipv6]), c.mode.name());
 }
 
 fn no_right_to_change_settings_is_needed(c: &Cluster) {
-    let launch = c.proxy().flag("--conntrack-udp-timeout=7s").lacking(&[Lack::Sysctls]).max_files(1024);
-    let _proxy = assert_serves(c, launch, c.way.name());
+    let launch = c.proxy().flag("--conntrack-udp-timeout=7s").lacking(&[Lack::Sysctls]).max_fds(1024);
+    let _proxy = assert_serves(c, launch, c.mode.name());
 }
 
 #[test]

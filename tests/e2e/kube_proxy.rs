@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::debugging::says;
 use crate::harness::{
-    Cluster, Launch, Process, Proxy, Service, Target, Way, eventually, ip, mortal, program, throughout,
+    Cluster, Launch, Mode, Process, Proxy, Service, Target, eventually, ip, mortal, program, throughout,
 };
 
 fn start_kube_proxy(c: &Cluster, mode: &str) -> Process {
@@ -48,16 +48,16 @@ fn in_a_pod(launch: Launch) -> Launch {
 
 #[test]
 fn kube_proxy_wins_over_the_rules_that_we_leave() {
-    for (way, mode, signal) in [
-        (Way::Nftables, "iptables", Signal::KILL),
-        (Way::Nftables, "nftables", Signal::KILL),
-        (Way::IptablesNft, "iptables", Signal::KILL),
-        (Way::IptablesNft, "nftables", Signal::TERM),
-        (Way::IptablesLegacy, "nftables", Signal::KILL),
+    for (mode, mode, signal) in [
+        (Mode::Nftables, "iptables", Signal::KILL),
+        (Mode::Nftables, "nftables", Signal::KILL),
+        (Mode::IptablesNft, "iptables", Signal::KILL),
+        (Mode::IptablesNft, "nftables", Signal::TERM),
+        (Mode::IptablesLegacy, "nftables", Signal::KILL),
     ] {
         let c = Cluster::with_api();
         let web = c.service("web").with_node_ports().external_local().to(&[&c.blue, &c.red]).apply();
-        let ours = c.proxy().way(way).start();
+        let ours = c.proxy().mode(mode).start();
         c.pod.assert_reaches(web.cluster_ips(), &[&c.blue, &c.red]);
         ours.signal(signal);
         ours.wait();
@@ -74,8 +74,8 @@ fn kube_proxy_wins_over_the_rules_that_we_leave() {
 /// The IPVS mode makes each frontend a local address and takes it in INPUT, after NAT. A daemon stands in for that.
 #[test]
 fn after_a_stop_what_is_addressed_to_the_node_is_left_alone() {
-    for way in [Way::Nftables, Way::IptablesLegacy] {
-        let c = Cluster::using(way);
+    for mode in [Mode::Nftables, Mode::IptablesLegacy] {
+        let c = Cluster::using(mode);
         let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
         let _ipvs = [c.node.serve(80), c.node.serve(web.node_port)];
         let targets = [web.tcp(), web.node_ports(&[c.node.ip])[0]];
@@ -97,7 +97,7 @@ fn in_direct_kube_proxy_wins_but_for_the_nodes_own_clients_of_a_service_that_was
     let c = Cluster::with_api();
     let web = c.service("web").to(&[&c.blue]).apply();
     let late = c.service("late").ipv4_only().apply();
-    let ours = c.proxy().way(Way::Direct).start();
+    let ours = c.proxy().mode(Mode::Direct).start();
     ours.stop();
     ours.await_log(&["--cleanup"]);
     late.to(&[&c.blue]).apply();
@@ -112,7 +112,7 @@ fn in_direct_kube_proxy_wins_but_for_the_nodes_own_clients_of_a_service_that_was
 
 #[test]
 fn a_running_kube_proxy_keeps_its_rules_until_it_has_gone() {
-    for (way, mode) in [(Way::Nftables, "iptables"), (Way::IptablesNft, "iptables"), (Way::Nftables, "nftables")] {
+    for (mode, mode) in [(Mode::Nftables, "iptables"), (Mode::IptablesNft, "iptables"), (Mode::Nftables, "nftables")] {
         let c = Cluster::with_api();
         let web = c.service("web").to(&[&c.blue]).apply();
         let theirs = start_kube_proxy(&c, mode);
@@ -123,7 +123,7 @@ fn a_running_kube_proxy_keeps_its_rules_until_it_has_gone() {
             format!("conntrack -L -p udp --sport {} -o id | grep -o 'id=.*'", flow.0.local_addr().unwrap().port());
         let id = c.node.sh(&entry);
 
-        let launch = in_a_pod(c.proxy().way(way));
+        let launch = in_a_pod(c.proxy().mode(mode));
         let ours = launch.start();
         ours.await_log(&["WARN", "kube-proxy is running", "10249"]);
         throughout(Duration::from_secs(2), || {

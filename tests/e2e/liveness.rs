@@ -8,9 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Uid;
-use serde_json::json;
 
-use crate::harness::{Cluster, Launch, Way, eventually, ip, throughout};
+use crate::harness::{Cluster, Launch, Mode, eventually, ip, throughout};
 
 /// Shell code that waits for [`release`], and makes `/run/held` when it begins to.
 const HOLD: &str = ": >/run/held; until [ -e /run/released ]; do /bin/sleep 0.05; done";
@@ -26,10 +25,10 @@ fn release() {
 
 /// The proxy's first call of iptables waits for [`release`].
 fn with_held_iptables(c: &Cluster) -> Launch {
-    c.proxy().programs(c.way.programs().wrap("restore", HOLD))
+    c.proxy().programs(c.mode.programs().wrap("restore", HOLD))
 }
 
-/// `None` while nothing listens.
+/// Returns the HTTP status, or `None` while nothing listens.
 fn status(c: &Cluster, port: u16, path: &str) -> Option<u16> {
     c.node.try_get(c.node.ip, port, path).ok().map(|response| response.status)
 }
@@ -37,7 +36,7 @@ fn status(c: &Cluster, port: u16, path: &str) -> Option<u16> {
 /// The ready file is a FIFO, so the main thread blocks on it until the test reads it.
 #[test]
 fn a_stuck_main_loop_delays_no_check_and_fails_them_all_in_the_end() {
-    let c = Cluster::using(Way::IptablesLegacy);
+    let c = Cluster::using(Mode::IptablesLegacy);
     let web = c.service("web").load_balancer(&[]).external_local().to(&[&c.red]).apply();
     let _proxy = with_held_iptables(&c)
         .flag("--iptables-sync-period=1s")
@@ -57,22 +56,6 @@ fn a_stuck_main_loop_delays_no_check_and_fails_them_all_in_the_end() {
 }
 
 #[test]
-fn a_credential_plugin_that_hangs_delays_no_check() {
-    let c = Cluster::with_api();
-    let version = "client.authentication.k8s.io/v1";
-    let reply = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": "proxy"}});
-    let exec = json!({"apiVersion": version, "command": "/bin/sh", "args": ["-c", format!("{HOLD}; echo '{reply}'")]});
-    let mut kubeconfig: serde_json::Value = serde_json::from_slice(&fs::read(c.kubeconfig()).unwrap()).unwrap();
-    kubeconfig["users"][0]["user"] = json!({"exec": exec});
-    fs::write(c.kubeconfig(), kubeconfig.to_string()).unwrap();
-    let proxy = c.proxy().spawn();
-    await_held();
-    assert_eq!([proxy.health("/livez"), proxy.health("/healthz")], [200, 200]);
-    release();
-    proxy.await_ready();
-}
-
-#[test]
 fn healthz_fails_while_nothing_is_served_and_not_when_the_api_server_leaves_later() {
     let c = Cluster::with_api();
     c.api_link().cut();
@@ -88,10 +71,10 @@ fn healthz_fails_while_nothing_is_served_and_not_when_the_api_server_leaves_late
 
 #[test]
 fn a_health_check_node_port_fails_until_the_first_rules_are_in_force() {
-    let c = Cluster::using(Way::IptablesLegacy);
+    let c = Cluster::using(Mode::IptablesLegacy);
     let web = c.service("web").load_balancer(&[]).external_local().to(&[&c.red]).apply();
     let hold_the_services_rules = format!("if grep -qF {} $input; then {HOLD}; fi", web.ip);
-    let proxy = c.proxy().programs(c.way.programs().wrap("restore", &hold_the_services_rules)).spawn();
+    let proxy = c.proxy().programs(c.mode.programs().wrap("restore", &hold_the_services_rules)).spawn();
     await_held();
     assert_eq!(status(&c, web.health_port(), "/"), Some(503));
     release();
@@ -115,7 +98,7 @@ fn cleanup_changes_nothing_while_a_proxy_runs_whatever_its_state_directory() {
     assert_eq!(proxy.metric("kube_splice_rule_repairs_total"), 0);
     c.pod.assert_reaches(web.ipv4(), &[&c.red]);
     let (status, output) = c.proxy_on(&c.peer).command(&["--cleanup"]);
-    assert!(status.success(), "another node's proxy is in the way: {output}");
+    assert!(status.success(), "another node's proxy blocks the cleanup: {output}");
 
     proxy.stop();
     assert!(c.proxy().command(&["--cleanup"]).0.success());
@@ -140,10 +123,10 @@ fn cleanup_changes_nothing_while_the_state_directory_is_locked() {
 
 #[test]
 fn a_proxy_waits_for_a_cleanup_under_way() {
-    let c = Cluster::using(Way::IptablesLegacy);
+    let c = Cluster::using(Mode::IptablesLegacy);
     let web = c.service("web").to(&[&c.red]).apply();
     c.start().stop();
-    let programs = c.way.programs().wrap("restore", HOLD);
+    let programs = c.mode.programs().wrap("restore", HOLD);
     let cleanup = c.proxy().programs(programs).flag("--cleanup").flag("--state-dir=/run/elsewhere").spawn();
     await_held();
     let proxy = c.proxy().spawn();

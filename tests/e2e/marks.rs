@@ -1,9 +1,9 @@
 //! Other programs' packet marks and conntrack marks get nothing accepted, diverted or past our redirect.
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Host, PATIENCE, Target, daemons, each_way, ip, within};
+use crate::harness::{Cluster, Host, TIMEOUT, Target, daemons, each_mode, ip, within};
 
-each_way!(
+each_mode!(
     netfilter: no_mark_opens_a_port,
     no_mark_diverts_forwarded_traffic_or_is_changed,
     no_mark_gets_past_the_redirect,
@@ -29,10 +29,10 @@ fn no_mark_opens_a_port(c: &Cluster) {
     c.outside.assert_reaches(closed.clone(), &[&c.node]);
     c.node.nft("table inet host { chain input { type filter hook input priority 0; meta l4proto { tcp, udp } ct state new drop; }; }");
     for tool in ["iptables", "ip6tables"] {
-        let flavour = c.way.flavour();
+        let flavour = c.mode.flavour();
         c.node.sh(&format!("{tool}-{flavour} -A INPUT -p tcp --syn -j DROP"));
     }
-    let programs = c.way.programs_with_nft();
+    let programs = c.mode.programs_for_host_rules();
     let _proxy = c.proxy().programs(programs).start();
     for mark in [0x20, 0x1bd30, 0x1050, 0x1060, 0x1070, u32::MAX] {
         vpn(&c.node, "filter hook prerouting priority -150", &format!("iifname eth0 meta mark set {mark}"));
@@ -131,7 +131,7 @@ fn a_predecessors_mark_is_free_again_once_its_connections_have_ended() {
     let honours_it = || c.node.sh("nft list ruleset").contains("mark 0x00000010");
     assert!(honours_it());
     drop(connection);
-    within(3 * PATIENCE, "the rules no longer honour the mark", || !honours_it());
+    within(3 * TIMEOUT, "the rules no longer honour the mark", || !honours_it());
     vpn(&c.node, "route hook output priority -300", "th dport != 8080 meta mark set 0x10");
     c.node.assert_reaches(local.cluster_ips(), &[&c.red]);
 }

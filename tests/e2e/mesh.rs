@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use crate::debugging::says;
-use crate::harness::{Cluster, Host, Server, Service, Target, Way, each_way, eventually};
+use crate::harness::{Cluster, Host, Mode, Server, Service, Target, each_mode, eventually};
 
-each_way!(netfilter: clients_go_through_the_mesh_and_probes_past_it, the_hosts_source_nat_is_left_alone_without_a_mesh);
+each_mode!(netfilter: clients_go_through_the_mesh_and_probes_past_it, the_hosts_source_nat_is_left_alone_without_a_mesh);
 
 const PROBE_SOURCES: [&str; 2] = ["169.254.7.127", "fd16:9254:7127:1337:ffff:ffff:ffff:ffff"];
 
@@ -71,12 +71,12 @@ fn services(c: &Cluster) -> [Service; 2] {
 fn clients_go_through_the_mesh_and_probes_past_it(c: &Cluster) {
     let _mesh = enrol_red(c);
     let services = services(c);
-    exempt_probes_with_iptables(c, c.way.flavour());
+    exempt_probes_with_iptables(c, c.mode.flavour());
     let _proxy = c.start();
     assert_only_probes_get_past(c, &services);
 
     // Istio's agent restarts and moves its jump to the top, and a network plugin adds its own bits to every mark.
-    exempt_probes_with_iptables(c, c.way.flavour());
+    exempt_probes_with_iptables(c, c.mode.flavour());
     c.node
         .nft("table inet cni { chain out { type filter hook output priority 0; meta mark set meta mark or 0xc00; }; }");
     let all_meshed = || clients(c, &services).iter().all(|(client, to)| client.probe(*to).backend() == Some("mesh"));
@@ -88,7 +88,7 @@ fn clients_go_through_the_mesh_and_probes_past_it(c: &Cluster) {
 #[test]
 fn the_nftables_mode_precedes_a_mesh_that_comes_later_in_any_form() {
     for form in ["legacy", "nft", "native"] {
-        let c = Cluster::using(Way::Nftables);
+        let c = Cluster::using(Mode::Nftables);
         let _mesh = enrol_red(&c);
         let services = services(&c);
         let _proxy = c.start();
@@ -104,8 +104,8 @@ fn the_nftables_mode_precedes_a_mesh_that_comes_later_in_any_form() {
 
 #[test]
 fn a_mode_that_cannot_precede_the_mesh_is_a_fault() {
-    for way in [Way::Direct, Way::IptablesLegacy] {
-        let c = Cluster::using(way);
+    for mode in [Mode::Direct, Mode::IptablesLegacy] {
+        let c = Cluster::using(mode);
         let _mesh = enrol_red(&c);
         let services = services(&c);
         exempt_probes_with_nftables(&c);
@@ -115,7 +115,7 @@ fn a_mode_that_cannot_precede_the_mesh_is_a_fault() {
         says(&c.proxy(), "doctor", 1, &["istio-ambient-nat", "mTLS"]);
         proxy.kill();
 
-        let _remedied = c.proxy().way(Way::Nftables).start();
+        let _remedied = c.proxy().mode(Mode::Nftables).start();
         assert_only_probes_get_past(&c, &services);
     }
 }
@@ -124,7 +124,7 @@ fn the_hosts_source_nat_is_left_alone_without_a_mesh(c: &Cluster) {
     let web = c.service("web").to(&[&c.red]).apply();
     c.node.sh(&format!(
         "iptables-{} -t nat -A POSTROUTING -d {} -j SNAT --to-source 10.244.9.9",
-        c.way.flavour(),
+        c.mode.flavour(),
         c.red.ip
     ));
     c.service("local").with_node_ports().external_local().to(&[&c.green]).apply();

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Connection, Flow, Launch, Outcome, PATIENCE, Proxy, Service, Target, eventually, ip};
+use crate::harness::{Cluster, Connection, Flow, Launch, Outcome, Proxy, Service, TIMEOUT, Target, eventually, ip};
 
 const FILES: usize = 600;
 
@@ -14,7 +14,7 @@ fn fill(c: &Cluster, target: Target) -> Vec<Connection> {
     let mut held = Vec::new();
     loop {
         assert!(held.len() < FILES, "nothing is shed");
-        let opened = c.pod.try_connect(target, PATIENCE).and_then(|new| new.greeting().map(|_| new));
+        let opened = c.pod.try_connect(target, TIMEOUT).and_then(|new| new.greeting().map(|_| new));
         match opened {
             Ok(connection) => held.push(connection),
             Err(error) => {
@@ -28,7 +28,7 @@ fn fill(c: &Cluster, target: Target) -> Vec<Connection> {
 /// Six Services that each take all they can get, which leaves next to nothing.
 fn exhaust(c: &Cluster, files: usize) -> (Proxy, Vec<Service>, Vec<Connection>) {
     let hogs: Vec<_> = (0..6).map(|n| c.service(&format!("hog-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
-    let proxy = c.proxy().max_files(files).start();
+    let proxy = c.proxy().max_fds(files).start();
     let held: Vec<_> = hogs.iter().flat_map(|service| fill(c, service.tcp())).collect();
     assert!(held.len() > 100, "only {} connections fit", held.len());
     let limit = proxy.metric("kube_splice_files_limit");
@@ -42,7 +42,7 @@ fn at_the_file_limit_only_new_connections_suffer() {
     let c = Cluster::new();
     let (proxy, hogs, held) = exhaust(&c, FILES);
     assert_eq!(proxy.metric("kube_splice_refused_connections_total reason=overload"), 6);
-    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(hogs[0].tcp(), PATIENCE)).collect();
+    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(hogs[0].tcp(), TIMEOUT)).collect();
     proxy.assert_rests();
     held[0].assert_echoes(4 << 20);
     assert_eq!(proxy.health("/healthz"), 200);
@@ -85,7 +85,7 @@ fn assert_a_wide_service_leaves_room(c: &Cluster, launch: Launch) {
 #[test]
 fn a_service_with_more_ports_than_there_are_files_leaves_room_for_others() {
     let c = Cluster::new();
-    assert_a_wide_service_leaves_room(&c, c.proxy().max_files(FILES));
+    assert_a_wide_service_leaves_room(&c, c.proxy().max_fds(FILES));
 }
 
 #[test]
@@ -115,7 +115,7 @@ fn datagrams_that_find_the_queue_full_are_counted() {
 fn a_service_that_leaks_connections_leaves_room_for_others() {
     let c = Cluster::new();
     let [leaky, modest] = ["leaky", "modest"].map(|name| c.service(name).to(&[&c.red]).apply());
-    let proxy = c.proxy().max_files(FILES).start();
+    let proxy = c.proxy().max_fds(FILES).start();
     let held = fill(&c, leaky.tcp());
     assert!((FILES / 5..=FILES * 3 / 8).contains(&held.len()), "it got {} connections", held.len());
     let _others: Vec<_> = (0..20).map(|_| c.pod.open(modest.tcp())).collect();
@@ -131,7 +131,7 @@ fn a_flood_of_flows_evicts_only_its_own() {
     let c = Cluster::new();
     let flooded = c.service("flooded").to(&[&c.red]).apply();
     let calm = c.service("calm").to(&[&c.red, &c.green, &c.blue]).apply();
-    let proxy = c.proxy().flag("--udp-timeout=1h").max_files(FILES).start();
+    let proxy = c.proxy().flag("--udp-timeout=1h").max_fds(FILES).start();
     let flow = c.pod.flow(calm.udp());
     let backend = flow.ask().backend;
     c.pod.tally(flooded.udp(), 2 * FILES);
@@ -160,7 +160,7 @@ fn flows_are_capped_and_the_oldest_goes() {
     let open = |count| (0..count).map(|_| c.pod.flow(Target::udp(devices.ip, 5683))).collect::<Vec<_>>();
     let source_ports = |flows: &[Flow]| {
         flows.iter().for_each(|flow| assert_eq!(flow.0.send(b"?").unwrap(), 1));
-        flows.iter().map(|flow| flow.receive(PATIENCE).expect("a flow was not served")).collect::<Vec<_>>()
+        flows.iter().map(|flow| flow.receive(TIMEOUT).expect("a flow was not served")).collect::<Vec<_>>()
     };
     let oldest = open(32);
     let oldest_ports = source_ports(&oldest);
@@ -183,11 +183,11 @@ fn flows_are_capped_and_the_oldest_goes() {
 fn a_crowd_on_the_health_port_takes_neither_files_nor_the_port() {
     let c = Cluster::new();
     let web = c.service("web").to(&[&c.red]).apply();
-    let proxy = c.proxy().max_files(FILES).start();
+    let proxy = c.proxy().max_fds(FILES).start();
     let health = Target::tcp(c.node.ip, 10256);
-    let crowd: Vec<_> = (0..FILES).filter_map(|_| c.outside.try_connect(health, PATIENCE).ok()).collect();
+    let crowd: Vec<_> = (0..FILES).filter_map(|_| c.outside.try_connect(health, TIMEOUT).ok()).collect();
     let _connections: Vec<_> = (0..100).map(|_| c.pod.open(web.tcp())).collect();
-    assert!(proxy.open_files("") < FILES - 50, "{} files are open", proxy.open_files(""));
+    assert!(proxy.open_fds("") < FILES - 50, "{} files are open", proxy.open_fds(""));
     eventually("/healthz answers", || c.node.try_get(c.node.ip, 10256, "/healthz").is_ok_and(|r| r.status == 200));
     drop(crowd);
 }

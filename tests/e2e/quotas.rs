@@ -9,10 +9,10 @@ use serde_json::json;
 use socket2::Type;
 
 use crate::harness::{
-    Cluster, Launch, PATIENCE, Proxy, Service, Way, each_way, eventually, noise, program, throughout,
+    Cluster, Launch, Mode, Proxy, Service, TIMEOUT, each_mode, eventually, noise, program, throughout,
 };
 
-each_way!(netfilter: a_restart_leaves_a_port_that_is_now_reserved);
+each_mode!(netfilter: a_restart_leaves_a_port_that_is_now_reserved);
 
 const RESERVED: &str = "ipv4/ip_local_reserved_ports";
 const PIPE_SIZE: usize = 256 << 10;
@@ -74,7 +74,7 @@ fn an_upgrade_keeps_the_traffic_on_a_port_that_is_now_reserved_and_says_so() {
 fn source_ports_avoid_reserved_ports() {
     let c = Cluster::new();
     let udp_backend = UdpSocket::from(c.red.bind(Type::DGRAM, 9000));
-    udp_backend.set_read_timeout(Some(PATIENCE)).unwrap();
+    udp_backend.set_read_timeout(Some(TIMEOUT)).unwrap();
     let tcp_backend = c.red.acceptor(9000);
     let web = c.service("web").with_node_ports().external_local().to(&[&c.red]).target_port(9000).apply();
     let _proxy = c.start();
@@ -114,7 +114,7 @@ fn with_pipe_limits(c: &Cluster, soft: usize, hard: usize) -> Launch {
 }
 
 fn pipes(proxy: &Proxy) -> usize {
-    proxy.open_files("pipe") / 2
+    proxy.open_fds("pipe") / 2
 }
 
 /// Runs `check` while bulk streams are stalled on clients that do not read, and then sees every byte arrive.
@@ -175,12 +175,12 @@ fn pipes_from_a_predecessor_without_a_limit_are_cut_down_to_the_quota() {
 #[test]
 fn the_start_in_direct_is_not_quadratic_in_a_services_addresses() {
     let user_time_to_start = |count: u32| {
-        let c = Cluster::using(Way::Direct);
+        let c = Cluster::using(Mode::Direct);
         let ips: Vec<_> = (0..count).map(|n| Ipv4Addr::from_bits(0xc612_0000 + n)).collect();
         let spec = json!({"externalIPs": ips, "ports": [{"name": "tcp", "port": 80}]});
         c.service("wide").ipv4_only().spec(spec).to(&[&c.red]).apply();
         let proxy = c.start();
-        assert!(proxy.open_files("socket") > count as usize);
+        assert!(proxy.open_fds("socket") > count as usize);
         // The main thread's user time is field 14 in proc(5).
         let stat = fs::read_to_string(format!("/proc/{0}/task/{0}/stat", proxy.id())).unwrap();
         stat.rsplit_once(") ").unwrap().1.split(' ').nth(11).unwrap().parse::<u64>().unwrap()

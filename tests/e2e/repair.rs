@@ -10,10 +10,10 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, socko
 use serde_json::json;
 
 use crate::back_doors::assert_proxy_ports_are_shut;
-use crate::harness::{Cluster, Programs, Way, each_way, eventually, throughout};
+use crate::harness::{Cluster, Mode, Programs, each_mode, eventually, throughout};
 
-each_way!(services_come_back_after_a_flush, services_come_back_after_a_partial_loss);
-each_way!(netfilter: nothing_is_written_while_nothing_is_wrong, an_update_is_as_small_as_the_change, failing_updates_fail_the_health_checks);
+each_mode!(services_come_back_after_a_flush, services_come_back_after_a_partial_loss);
+each_mode!(netfilter: nothing_is_written_while_nothing_is_wrong, an_update_is_as_small_as_the_change, failing_updates_fail_the_health_checks);
 
 const CALLS: &str = "/run/writes";
 
@@ -27,8 +27,8 @@ struct Recorder {
 impl Recorder {
     fn new(c: &Cluster) -> Self {
         fs::write(CALLS, "").unwrap();
-        let programs = c.way.programs().wrap("", &format!("cat $input >>{CALLS}"));
-        let notifications = if c.way == Way::Nftables { Some(c.node.enter(subscribe_to_nftables)) } else { None };
+        let programs = c.mode.programs().wrap("", &format!("cat $input >>{CALLS}"));
+        let notifications = if c.mode == Mode::Nftables { Some(c.node.enter(subscribe_to_nftables)) } else { None };
         Self { programs, notifications }
     }
 
@@ -67,7 +67,7 @@ fn assert_repairs(c: &Cluster, damage: impl Fn(&str) -> String) {
     flow.ask();
     for round in 1..=2 {
         proxy.freeze();
-        c.node.sh(&damage(c.way.flavour()));
+        c.node.sh(&damage(c.mode.flavour()));
         let during = c.pod.flow(web.udp());
         assert_eq!(during.probe().backend(), None);
         c.pod.assert_dropped([web.tcp()]);
@@ -83,11 +83,11 @@ fn assert_repairs(c: &Cluster, damage: impl Fn(&str) -> String) {
 }
 
 fn services_come_back_after_a_flush(c: &Cluster) {
-    assert_repairs(c, |_| match c.way {
-        Way::Direct => {
+    assert_repairs(c, |_| match c.mode {
+        Mode::Direct => {
             "for family in -4 -6; do ip $family rule flush; ip $family rule add pref 32766 lookup main; done".into()
         }
-        Way::IptablesLegacy => "for tool in iptables-legacy ip6tables-legacy; do for table in nat mangle filter; do
+        Mode::IptablesLegacy => "for tool in iptables-legacy ip6tables-legacy; do for table in nat mangle filter; do
                  $tool -t $table -F; $tool -t $table -X
              done; done"
             .into(),
@@ -97,12 +97,12 @@ fn services_come_back_after_a_flush(c: &Cluster) {
 
 /// Our tables and chains are still there, but no longer do anything.
 fn services_come_back_after_a_partial_loss(c: &Cluster) {
-    assert_repairs(c, |flavour| match c.way {
-        Way::Direct => {
+    assert_repairs(c, |flavour| match c.mode {
+        Mode::Direct => {
             "ip rule | sed -n 's/.* dport .* lookup \\([0-9]*\\).*/\\1/p' | sort -u | xargs -n1 ip route flush table"
                 .into()
         }
-        Way::Nftables => "nft flush table ip kube-splice".into(),
+        Mode::Nftables => "nft flush table ip kube-splice".into(),
         _ => format!("iptables-{flavour} -t nat -F PREROUTING"),
     });
 }
@@ -139,13 +139,13 @@ fn an_update_is_as_small_as_the_change(c: &Cluster) {
 fn failing_updates_fail_the_health_checks(c: &Cluster) {
     let failing = "if [ -e /run/broken ] && [ -s $input ]; then echo 'the disk is on fire' >&2; exit 1; fi";
     let web = c.service("web").load_balancer(&[]).external_local().to(&[&c.red]).apply();
-    let proxy = c.proxy().programs(c.way.programs().wrap("", failing)).flag("--iptables-sync-period=2s").start();
+    let proxy = c.proxy().programs(c.mode.programs().wrap("", failing)).flag("--iptables-sync-period=2s").start();
     let statuses =
         || [proxy.health("/healthz"), proxy.health("/livez"), c.outside.get(c.node.ip, web.health_port(), "/").status];
     assert_eq!(statuses(), [200; 3]);
 
     let mut owners = Vec::new();
-    let cause = if c.way == Way::Nftables {
+    let cause = if c.mode == Mode::Nftables {
         owners.extend(["ip", "ip6"].map(|family| c.node.lock_proxy_table(family, "")));
         "the kernel refused to add the table: Operation not permitted"
     } else {
@@ -165,7 +165,7 @@ fn failing_updates_fail_the_health_checks(c: &Cluster) {
     c.pod.await_backend(web.tcp(), &c.green);
     proxy.await_metric("kubeproxy_network_programming_duration_seconds_count", 1);
 
-    if c.way == Way::Nftables {
+    if c.mode == Mode::Nftables {
         owners.clear();
     } else {
         fs::remove_file("/run/broken").unwrap();

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Outcome, each_way, eventually, throughout};
+use crate::harness::{Cluster, Outcome, each_mode, eventually, throughout};
 
-each_way!(
+each_mode!(
     after_a_kill_new_connections_and_busy_flows_are_served,
     after_a_kill_no_flow_reaches_another_service,
     sigterm_drains_and_leaves_the_rules,

@@ -9,10 +9,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::harness::{
-    Acceptor, Cluster, Connection, Outcome, PATIENCE, Proxy, Service, Target, each_way, eventually, noise,
+    Acceptor, Cluster, Connection, Outcome, Proxy, Service, TIMEOUT, Target, each_mode, eventually, noise,
 };
 
-each_way!(a_connections_record_says_who_dialled_what_and_why_it_ended);
+each_mode!(a_connections_record_says_who_dialled_what_and_why_it_ended);
 
 /// This many bytes make the relay change from copying to a pipe.
 const BULK: usize = 2 << 20;
@@ -200,7 +200,7 @@ fn a_reset_gets_through_after_a_half_close(b: &Bench) {
 #[track_caller]
 fn assert_urgent_after(receiver: &Connection, before: &[u8]) {
     assert!(receiver.receive(before.len()) == before, "the bytes before the mark differ");
-    let limit = Timespec::try_from(PATIENCE).unwrap();
+    let limit = Timespec::try_from(TIMEOUT).unwrap();
     let urgent = poll(&mut [PollFd::new(&receiver.0, PollFlags::PRI)], Some(&limit)).unwrap();
     let ordinary = rustix::io::ioctl_fionread(&receiver.0).unwrap();
     assert!(urgent == 1, "nothing urgent came after {} bytes, and {ordinary} ordinary bytes wait", before.len());
@@ -269,18 +269,18 @@ fn a_slow_reader_holds_the_sender_back(b: &Bench) {
 
 fn an_idle_connection_holds_two_sockets_and_no_pipe(b: &Bench) {
     const COUNT: usize = 100;
-    let before = b.proxy.open_files("socket");
+    let before = b.proxy.open_fds("socket");
     let pairs: Vec<_> = (0..COUNT).map(|_| b.pair()).collect();
     for (client, server) in &pairs {
         carry(client, server, 200_000);
     }
-    eventually("each has two sockets", || b.proxy.open_files("socket").abs_diff(before + 2 * COUNT) < 5);
-    assert!(b.proxy.open_files("pipe") < 20, "{} ends of pipes are open", b.proxy.open_files("pipe"));
+    eventually("each has two sockets", || b.proxy.open_fds("socket").abs_diff(before + 2 * COUNT) < 5);
+    assert!(b.proxy.open_fds("pipe") < 20, "{} ends of pipes are open", b.proxy.open_fds("pipe"));
 }
 
 fn nothing_leaks(b: &Bench) {
-    let sockets = b.proxy.open_files("socket");
-    let fds = b.proxy.open_files("");
+    let sockets = b.proxy.open_fds("socket");
+    let fds = b.proxy.open_fds("");
     for round in 0..400 {
         let client = b.c.pod.connect(b.service.tcp());
         client.send(&noise(0, [0, 10, 50_000][round % 3]));
@@ -294,8 +294,8 @@ fn nothing_leaks(b: &Bench) {
         drop(second);
     }
     b.proxy.await_metric("kube_splice_active_connections service=stream", 0);
-    eventually("the sockets are closed", || b.proxy.open_files("socket") <= sockets);
-    assert!(b.proxy.open_files("") < fds + 70, "more file descriptors are open than pooled pipes explain");
+    eventually("the sockets are closed", || b.proxy.open_fds("socket") <= sockets);
+    assert!(b.proxy.open_fds("") < fds + 70, "more file descriptors are open than pooled pipes explain");
 }
 
 #[test]

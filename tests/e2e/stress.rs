@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Cluster, PATIENCE, Proxy, Target, eventually, noise};
+use crate::harness::{Cluster, Proxy, TIMEOUT, Target, eventually, noise};
 
 const CLIENTS: u64 = 6;
 const PORT: u16 = 9000;
@@ -64,7 +64,7 @@ impl Script {
 
     /// Plays one side: 0 for the client, 1 for the backend.
     fn play(&self, side: usize, stream: TcpStream, tally: &Tally) -> Result<(), String> {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let resetter = [Ending::ClientResets, Ending::BackendResets].iter().position(|ending| *ending == self.ending);
         let receive = || {
             let expected = self.bytes(1 - side);
@@ -136,7 +136,7 @@ fn backend(mut stream: TcpStream, tally: &Tally) {
 }
 
 fn client(c: &Cluster, target: Target, script: Script, tally: &Tally) -> Result<(), String> {
-    let mut stream = c.pod.try_connect(target, PATIENCE).map_err(|error| format!("connecting: {error}"))?.0;
+    let mut stream = c.pod.try_connect(target, TIMEOUT).map_err(|error| format!("connecting: {error}"))?.0;
     let greeted = stream.write_all(&script.seed.to_le_bytes()).and_then(|()| stream.read_exact(&mut [0]));
     greeted.map_err(|error| format!("greeting: {error}"))?;
     script.play(0, stream, tally)
@@ -147,7 +147,7 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 fn footprint(proxy: &Proxy) -> String {
-    format!("{} files, {} KiB", proxy.open_files(""), proxy.resident_bytes() >> 10)
+    format!("{} files, {} KiB", proxy.open_fds(""), proxy.resident_bytes() >> 10)
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn streams_stay_whole_through_changes_and_upgrades() {
     });
     let service = c.service("stress").to(&hosts).target_port(PORT).apply();
     let mut proxy = c.start();
-    let (at_start, sockets) = (footprint(&proxy), proxy.open_files("socket"));
+    let (at_start, sockets) = (footprint(&proxy), proxy.open_fds("socket"));
     let (mut upgrades, mut peak) = (0, 0);
 
     let end = Instant::now() + Duration::from_secs(seconds);
@@ -205,5 +205,5 @@ fn streams_stay_whole_through_changes_and_upgrades() {
     );
     assert!(connections > 0 && upgrades > 0);
     assert_eq!(proxy.metric("kube_splice_connections_total"), connections);
-    eventually("no socket is left over", || proxy.open_files("socket") <= sockets + 4);
+    eventually("no socket is left over", || proxy.open_fds("socket") <= sockets + 4);
 }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Lack, Programs, Proxy, Service, Way, each_way, eventually, throughout};
+use crate::harness::{Cluster, Lack, Mode, Programs, Proxy, Service, each_mode, eventually, throughout};
 
-each_way!(cleanup_leaves_the_node_as_it_was, the_rules_of_our_other_modes_are_removed);
-each_way!(netfilter: the_iptables_modes_rules_go_and_the_kubelets_stay, the_userspace_modes_rules_go);
+each_mode!(cleanup_leaves_the_node_as_it_was, the_rules_of_our_other_modes_are_removed);
+each_mode!(netfilter: the_iptables_modes_rules_go_and_the_kubelets_stay, the_userspace_modes_rules_go);
 
 /// The kubelet's rules, and those of a host that happens to use a name with `KUBE-` too.
 const KEPT: &str = "*mangle
@@ -31,12 +31,12 @@ COMMIT
 ";
 
 fn load(c: &Cluster, rules: &str) {
-    c.node.feed(&format!("iptables-{}-restore --noflush", c.way.flavour()), rules);
+    c.node.feed(&format!("iptables-{}-restore --noflush", c.mode.flavour()), rules);
 }
 
 /// Lists the chains and rules of iptables, apart from the built-in chains and what is ours.
 fn foreign_rules(c: &Cluster) -> Vec<String> {
-    let saved = c.node.sh(&format!("iptables-{}-save", c.way.flavour()));
+    let saved = c.node.sh(&format!("iptables-{}-save", c.mode.flavour()));
     let listed = saved.lines().filter(|line| line.starts_with(":KUBE") || line.starts_with("-A"));
     let mut lines: Vec<_> = listed.filter(|line| !line.contains("KUBE-SPLICE")).map(String::from).collect();
     lines.sort();
@@ -250,28 +250,28 @@ fn cleanup_works_where_there_is_no_netfilter() {
 }
 
 fn the_rules_of_our_other_modes_are_removed(c: &Cluster) {
-    let all = [Way::Nftables, Way::IptablesLegacy, Way::IptablesNft, Way::Direct];
-    let traces = |way| match way {
-        Way::Direct => c.node.sh("ip rule; ip -6 rule").contains("dport"),
-        Way::IptablesLegacy => c.node.sh("iptables-legacy-save; ip6tables-legacy-save").contains("KUBE-SPLICE"),
-        Way::IptablesNft => c.node.sh("iptables-nft-save; ip6tables-nft-save").contains("KUBE-SPLICE"),
+    let all = [Mode::Nftables, Mode::IptablesLegacy, Mode::IptablesNft, Mode::Direct];
+    let traces = |mode| match mode {
+        Mode::Direct => c.node.sh("ip rule; ip -6 rule").contains("dport"),
+        Mode::IptablesLegacy => c.node.sh("iptables-legacy-save; ip6tables-legacy-save").contains("KUBE-SPLICE"),
+        Mode::IptablesNft => c.node.sh("iptables-nft-save; ip6tables-nft-save").contains("KUBE-SPLICE"),
         _ => c.node.sh("nft list tables").contains("kube-splice"),
     };
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
-    for earlier in all.into_iter().filter(|way| way.name() != c.way.name()) {
-        let old = c.proxy().way(earlier).start();
+    for earlier in all.into_iter().filter(|mode| mode.name() != c.mode.name()) {
+        let old = c.proxy().mode(earlier).start();
         let flow = c.pod.flow(web.udp());
         flow.ask();
         old.kill();
         assert!(traces(earlier));
 
-        let programs = c.way.programs_with_nft();
+        let programs = c.mode.programs_for_host_rules();
         let new = c.proxy().programs(programs).start();
         eventually(&format!("nothing is left of {earlier:?}"), || !traces(earlier));
         c.pod.assert_reaches([web.cluster_ips(), web.node_ports(&c.node.ips())].concat(), &[&c.red]);
         eventually(&format!("a flow from {earlier:?} is served"), || flow.probe().backend() == Some("red"));
         new.kill();
-        assert!(c.proxy().way(Way::Auto).command(&["--cleanup"]).0.success());
+        assert!(c.proxy().mode(Mode::Auto).command(&["--cleanup"]).0.success());
     }
 }
 
@@ -279,11 +279,11 @@ fn the_rules_of_our_other_modes_are_removed(c: &Cluster) {
 fn legacy_rules_that_no_program_can_read_are_reported() {
     let c = Cluster::new();
     let web = c.service("web").to(&[&c.red]).apply();
-    c.proxy().way(Way::IptablesLegacy).start().kill();
+    c.proxy().mode(Mode::IptablesLegacy).start().kill();
     let plain_nft = ["iptables-save", "iptables-restore"].into_iter();
     let plain_nft = plain_nft.fold(Programs::none(), |all, name| all.link(name, &name.replace('-', "-nft-")));
     for programs in [Programs::none(), plain_nft] {
-        let launch = c.proxy().way(Way::Direct).programs(programs);
+        let launch = c.proxy().mode(Mode::Direct).programs(programs);
         let proxy = launch.start();
         proxy.await_log(&["WARN", "iptables-legacy-save is not on PATH", "install"]);
         for command in [&["doctor"][..], &["explain", &web.tcp().address.to_string()]] {

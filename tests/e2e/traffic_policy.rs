@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Cluster, Host, Service, Target, Way, each_way, eventually, ip};
+use crate::harness::{Cluster, Host, Mode, Service, Target, each_mode, eventually, ip};
 
-each_way!(
+each_mode!(
     the_internal_policy_binds_only_the_cluster_ip,
     the_external_policy_binds_only_outsiders,
     without_a_local_endpoint_outsiders_are_dropped_and_without_any_refused,
@@ -130,7 +130,7 @@ fn assert_known_by_interface(c: &Cluster, node: &Host, pod: &Host, remote: &Host
         client.assert_reaches(control.node_ports(&node.ips()), &[remote]);
     }
     let targets = web.node_ports(&node.ips());
-    if c.way == Way::Direct {
+    if c.mode == Mode::Direct {
         pod.assert_dropped(targets.clone());
         proxy.await_log(&["direct", "interface"]);
     } else {

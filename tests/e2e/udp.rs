@@ -10,9 +10,9 @@ use rustix::process::Signal;
 use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Flow, Host, PATIENCE, Service, Target, Way, each_way, eventually, noise, throughout};
+use crate::harness::{Cluster, Flow, Host, Mode, Service, TIMEOUT, Target, each_mode, eventually, noise, throughout};
 
-each_way!(
+each_mode!(
     datagrams_of_every_size_arrive_whole,
     a_busy_flow_follows_endpoint_changes,
     a_flow_older_than_its_service_is_served,
@@ -21,7 +21,7 @@ each_way!(
     an_external_policy_leaves_the_flows_of_pods_alone,
     a_local_policy_moves_the_flows_that_it_forbids,
 );
-each_way!(netfilter: a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes);
+each_mode!(netfilter: a_flow_to_an_endpoint_at_the_services_own_address_outlives_other_changes);
 
 /// A backend that receives and sends only when the test tells it to.
 struct Manual(UdpSocket);
@@ -31,7 +31,7 @@ impl Manual {
 
     fn on(host: &Host) -> Self {
         let socket = UdpSocket::from(host.bind(Type::DGRAM, Self::PORT));
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(socket)
     }
 
@@ -45,7 +45,7 @@ impl Manual {
     #[track_caller]
     fn assert_answers(&self, sender: SocketAddr, flow: &Flow) {
         self.0.send_to(b"answer", sender).unwrap();
-        assert_eq!(flow.receive(PATIENCE).expect("the answer did not arrive"), b"answer");
+        assert_eq!(flow.receive(TIMEOUT).expect("the answer did not arrive"), b"answer");
     }
 }
 
@@ -66,7 +66,7 @@ fn datagrams_of_every_size_arrive_whole(c: &Cluster) {
         for size in [0, 1, 1400, 1500, 9000, 65_507] {
             let datagram = noise(size as u64, size);
             flow.0.send(&datagram).unwrap();
-            let echo = flow.receive(PATIENCE);
+            let echo = flow.receive(TIMEOUT);
             assert!(echo.is_ok_and(|echo| echo == datagram), "{size} bytes from {} to {target:?}", client.name);
         }
     }
@@ -147,7 +147,7 @@ fn one_socket_may_talk_to_several_addresses(c: &Cluster) {
     let dns = c.service("dns").load_balancer(&balancer).to(&[&c.red]).apply();
     let _proxy = c.start();
     let socket = c.pod.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let asked = [dns.udp(), Target::udp(balancer[0], 53), dns.node_ports(&[c.node.ip])[1]];
     for target in asked.iter().chain(&asked) {
         socket.send_to(b"question", target.address).unwrap();
@@ -310,9 +310,9 @@ fn the_source_port_of_a_deleted_services_flow_goes_to_no_other_client_even_after
     let bystander = c.pod.flow(second);
     let sender = backend.hear(&bystander);
     let old = subscribe(&c, &backend, first, 100);
-    let sockets = proxy.open_files("socket");
+    let sockets = proxy.open_fds("socket");
     deleted.delete();
-    eventually("its flows are closed", || proxy.open_files("socket") <= sockets - 100);
+    eventually("its flows are closed", || proxy.open_fds("socket") <= sockets - 100);
     let _successor = launch.start();
     backend.assert_answers(sender, &bystander);
     let new = subscribe(&c, &backend, second, 50);
@@ -326,7 +326,7 @@ fn at_its_quota_only_dns_gives_a_flows_socket_to_a_new_client() {
     let c = Cluster::new();
     let backend = Manual::on(&c.red);
     let (service, target) = devices(&c, "devices");
-    let launch = c.proxy().flag("--udp-timeout=1h").max_files(9000);
+    let launch = c.proxy().flag("--udp-timeout=1h").max_fds(9000);
     let proxy = launch.start();
     let ports = subscribe(&c, &backend, target, CLIENTS);
     assert!(proxy.metric("kube_splice_evicted_flows_total") > 500);
@@ -367,7 +367,7 @@ fn a_burst_keeps_its_order() {
         assert_eq!(flow.0.send(&[number]).unwrap(), 1);
     }
     for number in 0..100 {
-        assert_eq!(arrived.recv_timeout(PATIENCE), Ok(number));
+        assert_eq!(arrived.recv_timeout(TIMEOUT), Ok(number));
     }
 }
 
@@ -409,8 +409,8 @@ fn idle_flows_and_one_way_udp_do_not_hold_up_sigterm() {
 /// UDP has no `SO_ORIGINAL_DST`, so with several frontends behind one proxy port the record must not guess.
 #[test]
 fn a_flows_record_has_the_dialled_address_only_if_that_is_certain() {
-    for (way, knows_each_frontend) in [(Way::Nftables, false), (Way::Direct, true)] {
-        let c = Cluster::using(way);
+    for (mode, knows_each_frontend) in [(Mode::Nftables, false), (Mode::Direct, true)] {
+        let c = Cluster::using(mode);
         let backend = Manual::on(&c.red);
         let one = c.service("one").to(&[&c.red]).target_port(Manual::PORT).apply();
         let several = c.service("several").with_node_ports().to(&[&c.red]).target_port(Manual::PORT).apply();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use crate::intercept::error::UnreadNatTable;
-use crate::intercept::kube_proxy::{Detector, Evidence, Traces};
+use crate::intercept::kube_proxy::{Detector, Evidence, KubeProxyTraces};
 use crate::intercept::names::{CHAIN_PREFIX, TABLE};
 use crate::intercept::policy_routing::Routing;
 use crate::intercept::{iptables_stores, tables};
@@ -51,7 +51,7 @@ pub struct Neighbours {
 
 /// Where kube-proxy has rules. It is displayed as a list, such as "the table ip kube-proxy and iptables-nft".
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct KubeProxyRules(Traces);
+pub struct KubeProxyRules(KubeProxyTraces);
 
 impl KubeProxyRules {
     pub fn is_empty(&self) -> bool {
@@ -77,7 +77,7 @@ pub fn neighbours() -> Neighbours {
         plugin.prefixes.iter().copied().any(has_prefix) || plugin.interface.is_some_and(has_interface)
     };
     Neighbours {
-        kube_proxy: KubeProxyRules(Traces::find(&chains, &in_iptables)),
+        kube_proxy: KubeProxyRules(KubeProxyTraces::find(&chains, &in_iptables)),
         kube_splice: names.contains(TABLE) || has_prefix(CHAIN_PREFIX) || Family::ALL.into_iter().any(has_our_routes),
         policy_plugins: POLICY_PLUGINS.iter().filter(is_installed).map(|plugin| plugin.name).collect(),
         unread: iptables_stores::unread_nat_tables(),

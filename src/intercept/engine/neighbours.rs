@@ -4,7 +4,7 @@ use std::io;
 
 use super::report::Report;
 use super::writer::Writer;
-use crate::intercept::kube_proxy::{self, Traces};
+use crate::intercept::kube_proxy::{self, KubeProxyTraces};
 use crate::intercept::modes::Capabilities;
 use crate::intercept::ruleset::{Ruleset, Scope};
 use crate::intercept::{host_ports, iptables_stores, mesh, tables};
@@ -44,13 +44,13 @@ pub fn read(
 }
 
 /// Reading fails if other programs change their rules too fast.
-fn read_rules(writer: &mut Writer) -> io::Result<Traces> {
+fn read_rules(writer: &mut Writer) -> io::Result<KubeProxyTraces> {
     let nft_chains = tables::read_chains(writer.netfilter.as_mut())?;
     writer.firewall.refresh(writer.netfilter.as_mut(), &nft_chains)?;
     find_meshes_in(writer, &nft_chains)?;
     let iptables_chains = iptables_stores::chain_names(&nft_chains);
     writer.wanted.has_host_ports = host_ports::are_in_use(&nft_chains, &iptables_chains);
-    Ok(Traces::find(&nft_chains, &iptables_chains))
+    Ok(KubeProxyTraces::find(&nft_chains, &iptables_chains))
 }
 
 pub fn find_meshes(writer: &mut Writer) -> io::Result<()> {

@@ -43,14 +43,14 @@ pub fn steers_services(chain: &str) -> bool {
 
 /// Where kube-proxy has rules.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Traces {
+pub struct KubeProxyTraces {
     tables: BTreeSet<Family>,
     /// This holds only the chains with fixed names, so that it stays the same while Services change.
     chains: BTreeSet<(Xtables, String)>,
     iptables_stores: Vec<Xtables>,
 }
 
-impl Traces {
+impl KubeProxyTraces {
     pub fn find(nft_chains: &[Chain], in_iptables: &[(Xtables, String)]) -> Self {
         Self {
             tables: nft_chains

@@ -1,8 +1,8 @@
 use serde_json::json;
 
 use super::*;
-use crate::model::{AcceptPolicy, Address, Host, Node, NodePortAddresses, ObjectName};
-use crate::services::{Entry, HostRules, ListenerPlan, plan_bound, plan_redirected};
+use crate::model::{Address, Host, Node, NodePortAddresses, ObjectName};
+use crate::services::{Entry, HostRules};
 
 fn addresses(port: &ServicePort) -> Vec<String> {
     port.frontends.iter().map(|frontend| frontend.address.to_string()).collect()
@@ -12,14 +12,6 @@ fn balanced(spec: Value) -> Event {
     let base = json!({"ports": [{"port": 80, "nodePort": 30080}]});
     let status = json!({"loadBalancer": {"ingress": [{"ip": "198.51.100.1"}]}});
     service("web", json!({"spec": merged(base, spec), "status": status}))
-}
-
-fn gates(plans: &[ListenerPlan]) -> Vec<String> {
-    let accept_policy = |plan: &ListenerPlan| match &plan.admission.accept_policy {
-        AcceptPolicy::Only(nets) => format!("{nets:?}"),
-        accept_policy => format!("{accept_policy:?}"),
-    };
-    plans.iter().map(|plan| format!("{:?} {}", plan.role, accept_policy(plan))).collect()
 }
 
 #[test]
@@ -38,7 +30,7 @@ fn each_family_has_its_own_frontends() {
 }
 
 #[test]
-fn services_that_are_not_ours_have_no_rows() {
+fn services_that_are_not_ours_have_no_ports() {
     for more in [
         json!({"spec": {"clusterIP": "None"}}),
         json!({"spec": {"type": "ExternalName", "clusterIP": ""}}),
@@ -69,6 +61,7 @@ fn source_ranges() {
     for (ranges, expected) in [
         (json!([]), "None"),
         (json!([" 203.0.113.9/24 "]), "Some([203.0.113.0/24])"),
+        (json!(["203.000.113.0/024"]), "Some([203.0.113.0/24])"),
         (json!(["fd00::/8"]), "None"),
         (json!(["203.0.113.0/24", "0.0.0.0/0"]), "None"),
         (json!(["192.0.2.0/24"]), "Some([192.0.2.0/24, 198.51.100.1/32])"),
@@ -76,31 +69,6 @@ fn source_ranges() {
     ] {
         let port = only_port([balanced(json!({"loadBalancerSourceRanges": ranges}))]);
         assert_eq!(format!("{:?}", port.source_ranges), expected, "{ranges}");
-    }
-}
-
-#[test]
-fn policies_give_each_kind_of_client_its_gate() {
-    let strict = || json!({"internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16"]});
-    let ranged = "Restricted [10.1.0.0/16]";
-    let cases: [(_, _, &[&str]); 4] = [
-        (json!({}), Some("there"), &["Main Open"]),
-        (
-            strict(),
-            Some("here"),
-            &["Main Open", ranged, "RestrictedOutside [10.1.0.0/16]", "External Open", "Outside Open"],
-        ),
-        (strict(), Some("there"), &["Main []", ranged, "RestrictedOutside []", "External Open", "Outside []"]),
-        (
-            strict(),
-            None,
-            &["Main Refuse", "Restricted Refuse", "RestrictedOutside Refuse", "External Refuse", "Outside Refuse"],
-        ),
-    ];
-    for (spec, node, expected) in cases {
-        let endpoints: Vec<_> = node.into_iter().map(|node| pod(1, json!({"nodeName": node}))).collect();
-        let port = only_port([balanced(spec), slice("a", json!({"endpoints": endpoints}))]);
-        assert_eq!(gates(&plan_redirected(&port)), expected);
     }
 }
 
@@ -118,20 +86,6 @@ fn host(node_port_addresses: NodePortAddresses, localhost_node_ports: bool) -> H
     let cluster_cidrs = vec!["10.0.0.0/8".parse().unwrap()];
     let rules = HostRules { node_port_addresses, localhost_node_ports, cluster_cidrs, ..HostRules::default() };
     rules.resolve(&Node { ips: vec![addresses[2].ip], ..Node::default() }, &addresses)
-}
-
-#[test]
-fn bound_listeners_tell_clients_apart_by_source() {
-    let spec = json!({"externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ["10.1.0.0/16", "172.16.0.0/12"]});
-    let port = only_port([balanced(spec), slice("a", json!({"endpoints": [pod(1, json!({}))]}))]);
-    assert_eq!(
-        gates(&plan_bound(&port, &host(listed(true, &[]), true))),
-        [
-            "Bound(10.96.0.10:80) Open",
-            "Bound(198.51.100.1:80) [10.1.0.0/16]",
-            "Bound(192.0.2.1:30080) [10.0.0.0/8, 127.0.0.0/8, 192.0.2.1/32, 203.0.113.1/32]",
-        ]
-    );
 }
 
 #[test]
@@ -161,5 +115,5 @@ fn a_service_with_too_many_frontends_is_refused_and_its_last_version_stays() {
     assert_eq!(changes(&mut table, [sized(1024, 128)]).ports.len(), 1024);
     let refused = changes(&mut table, [sized(1024, 129)]);
     assert!(refused.ports.is_empty() && refused.removed.is_empty());
-    assert!(refused.notices[0].contains("1024 ports on 129 addresses"), "{:?}", refused.notices);
+    assert!(refused.notices[0].to_string().contains("1024 ports on 129 addresses"), "{:?}", refused.notices);
 }

@@ -17,7 +17,7 @@ use super::host::in_namespace;
 use super::http::{Response, request};
 use super::process::{Process, mortal, program};
 use super::sandbox::isolate;
-use super::{PATIENCE, within};
+use super::{TIMEOUT, within};
 
 /// Where every test's network has the API server.
 pub const ADDRESS: &str = "192.0.2.1";
@@ -124,7 +124,7 @@ impl ApiServer {
 }
 
 fn call(tls: &Arc<ClientConfig>, stream: TcpStream, token: &str, line: &str, body: &Value) -> io::Result<Response> {
-    stream.set_read_timeout(Some(2 * PATIENCE))?;
+    stream.set_read_timeout(Some(2 * TIMEOUT))?;
     let session = ClientConnection::new(tls.clone(), ADDRESS.try_into().unwrap()).unwrap();
     let headers = format!("Authorization: Bearer {token}\r\nContent-Type: application/json\r\n");
     let body = if body.is_null() { String::new() } else { body.to_string() };

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 
 use socket2::{Domain, Socket, Type};
 
-use super::{Connection, Host, PATIENCE, Target};
+use super::{Connection, Host, TIMEOUT, Target};
 
 /// Stops listening when dropped. Open connections go on.
 #[must_use]
@@ -32,7 +32,7 @@ pub struct Acceptor {
 impl Acceptor {
     #[track_caller]
     pub fn accept(&self) -> Connection {
-        Connection::new(self.accepted.recv_timeout(PATIENCE).expect("no connection reached the backend"))
+        Connection::new(self.accepted.recv_timeout(TIMEOUT).expect("no connection reached the backend"))
     }
 
     /// Both ends of a new connection: the client's and the backend's.

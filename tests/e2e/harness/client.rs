@@ -10,7 +10,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::{Host, PATIENCE, eventually};
+use super::{Host, TIMEOUT, eventually};
 
 /// How long to listen for something that may well not come.
 pub(super) const GLANCE: Duration = Duration::from_millis(500);
@@ -105,14 +105,14 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Either end of a TCP connection. Nothing on it blocks for longer than [`PATIENCE`].
+/// Either end of a TCP connection. Nothing on it blocks for longer than [`TIMEOUT`].
 pub struct Connection(pub TcpStream);
 
 impl Connection {
     pub(super) fn new(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self(stream)
     }
 
@@ -181,9 +181,9 @@ impl Connection {
 pub struct Flow(pub UdpSocket);
 
 impl Flow {
-    pub fn receive(&self, patience: Duration) -> io::Result<Vec<u8>> {
+    pub fn receive(&self, timeout: Duration) -> io::Result<Vec<u8>> {
         let mut datagram = vec![0; 1 << 16];
-        self.0.set_read_timeout(Some(patience))?;
+        self.0.set_read_timeout(Some(timeout))?;
         // A socket with a timeout is not restarted after a signal, such as the SIGCHLD of another test's program.
         let receive = || rustix::net::recv(&self.0, &mut datagram[..], rustix::net::RecvFlags::empty());
         let (length, _) = rustix::io::retry_on_intr(receive)?;
@@ -191,12 +191,12 @@ impl Flow {
         Ok(datagram)
     }
 
-    fn attempt(&self, patience: Duration) -> Outcome {
+    fn attempt(&self, timeout: Duration) -> Outcome {
         // The tag tells this answer from a late one to an earlier question.
         let tag = rand::random::<u64>().to_le_bytes();
         Outcome::of(self.0.send(&tag).and_then(|_| {
             loop {
-                let datagram = self.receive(patience)?;
+                let datagram = self.receive(timeout)?;
                 if datagram.ends_with(&tag) {
                     break Ok(parse_answer(&datagram));
                 }
@@ -207,7 +207,7 @@ impl Flow {
     /// Sends one datagram, which must be answered.
     #[track_caller]
     pub fn ask(&self) -> Answer {
-        match self.attempt(PATIENCE) {
+        match self.attempt(TIMEOUT) {
             Outcome::Answered(answer) => answer,
             other => panic!("the flow to {:?} got no answer: {other:?}", self.0.peer_addr()),
         }
@@ -229,15 +229,15 @@ impl Host {
         Ok(socket)
     }
 
-    pub fn try_connect(&self, target: Target, patience: Duration) -> io::Result<Connection> {
+    pub fn try_connect(&self, target: Target, timeout: Duration) -> io::Result<Connection> {
         let socket = self.socket(target, Type::STREAM, 0)?;
-        socket.connect_timeout(&target.address.into(), patience)?;
+        socket.connect_timeout(&target.address.into(), timeout)?;
         Ok(Connection::new(socket.into()))
     }
 
     #[track_caller]
     pub fn connect(&self, target: Target) -> Connection {
-        match self.try_connect(target, PATIENCE) {
+        match self.try_connect(target, TIMEOUT) {
             Ok(connection) => connection,
             Err(error) => panic!("{} cannot connect to {}: {error}", self.name, target.address),
         }
@@ -262,14 +262,14 @@ impl Host {
         self.try_flow(target).unwrap()
     }
 
-    fn attempt(&self, target: Target, patience: Duration) -> Outcome {
+    fn attempt(&self, target: Target, timeout: Duration) -> Outcome {
         if target.protocol == Protocol::Udp {
-            return self.try_flow(target).map_or_else(|error| Outcome::of_error(&error), |flow| flow.attempt(patience));
+            return self.try_flow(target).map_or_else(|error| Outcome::of_error(&error), |flow| flow.attempt(timeout));
         }
-        match self.try_connect(target, patience) {
+        match self.try_connect(target, timeout) {
             Err(error) => Outcome::of_error(&error),
             Ok(connection) => {
-                connection.0.set_read_timeout(Some(patience)).unwrap();
+                connection.0.set_read_timeout(Some(timeout)).unwrap();
                 match Outcome::of(connection.greeting().and_then(|answer| connection.round_trip().map(|()| answer))) {
                     Outcome::Silent => Outcome::Stalled,
                     other => other,
@@ -280,7 +280,7 @@ impl Host {
 
     /// What comes of one new connection or flow, given all the time it needs.
     pub fn outcome(&self, target: Target) -> Outcome {
-        self.attempt(target, PATIENCE)
+        self.attempt(target, TIMEOUT)
     }
 
     /// Like [`Self::outcome`], but waits only briefly: for polling, and where silence is expected.

@@ -19,12 +19,12 @@ use super::link::Link;
 use super::network::{Network, Role};
 use super::sandbox::enter_sandbox;
 use super::source::{self, Source, merge, replace_file};
-use super::{Host, Launch, Outcome, Protocol, Proxy, Service, Target, Way, eventually, ip};
+use super::{Host, Launch, Mode, Outcome, Protocol, Proxy, Service, Target, eventually, ip};
 
 /// Make it on the test's own thread, before anything else: that thread moves into a sandbox, with a `/run` that
 /// is the test's to write in.
 pub struct Cluster {
-    pub way: Way,
+    pub mode: Mode,
     /// The node that the proxy runs on, unless a test says otherwise. It is in zone `east`.
     pub node: Host,
     /// The other node, in zone `west`.
@@ -55,26 +55,26 @@ impl Drop for Cluster {
 impl Cluster {
     /// The proxy reads manifests and chooses its own way.
     pub fn new() -> Self {
-        Self::using(Way::Auto)
+        Self::using(Mode::Auto)
     }
 
-    pub fn using(way: Way) -> Self {
-        Self::build(way, None)
+    pub fn using(mode: Mode) -> Self {
+        Self::build(mode, None)
     }
 
     /// The proxy watches the real API server, and sees the Services of other tests there too.
     pub fn with_api() -> Self {
-        Self::build(Way::Auto, Some(ApiServer::shared()))
+        Self::build(Mode::Auto, Some(ApiServer::shared()))
     }
 
-    fn build(way: Way, api: Option<&'static ApiServer>) -> Self {
+    fn build(mode: Mode, api: Option<&'static ApiServer>) -> Self {
         let network = Network::new(enter_sandbox());
         let source = Arc::new(Source::new(api));
         let suffix = api.map_or(String::new(), |_| format!("-{}", source.block));
         let node = network.node("node", &format!("node{suffix}"), 1);
         let peer = network.node("peer", &format!("peer{suffix}"), 2);
         let cluster = Self {
-            way,
+            mode,
             outside: network.outside(),
             red: network.bridged_pod(&node, "red", 2, Role::Backend),
             green: network.bridged_pod(&node, "green", 3, Role::Backend),
@@ -183,13 +183,13 @@ impl Cluster {
     pub fn assert_refused(&self, client: &Host, targets: impl IntoIterator<Item = Target>) {
         for target in targets {
             // The kernel limits the rate of a router's ICMP errors, and no datagram is sent again by itself.
-            if self.way == Way::Direct && target.protocol == Protocol::Udp {
+            if self.mode == Mode::Direct && target.protocol == Protocol::Udp {
                 let what = format!("{} is refused at {target:?}", client.name);
                 eventually(&what, || matches!(client.probe(target), Outcome::Refused | Outcome::Unreachable));
                 continue;
             }
             let outcome = client.outcome(target);
-            let refused = outcome == Outcome::Refused || (self.way == Way::Direct && outcome == Outcome::Unreachable);
+            let refused = outcome == Outcome::Refused || (self.mode == Mode::Direct && outcome == Outcome::Unreachable);
             assert!(refused, "{target:?}, from {}: {outcome:?} instead of a refusal", client.name);
         }
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-use super::{Host, PATIENCE, Target};
+use super::{Host, TIMEOUT, Target};
 
 #[derive(Debug)]
 pub struct Response {
@@ -41,7 +41,7 @@ pub fn request(mut stream: impl Read + Write, line: &str, headers: &str, body: &
 
 impl Host {
     pub fn try_get(&self, ip: IpAddr, port: u16, path: &str) -> io::Result<Response> {
-        request(self.try_connect(Target::tcp(ip, port), PATIENCE)?.0, &format!("GET {path}"), "", "")
+        request(self.try_connect(Target::tcp(ip, port), TIMEOUT)?.0, &format!("GET {path}"), "", "")
     }
 
     #[track_caller]

@@ -17,7 +17,7 @@ use super::process::program;
 use super::wait::eventually;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub enum Mode {
     /// The proxy gets no `--intercept`, and both flavours of iptables.
     Auto,
     Nftables,
@@ -26,7 +26,7 @@ pub enum Way {
     Direct,
 }
 
-impl Way {
+impl Mode {
     /// The mode's value for `--intercept`.
     pub fn name(self) -> &'static str {
         match self {
@@ -43,7 +43,7 @@ impl Way {
     }
 
     /// The programs with which the proxy can read the host's rules. The iptables mode still finds only its own flavour.
-    pub fn programs_with_nft(self) -> Programs {
+    pub fn programs_for_host_rules(self) -> Programs {
         if self == Self::Direct { Self::Auto.programs() } else { self.programs() }
     }
 

@@ -17,7 +17,7 @@ use socket2::Socket;
 
 use super::process::{Process, mortal, program};
 use super::source::Source;
-use super::{Cluster, Host, Lack, PATIENCE, Programs, Service, Way, eventually, ip, metrics, threads, within};
+use super::{Cluster, Host, Lack, Mode, Programs, Service, TIMEOUT, eventually, ip, metrics, threads, within};
 
 const STATE_DIR: &str = "/run/kube-splice";
 
@@ -43,8 +43,8 @@ impl Launch {
             "--oom-score-adj=0".into(),
             "--workers=2".into(),
         ];
-        let (node, source, programs) = (node.clone(), cluster.source.clone(), cluster.way.programs());
-        Self { node, source, flags, programs, lacks: Vec::new(), wrapper: Vec::new() }.way(cluster.way)
+        let (node, source, programs) = (node.clone(), cluster.source.clone(), cluster.mode.programs());
+        Self { node, source, flags, programs, lacks: Vec::new(), wrapper: Vec::new() }.mode(cluster.mode)
     }
 
     /// Adds `--name=value`, in place of any earlier flag of that name.
@@ -60,12 +60,12 @@ impl Launch {
     }
 
     /// Sets `--intercept` and the programs that go with it.
-    pub fn way(self, way: Way) -> Self {
-        let launch = self.programs(way.programs());
-        if way == Way::Auto {
+    pub fn mode(self, mode: Mode) -> Self {
+        let launch = self.programs(mode.programs());
+        if mode == Mode::Auto {
             launch.without("--intercept")
         } else {
-            launch.flag(&format!("--intercept={}", way.name()))
+            launch.flag(&format!("--intercept={}", mode.name()))
         }
     }
 
@@ -86,7 +86,7 @@ impl Launch {
     }
 
     /// A limit that it can't raise.
-    pub fn max_files(self, limit: usize) -> Self {
+    pub fn max_fds(self, limit: usize) -> Self {
         self.through("prlimit", &[&format!("--nofile={limit}")])
     }
 
@@ -165,7 +165,7 @@ impl Proxy {
 
     #[track_caller]
     pub fn await_ready(&self) {
-        within(2 * PATIENCE, "the proxy is ready", || self.is_ready() || self.status().is_some());
+        within(2 * TIMEOUT, "the proxy is ready", || self.is_ready() || self.status().is_some());
         assert_eq!(self.status(), None, "the proxy ended");
     }
 
@@ -248,14 +248,14 @@ impl Proxy {
     #[track_caller]
     pub fn await_metric(&self, selector: &str, expected: usize) {
         let start = std::time::Instant::now();
-        while metrics::total(&self.scrape(), selector) != Some(expected) && start.elapsed() < PATIENCE {
+        while metrics::total(&self.scrape(), selector) != Some(expected) && start.elapsed() < TIMEOUT {
             thread::sleep(Duration::from_millis(50));
         }
         assert_eq!(self.metric(selector), expected, "{selector}");
     }
 
     /// How many of its open files are of a kind such as `socket` or `pipe`; with `""`, all.
-    pub fn open_files(&self, kind: &str) -> usize {
+    pub fn open_fds(&self, kind: &str) -> usize {
         let files = fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap();
         let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
         targets.filter(|target| target.to_string_lossy().starts_with(kind)).count()
