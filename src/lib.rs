@@ -1,5 +1,10 @@
 //! A userspace TCP/UDP Service proxy for Kubernetes. `ARCHITECTURE.md` is the map.
 
+// Nothing from the network, the API or a file may cause a panic. `println!` panics when its pipe is closed.
+#![warn(clippy::unwrap_used, clippy::panic, clippy::print_stdout, clippy::print_stderr)]
+// The code is for a reader who is new to it.
+#![warn(clippy::fn_params_excessive_bools, clippy::match_bool, clippy::too_many_lines)]
+
 mod admin;
 mod balance;
 mod cli;

@@ -1,5 +1,7 @@
 //! kube-splice's benchmark, and the load generator behind it.
 
+#![expect(clippy::disallowed_methods, reason = "the house rules are for the product")]
+
 mod bench;
 mod plan;
 mod report;

@@ -23,6 +23,7 @@ pub fn died(part: &str) -> ! {
     exit(&format!("{part} has ended"))
 }
 
+#[expect(clippy::disallowed_methods, reason = "the thread that has died can't return an exit code")]
 fn exit(cause: &str) -> ! {
     tracing::error!("{cause}; exiting, so as to be restarted. This is a bug in kube-splice: please report it");
     process::exit(1)

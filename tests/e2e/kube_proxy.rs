@@ -10,10 +10,10 @@ use crate::harness::{
     Cluster, Launch, Mode, Process, Proxy, Service, Target, eventually, ip, mortal, program, throughout,
 };
 
-fn start_kube_proxy(c: &Cluster, mode: &str) -> Process {
+fn start_kube_proxy(c: &Cluster, their_mode: &str) -> Process {
     let mut command = mortal(program("kube-proxy"));
     command.arg(format!("--kubeconfig={}", c.kubeconfig())).arg(format!("--hostname-override={}", c.node.node_name));
-    command.arg(format!("--proxy-mode={mode}")).arg("--cluster-cidr=10.244.0.0/16,fd00:244::/32");
+    command.arg(format!("--proxy-mode={their_mode}")).arg("--cluster-cidr=10.244.0.0/16,fd00:244::/32");
     command.args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
     let node = c.node.clone();
     Process::spawn(command, format!("/run/kube-proxy-{}.log", rand::random::<u32>()).as_ref(), move || node.settle_in())
@@ -48,7 +48,7 @@ fn in_a_pod(launch: Launch) -> Launch {
 
 #[test]
 fn kube_proxy_wins_over_the_rules_that_we_leave() {
-    for (mode, mode, signal) in [
+    for (mode, their_mode, signal) in [
         (Mode::Nftables, "iptables", Signal::KILL),
         (Mode::Nftables, "nftables", Signal::KILL),
         (Mode::IptablesNft, "iptables", Signal::KILL),
@@ -62,7 +62,7 @@ fn kube_proxy_wins_over_the_rules_that_we_leave() {
         ours.signal(signal);
         ours.wait();
         web.to(&[&c.blue]).apply();
-        let _theirs = start_kube_proxy(&c, mode);
+        let _theirs = start_kube_proxy(&c, their_mode);
         await_kube_proxy(&c, &web);
         c.node.assert_reaches(web.ipv4(), &[&c.blue]);
         web.to(&[&c.red]).apply();
@@ -112,10 +112,12 @@ fn in_direct_kube_proxy_wins_but_for_the_nodes_own_clients_of_a_service_that_was
 
 #[test]
 fn a_running_kube_proxy_keeps_its_rules_until_it_has_gone() {
-    for (mode, mode) in [(Mode::Nftables, "iptables"), (Mode::IptablesNft, "iptables"), (Mode::Nftables, "nftables")] {
+    for (mode, their_mode) in
+        [(Mode::Nftables, "iptables"), (Mode::IptablesNft, "iptables"), (Mode::Nftables, "nftables")]
+    {
         let c = Cluster::with_api();
         let web = c.service("web").to(&[&c.blue]).apply();
-        let theirs = start_kube_proxy(&c, mode);
+        let theirs = start_kube_proxy(&c, their_mode);
         await_kube_proxy(&c, &web);
         let flow = c.pod.flow(web.udp());
         flow.ask();

@@ -1,5 +1,7 @@
 //! The real binary, seen only from outside, on networks made of namespaces. See `tests/README.md`.
 
+#![expect(clippy::disallowed_methods, reason = "the house rules are for the product")]
+
 mod harness;
 
 mod abandoned;

@@ -136,7 +136,7 @@ impl SliceObject {
             family,
             ports,
             endpoints: endpoints.into(),
-            triggered: triggered.and_then(|time| time.try_into().ok()),
+            triggered: triggered.map(Into::into),
             notices,
         })
     }

@@ -10,6 +10,8 @@ use kube::config::InClusterError;
 use rustls::CertificateError;
 use tower::BoxError;
 
+use tokio::task::JoinError;
+
 use super::message::{causes, one_line, root_cause};
 use super::plugin::PluginError;
 use super::setup_error::SetupError;

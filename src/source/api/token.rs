@@ -2,7 +2,7 @@
 //! notice a new file.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 use std::{fs, io};
 
 use hyper::header::HeaderValue;
@@ -46,7 +46,7 @@ impl Token {
 
     /// Requests are few, so each reads the file. While that is missing or empty, the last token stays in use.
     pub fn header(&self) -> HeaderValue {
-        let mut last = self.last.lock().unwrap();
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(Ok(header)) = self.file.as_deref().map(read) {
             *last = header;
         }
