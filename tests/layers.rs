@@ -47,6 +47,9 @@ impl Visit<'_> for Paths {
         visit::visit_path(self, path);
     }
 
+    /// The path in `pub(in path)` imports nothing.
+    fn visit_vis_restricted(&mut self, _: &syn::VisRestricted) {}
+
     fn visit_item_mod(&mut self, item: &syn::ItemMod) {
         if item.ident != "tests" {
             visit::visit_item_mod(self, item);
