@@ -23,7 +23,7 @@ use crate::model::{Algorithm, Endpoint, Policies, TrafficPolicy};
 pub struct Balancer {
     pools: ArcSwap<Pools>,
     /// The position of round robin in the Cluster set and in the Local set.
-    turns: [AtomicUsize; 2],
+    cursors: [AtomicUsize; 2],
     /// A dial takes this lock only under ClientIP affinity, and makes no system call while it holds it.
     affinity: Mutex<Affinity>,
 }
@@ -134,7 +134,7 @@ impl Balancer {
         let mut affinity = self.affinity();
         let own = affinity.get(request.client, timeout, request.now).and_then(|address| find(set, address));
         let own = own.filter(|own| {
-            own.is_half_open()
+            own.is_on_trial()
                 || !own.is_ejected(request.now)
                 || set.iter().all(|backend| backend.is_ejected(request.now))
         });
@@ -159,13 +159,13 @@ impl Balancer {
         self.affinity().entries().collect()
     }
 
-    pub fn turns(&self) -> [usize; 2] {
-        self.turns.each_ref().map(|turn| turn.load(Relaxed))
+    pub fn cursors(&self) -> [usize; 2] {
+        self.cursors.each_ref().map(|cursor| cursor.load(Relaxed))
     }
 
-    pub fn set_turns(&self, turns: [usize; 2]) {
-        for (turn, value) in self.turns.iter().zip(turns) {
-            turn.store(value, Relaxed);
+    pub fn set_cursors(&self, cursors: [usize; 2]) {
+        for (cursor, value) in self.cursors.iter().zip(cursors) {
+            cursor.store(value, Relaxed);
         }
     }
 
@@ -180,8 +180,8 @@ impl Balancer {
         request: Request<'_>,
         random: usize,
     ) -> Option<&'a Arc<Backend>> {
-        let turn = &self.turns[request.policy as usize];
-        let start = turn.fetch_add(1, Relaxed).checked_rem(set.len())?;
+        let cursor = &self.cursors[request.policy as usize];
+        let start = cursor.fetch_add(1, Relaxed).checked_rem(set.len())?;
         // Ejected endpoints come last, but they do come: all of them may have recovered.
         [false, true].into_iter().find_map(|ejected| {
             let mut candidates = set[start..].iter().chain(&set[..start]).enumerate().filter(|(_, backend)| {
@@ -197,7 +197,7 @@ impl Balancer {
             }?;
             // The skipped turns are used up, or the endpoint after a dead one would get twice the clients.
             if skipped > 0 {
-                turn.fetch_add(skipped, Relaxed);
+                cursor.fetch_add(skipped, Relaxed);
             }
             Some(chosen)
         })

@@ -186,12 +186,10 @@ impl Dataplane {
         self.ports.insert(key, PortEntry { port, service_port, listeners });
     }
 
-    /// Removes a Service port with its listeners and its UDP flows. Its open TCP connections go on.
+    /// Removes a Service port whose listeners have been removed. Its open TCP connections go on.
     pub fn remove_port(&mut self, key: &PortKey) {
         let Some(PortEntry { port, service_port, listeners }) = self.ports.remove(key) else { return };
-        for listener in listeners {
-            self.close(listener, WorkerCommand::CloseListener);
-        }
+        debug_assert!(listeners.is_empty(), "a listener outlives {key}");
         port.balancer.update(&[], service_port.policies, sys::now_millis());
         self.shared.loops.remove_frontends(&service_port);
         self.registry.remove(key);
@@ -220,7 +218,7 @@ impl Dataplane {
         self.port(key).is_some_and(|port| port.quota.may_add_listener(free_ports))
     }
 
-    /// Serves a socket that is bound as `binding` says. The socket's state stays as it is until `admit`.
+    /// Serves a socket that is bound as `binding` says. The socket's state stays as it is until `set_admission`.
     pub fn add_listener(
         &mut self,
         id: &ListenerId,
@@ -243,16 +241,16 @@ impl Dataplane {
     }
 
     /// Sets whom a listener lets in, and which endpoints serve them.
-    pub fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+    pub fn set_admission(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
         let listener = self.listener(id).ok_or(io::ErrorKind::NotFound)?;
         if let Some(socket) = listener.replacement(&admission.accept_policy)?
             && let Some(old) = self.take_listener(id)
         {
             let binding = old.binding;
-            self.close(old, WorkerCommand::RetireListener);
+            self.close(old, WorkerCommand::ReplaceListenerSocket);
             self.add_listener(id, socket, binding, admission.clone())?;
         }
-        self.listener(id).ok_or(io::ErrorKind::NotFound)?.admit(admission)
+        self.listener(id).ok_or(io::ErrorKind::NotFound)?.set_admission(admission)
     }
 
     /// The listener's worker closes the socket a moment later. `wait_until_closed` waits for that.

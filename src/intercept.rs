@@ -30,6 +30,7 @@ pub mod tuning;
 mod wanted;
 mod xtables;
 
+pub use choice::families_in_direct_mode;
 pub use cleanup::cleanup;
 pub use engine::{Engine, Report, RuleFailures, RulesThread, choose_engine};
 pub use error::Error;

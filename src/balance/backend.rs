@@ -1,7 +1,7 @@
 //! What we have learned of one endpoint by using it.
 //!
 //! An endpoint that fails is *ejected* for a backoff that doubles with each failure. After the backoff it is
-//! *half-open*: one client tries it, and the others wait for the outcome.
+//! *on trial*, which circuit breakers call half-open: one client tries it, and the others prefer other endpoints.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
@@ -15,10 +15,10 @@ const FIRST_BACKOFF: Millis = 1_000;
 const MAX_BACKOFF: Millis = 10_000;
 /// More failures in a row than this are not counted, so that the doubling can't overflow.
 const MAX_FAILURES: u8 = 8;
-/// How long one client tries a half-open endpoint before the others may.
-const HALF_OPEN_TIMEOUT: Millis = 1_000;
+/// How long one client tries an endpoint on trial before the others may.
+const TRIAL_TIMEOUT: Millis = 1_000;
 
-/// Workers race on these fields without a lock. At worst two clients try a half-open endpoint, or a backoff has the
+/// Workers race on these fields without a lock. At worst two clients try an endpoint on trial, or a backoff has the
 /// wrong length.
 #[derive(Debug)]
 pub struct Backend {
@@ -28,7 +28,7 @@ pub struct Backend {
     left_at: AtomicTime,
     /// The end of the latest backoff. It stays set until the endpoint has proved healthy.
     ejected_until: AtomicTime,
-    half_open: AtomicBool,
+    on_trial: AtomicBool,
     /// Failures in a row, which set the length of the next backoff.
     failures: AtomicU8,
     active: AtomicU32,
@@ -44,7 +44,7 @@ impl Backend {
             local: false.into(),
             left_at: AtomicTime::default(),
             ejected_until: AtomicTime::default(),
-            half_open: false.into(),
+            on_trial: false.into(),
             failures: 0.into(),
             active: 0.into(),
             connections: 0.into(),
@@ -85,15 +85,15 @@ impl Backend {
         self.ejected_until.get().is_some_and(|until| now < until)
     }
 
-    pub(super) fn is_half_open(&self) -> bool {
-        self.half_open.load(Relaxed)
+    pub(super) fn is_on_trial(&self) -> bool {
+        self.on_trial.load(Relaxed)
     }
 
     /// Starts a backoff after a failed dial.
     pub fn eject(&self, now: Millis) {
-        let was_half_open = self.half_open.swap(false, Relaxed);
+        let was_on_trial = self.on_trial.swap(false, Relaxed);
         // Dials that were under way when the first one failed say nothing new.
-        if was_half_open || !self.is_ejected(now) {
+        if was_on_trial || !self.is_ejected(now) {
             let failures = self.failures.load(Relaxed).min(MAX_FAILURES);
             self.failures.store(failures + 1, Relaxed);
             self.ejected_until.set(Some(now + (FIRST_BACKOFF << failures).min(MAX_BACKOFF)));
@@ -103,7 +103,7 @@ impl Backend {
     pub fn mark_healthy(&self) {
         if self.ejected_until.get().is_some() {
             self.ejected_until.set(None);
-            self.half_open.store(false, Relaxed);
+            self.on_trial.store(false, Relaxed);
             self.failures.store(0, Relaxed);
         }
     }
@@ -111,12 +111,12 @@ impl Backend {
     /// Gives the endpoint to a client. If its backoff is over, that client is the one that tries it.
     pub(super) fn acquire(self: &Arc<Self>, now: Millis) -> EndpointGuard {
         if self.ejected_until.get().is_some_and(|until| until <= now) {
-            let was_half_open = self.half_open.swap(true, Relaxed);
-            if was_half_open {
+            let was_on_trial = self.on_trial.swap(true, Relaxed);
+            if was_on_trial {
                 // The last try ended without a failure, which must do: a UDP endpoint may be well and never answer.
                 self.mark_healthy();
             } else {
-                self.ejected_until.set(Some(now + HALF_OPEN_TIMEOUT));
+                self.ejected_until.set(Some(now + TRIAL_TIMEOUT));
             }
         }
         EndpointGuard::new(self.clone())

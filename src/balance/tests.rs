@@ -83,7 +83,7 @@ fn backoffs_double_and_one_client_tries_first() {
         now += backoff;
         assert!(backend.is_ejected(now - 1) && !backend.is_ejected(now), "{backoff}");
         pick(&balancer, request(1, now));
-        assert!(backend.is_ejected(now), "others wait while it is half-open");
+        assert!(backend.is_ejected(now), "others avoid it while it is on trial");
     }
     pick(&balancer, request(1, now + 1_000));
     assert!(!backend.is_ejected(now + 1_000), "a try without a failure makes it healthy");
@@ -160,7 +160,7 @@ fn an_endpoint_that_left_before_a_handover_and_returns_keeps_its_connections() {
 }
 
 #[test]
-fn a_half_open_endpoint_loses_no_sticky_client() {
+fn an_endpoint_on_trial_loses_no_sticky_client() {
     let balancer = balancer(2, STICKY);
     assert_eq!(pick(&balancer, request(1, 1)), 1);
     fail(&balancer, 1, 2);

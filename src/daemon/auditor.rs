@@ -1,5 +1,6 @@
 //! Audits the node's rules whenever they or the Services change, and logs what stands in the way of traffic.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -68,8 +69,8 @@ fn run(inbox: &mpsc::Receiver<Subject>, publisher: &watch::Sender<Audit>, sync_p
     // This is what the node's rules looked like at the last published audit, and when. `None` asks for another.
     let mut audited: Option<(Fingerprint, Instant)> = None;
     let mut not_before = Instant::now();
-    let mut previous_topics: Vec<AuditTopic> = Vec::new();
-    let mut logged_topics: Vec<AuditTopic> = Vec::new();
+    let mut previous_topics: BTreeSet<AuditTopic> = BTreeSet::new();
+    let mut logged_topics: BTreeSet<AuditTopic> = BTreeSet::new();
     loop {
         match inbox.recv_timeout(POLL) {
             Ok(newer) => {
@@ -92,16 +93,17 @@ fn run(inbox: &mpsc::Receiver<Subject>, publisher: &watch::Sender<Audit>, sync_p
         not_before = Instant::now() + (started.elapsed() * BACKOFF_FACTOR).min(sync_period);
         let Ok(audit) = result else { continue };
 
-        let (topics, findings): (Vec<_>, Vec<_>) = diagnose::worth_logging(&audit).into_iter().unzip();
+        let findings = diagnose::worth_logging(&audit);
+        let topics: BTreeSet<_> = findings.iter().map(|(topic, _)| topic.clone()).collect();
         // A firewall that reloads shuts us out until the rules thread opens it again, which is nobody's fault. So a
         // result counts only once a second audit has found the same.
-        if !are_the_same(&topics, &previous_topics) {
+        if topics != previous_topics {
             audited = None;
             previous_topics = topics;
             continue;
         }
         audited = Some((fingerprint, started));
-        for (topic, finding) in topics.iter().zip(&findings) {
+        for (topic, finding) in &findings {
             if !logged_topics.contains(topic) {
                 wording.log(finding);
             }
@@ -112,9 +114,4 @@ fn run(inbox: &mpsc::Receiver<Subject>, publisher: &watch::Sender<Audit>, sync_p
         logged_topics = topics;
         publisher.send_replace(audit);
     }
-}
-
-/// The order of the topics follows that of the Services, and does not matter.
-fn are_the_same(these: &[AuditTopic], those: &[AuditTopic]) -> bool {
-    these.iter().all(|topic| those.contains(topic)) && those.iter().all(|topic| these.contains(topic))
 }

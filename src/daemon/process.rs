@@ -18,6 +18,7 @@ use crate::config::Settings;
 use crate::diagnose::Wording;
 use crate::handover::{self, Predecessor};
 use crate::intercept::{self, Engine};
+use crate::model::Family;
 
 /// How often a process that waits for another looks whether that one still has the lock.
 const LOCK_POLL: Duration = Duration::from_millis(200);
@@ -39,6 +40,7 @@ pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
         cluster: ClusterState::start(settings)?,
         node_lock: NodeLock::open(&settings.state_dir),
         engine: None,
+        keeps_direct: Vec::new(),
         admin: None,
         early_queries: None,
     };
@@ -78,6 +80,8 @@ struct Process<'a> {
     /// The engine and the HTTP servers are made while syncing, and wait here for the proxy that takes them.
     engine: Option<Box<dyn Engine>>,
     admin: Option<Admin>,
+    /// The families for which the engine was told to keep the `direct` mode of a running proxy.
+    keeps_direct: Vec<Family>,
     /// The task that serves the control socket until the proxy does.
     early_queries: Option<JoinSet<()>>,
 }
@@ -125,13 +129,20 @@ impl<'a> Process<'a> {
         })
     }
 
-    /// Chooses an engine if none is waiting: at the start, and after a proxy has used up the last one.
+    /// Chooses an engine, unless one is waiting that was chosen for the node as it is now.
     async fn take_engine(&mut self, owner: Owner) -> Result<Box<dyn Engine>, Error> {
-        if let Some(engine) = self.engine.take() {
+        let keep_direct = match owner {
+            Owner::Us => Vec::new(),
+            Owner::AnotherProcess => self.cluster.off_thread(intercept::families_in_direct_mode).await,
+        };
+        if let Some(engine) = self.engine.take()
+            && keep_direct == self.keeps_direct
+        {
             return Ok(engine);
         }
+        self.keeps_direct.clone_from(&keep_direct);
         let settings = self.settings.clone();
-        Ok(self.cluster.off_thread(move || intercept::choose_engine(&settings, owner == Owner::AnotherProcess)).await?)
+        Ok(self.cluster.off_thread(move || intercept::choose_engine(&settings, &keep_direct)).await?)
     }
 
     async fn start_alone(&mut self) -> Step<'a> {

@@ -194,10 +194,10 @@ impl<'a> Proxy<'a> {
 
     fn on_report(&mut self, cluster: &ClusterState, report: Report) {
         match report {
-            Report::Written { batch, failures } => {
-                self.listeners.rules_written(&mut self.dataplane, batch, &failures.keys().copied().collect());
-                let in_use = self.modes.families_with(|mode| self.listeners.has_ports_in(mode.family));
-                self.rule_progress.written(&cluster.admin, batch, failures, &self.modes.families(), &in_use);
+            Report::Status { batch, failures } => {
+                self.listeners.on_rules_status(&mut self.dataplane, batch, &failures.keys().copied().collect());
+                let has_services = |family| self.listeners.has_ports_in(family);
+                self.rule_progress.on_status(&cluster.admin, batch, failures, &self.modes.families(), has_services);
             }
             Report::ConntrackCleaned { batch, pinned } => {
                 self.listeners.conntrack_cleaned(&mut self.dataplane, batch, &pinned);

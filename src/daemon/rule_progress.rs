@@ -54,19 +54,19 @@ impl RuleProgress {
         }
     }
 
-    /// `families` are all that have an intercept mode, and `in_use` those of them that have Service ports.
-    pub fn written(
+    /// `families` are all that have an intercept mode, and `has_services` is asked only if one of them fails.
+    pub fn on_status(
         &mut self,
         state: &admin::State,
         batch: BatchId,
         failures: RuleFailures,
         families: &[Family],
-        in_use: &[Family],
+        has_services: impl Fn(Family) -> bool,
     ) {
         let now = Instant::now();
         let in_sync: Vec<_> = families.iter().copied().filter(|family| !failures.contains_key(family)).collect();
         let mut health = state.health();
-        if failures.is_empty() || in_sync.iter().any(|family| in_use.contains(family)) {
+        if failures.is_empty() || in_sync.iter().any(|family| has_services(*family)) {
             while let Some((_, mut timing)) = self.pending.pop_front_if(|(pending, _)| *pending <= batch) {
                 timing.triggers.retain(|(family, _)| in_sync.contains(family));
                 stats::node::synced(&in_sync, timing.started.elapsed(), &timing.triggers);
@@ -77,7 +77,7 @@ impl RuleProgress {
             health.waiting_since.get_or_insert(now);
         }
         health.failing_families.retain(|family, _| failures.contains_key(family));
-        for family in in_use.iter().filter(|family| failures.contains_key(family)) {
+        for family in failures.keys().filter(|family| has_services(**family)) {
             health.failing_families.entry(*family).or_insert(now);
         }
         self.failures = failures;

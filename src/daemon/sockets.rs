@@ -36,8 +36,8 @@ impl Sockets for Dataplane {
         self.add_listener(id, dataplane::bind(binding)?, binding, admission)
     }
 
-    fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
-        Dataplane::admit(self, id, admission)
+    fn set_admission(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+        Dataplane::set_admission(self, id, admission)
     }
 
     fn close(&mut self, id: &ListenerId) {

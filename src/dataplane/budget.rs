@@ -1,4 +1,4 @@
-//! File descriptors are the one resource that all Services quota. These quotas keep one from starving the others.
+//! File descriptors are the one resource that all Services share. These quotas keep one from starving the others.
 //!
 //! A Service may hold a multiple of what is still free. However many flood, each stops with some left over, and
 //! nothing has to be reserved for the thousands that are idle.

@@ -121,7 +121,7 @@ impl Listener {
         Ok(Some(socket))
     }
 
-    pub fn admit(&self, admission: Admission) -> io::Result<()> {
+    pub fn set_admission(&self, admission: Admission) -> io::Result<()> {
         let accept_policy = admission.accept_policy.clone();
         let is_same = self.admission.load().accept_policy == accept_policy && self.in_force.load(Relaxed);
         if !is_same {

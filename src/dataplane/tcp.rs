@@ -40,7 +40,7 @@ impl Connections {
         self.slab.len()
     }
 
-    pub fn has_backlog(&self) -> bool {
+    pub fn has_awaiting_turn(&self) -> bool {
         !self.awaiting_turn.is_empty()
     }
 
@@ -57,7 +57,7 @@ impl Connections {
         let slot = context.poll.slot(self.slab.vacant_key());
         self.slab.insert(Connection::new(slot, accepted, context.now));
         self.drive(slot, context, |connection, context| match connection.watch(context) {
-            Ok(()) => connection.on_tick(context),
+            Ok(()) => connection.advance_dial(context),
             Err(_) => Next::Finish(CloseReason::Overload),
         });
     }
@@ -79,7 +79,7 @@ impl Connections {
         self.drive(token.slot, context, |connection, context| connection.on_event(token.leg, flags, context));
     }
 
-    pub fn work_off_backlog(&mut self, context: &mut Context) {
+    pub fn give_turns(&mut self, context: &mut Context) {
         for _ in 0..self.awaiting_turn.len() {
             let Some(slot) = self.awaiting_turn.pop_front() else { break };
             self.drive(slot, context, |connection, context| {

@@ -98,7 +98,7 @@ impl Flows {
         for _ in 0..BATCHES_PER_TURN {
             let received = sys::receive_datagrams(listener.socket.as_fd(), &mut inbox, |datagram, data| {
                 // No rule redirects a broadcast or multicast, so serving one would bypass the rules.
-                if datagram.is_broadcast_or_multicast || !admission.accept_policy.admits(datagram.client.ip()) {
+                if datagram.is_broadcast_or_multicast || !admission.accept_policy.passes_filter(datagram.client.ip()) {
                     stats.count(Counter::NotAllowed);
                     return;
                 }

@@ -35,14 +35,14 @@ const TICK: Millis = 20;
 /// How often everything that can wait is looked at: keepalive, drain timeouts, idle flows and idle pipes.
 const HOUSEKEEPING_INTERVAL: Millis = 500;
 const ACCEPTS_PER_TURN: usize = 32;
-const EVENTS_PER_TURN: usize = 256;
+const EVENTS_PER_POLL: usize = 256;
 
 pub enum WorkerCommand {
     Listen(Arc<Listener>),
     /// Stop serving the listener, and close its flows.
     CloseListener(Arc<Listener>),
-    /// Stop serving the listener, but let its flows pass on the answers that are under way.
-    RetireListener(Arc<Listener>),
+    /// Stop serving a UDP socket whose place a new one takes, but let its flows pass on the answers that are under way.
+    ReplaceListenerSocket(Arc<Listener>),
     /// Serve a client that a busier worker has accepted.
     Adopt(NewConnection),
     /// End the connections and flows on these addresses, which the node has lost.
@@ -146,9 +146,9 @@ impl Worker {
     }
 
     fn run(mut self: Box<Self>) {
-        let mut events = Vec::with_capacity(EVENTS_PER_TURN);
+        let mut events = Vec::with_capacity(EVENTS_PER_POLL);
         loop {
-            let has_commands = self.turn(&mut events);
+            let has_commands = self.poll_once(&mut events);
             if !has_commands {
                 continue;
             }
@@ -174,7 +174,7 @@ impl Worker {
                     self.unlisten(&listener);
                     self.flows.close_listener(&listener, &self.context);
                 }
-                WorkerCommand::RetireListener(listener) => {
+                WorkerCommand::ReplaceListenerSocket(listener) => {
                     self.unlisten(&listener);
                     self.flows.retire_listener(&listener, self.context.now);
                 }
@@ -213,7 +213,7 @@ impl Worker {
 
     /// How long epoll may wait. A worker that has nothing open sleeps until an event comes.
     fn timeout(&self) -> Option<Millis> {
-        let due = if self.connections.has_backlog() || !self.accepting.is_empty() {
+        let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() {
             self.context.now
         } else if self.connections.needs_ticks() || !self.stalled.is_empty() {
             self.next_tick.min(self.next_housekeeping)
@@ -226,7 +226,7 @@ impl Worker {
     }
 
     /// Handles one batch of events, and returns whether there may be commands.
-    fn turn(&mut self, events: &mut Vec<Event>) -> bool {
+    fn poll_once(&mut self, events: &mut Vec<Event>) -> bool {
         self.context.poll.wait(events, self.timeout());
         self.context.now = sys::now_millis();
         let mut woken = false;
@@ -249,7 +249,7 @@ impl Worker {
                 self.accept(fd);
             }
         }
-        self.connections.work_off_backlog(&mut self.context);
+        self.connections.give_turns(&mut self.context);
         self.run_timers();
         self.publish_load();
         woken
@@ -289,7 +289,7 @@ impl Worker {
             match rustix::net::acceptfrom_with(&listener.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
                 Ok((socket, peer)) => {
                     if let Some(peer) = peer.and_then(|peer| SocketAddr::try_from(peer).ok()) {
-                        self.admit(&listener, socket.into(), peer);
+                        self.take_client(&listener, socket.into(), peer);
                     }
                 }
                 // A socket that refuses clients does not listen, and gives `EINVAL`.
@@ -319,10 +319,10 @@ impl Worker {
     }
 
     /// A client that is turned away here is reset by the drop of its socket, and never becomes a connection.
-    fn admit(&mut self, listener: &Listener, socket: Socket, peer: SocketAddr) {
+    fn take_client(&mut self, listener: &Listener, socket: Socket, peer: SocketAddr) {
         let port = &listener.port;
         let admission = listener.admission.load();
-        if !admission.accept_policy.admits(peer.ip()) {
+        if !admission.accept_policy.passes_filter(peer.ip()) {
             port.stats.count(Counter::NotAllowed);
             return;
         }

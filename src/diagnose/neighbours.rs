@@ -13,7 +13,7 @@ use crate::model::Marks;
 use crate::sys::netlink::Netlink;
 
 /// What a finding of the audit is about. It stays the same while the example in the finding changes.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AuditTopic {
     Obstruction { entry: ChainPath, effect: Effect, is_certain: bool },
     Outranked(Outranked),

@@ -1,5 +1,6 @@
 //! Draws the findings from the facts about one Service port.
 
+use std::collections::HashSet;
 use std::mem::discriminant;
 
 use super::cause::{DialFailure, PortCause};
@@ -27,8 +28,12 @@ fn causes(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Ve
         return vec![(Level::Fault, cause)];
     }
     let mut causes = Vec::new();
+    // A listener is named once, however many frontends it has.
+    let mut named = HashSet::new();
     for unserved in known.unserved {
-        causes.push((Level::Fault, PortCause::Unserved(unserved)));
+        if named.insert(unserved) {
+            causes.push((Level::Fault, PortCause::Unserved(unserved)));
+        }
     }
     for limitation in known.limitations {
         causes.push((Level::Warning, PortCause::Limited(limitation)));
@@ -116,6 +121,7 @@ mod tests {
     use std::net::SocketAddr;
 
     use super::*;
+    use crate::listeners::ListenError;
     use crate::model::{Algorithm, Family, FrontendKind, ObjectName};
 
     fn pod(number: u8) -> SocketAddr {
@@ -170,6 +176,16 @@ mod tests {
             let port = port(TrafficPolicy::Cluster, &[Dial::Refused, second, Dial::Refused]);
             assert_eq!(causes(&port, KnownProblems::default(), false), [expected]);
         }
+    }
+
+    #[test]
+    fn each_failed_listener_is_named_once() {
+        let unserved =
+            |kind| Unserved { kind, address: pod(9), protocol: Protocol::Tcp, cause: ListenError::NoProxyPort };
+        let listeners = [unserved(FrontendKind::ClusterIp), unserved(FrontendKind::ExternalIp)];
+        let known = KnownProblems { unserved: listeners.repeat(3), ..KnownProblems::default() };
+        let port = port(TrafficPolicy::Cluster, &[Dial::Answered { micros: 1 }]);
+        assert_eq!(causes(&port, known, false), listeners.map(|one| (Level::Fault, PortCause::Unserved(one))));
     }
 
     #[test]

@@ -67,7 +67,7 @@ impl Restorer<'_> {
         let port = self.dataplane.port_or_orphan(&saved.key, saved.drain_timeout.map(Duration::from_millis));
         // An orphan comes without counters, and must not move the round robin of a new Service of its name.
         if !saved.counters.is_empty() {
-            port.balancer.set_turns(saved.turns.map(|turn| turn as usize));
+            port.balancer.set_cursors(saved.turns.map(|turn| turn as usize));
         }
         for (name, value) in &saved.counters {
             if let Some(counter) = Counter::from_name(name) {

@@ -73,7 +73,7 @@ impl<'a> Saver<'a> {
             key: port.key.clone(),
             counters: BTreeMap::new(),
             connects: Vec::new(),
-            turns: port.balancer.turns().map(|turn| turn as u64),
+            turns: port.balancer.cursors().map(|turn| turn as u64),
             affinity: Vec::new(),
             drain_timeout: port.balancer.policies().drain_timeout.map(|timeout| timeout.as_millis() as u64),
             connections: connections.into_iter().map(|connection| self.connection(connection)).collect(),

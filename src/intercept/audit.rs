@@ -57,7 +57,7 @@ pub struct Audit {
 }
 
 /// A chain of a mesh that takes our dials for probes, with the intercept mode that can't prevent it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BypassedMesh {
     pub chain: ChainPath,
     pub mode: InterceptMode,

@@ -26,13 +26,13 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// `has_predecessor` says that a running proxy is going to hand over its connections.
-    pub fn best(has_predecessor: bool) -> Result<Self, Error> {
+    /// `keep_direct` are the families in which a running proxy is going to hand over connections of the `direct` mode.
+    pub fn best(keep_direct: &[Family]) -> Result<Self, Error> {
         let mut rejected = Vec::new();
         let mut interceptors = Vec::new();
         for family in families() {
             // NAT would break the connections that routes deliver, so an upgrade does not move on to a better mode.
-            let modes: &[InterceptMode] = if has_predecessor && direct::has_routes(family) {
+            let modes: &[InterceptMode] = if keep_direct.contains(&family) {
                 tracing::info!(
                     "keeping the running proxy's mode for {family}; a stop and a start may find a better one"
                 );
@@ -120,6 +120,11 @@ impl Choice {
 /// The address families that the kernel has.
 pub fn families() -> Vec<Family> {
     Family::ALL.into_iter().filter(|family| sys::has_family(*family)).collect()
+}
+
+/// The families in which the kernel has routes of the `direct` mode.
+pub fn families_in_direct_mode() -> Vec<Family> {
+    families().into_iter().filter(|family| direct::has_routes(*family)).collect()
 }
 
 fn probe(mode: InterceptMode, family: Family) -> Result<Box<dyn Interceptor>, Error> {

@@ -110,7 +110,7 @@ impl Interceptor for Direct {
         }
         let is_due = self.busy_routes_due.is_some_and(|due| Instant::now() >= due);
         if is_due && self.write_routes(wanted).is_err() {
-            return Condition::Damaged;
+            return Condition::Outdated;
         }
         Condition::Intact
     }

@@ -20,12 +20,13 @@ pub use thread::RulesThread;
 use super::choice::Choice;
 use super::error::Error;
 use crate::config::{Intercept, Settings};
+use crate::model::Family;
 
 /// Tries the intercept modes with real rules, and leaves none of those behind.
-pub fn choose_engine(settings: &Settings, has_predecessor: bool) -> Result<Box<dyn Engine>, Error> {
+pub fn choose_engine(settings: &Settings, keep_direct: &[Family]) -> Result<Box<dyn Engine>, Error> {
     let choice = match settings.intercept {
         Intercept::LocalAddresses => return Ok(Box::new(no_rules::NoRules::new())),
-        Intercept::Auto => Choice::best(has_predecessor)?,
+        Intercept::Auto => Choice::best(keep_direct)?,
         Intercept::Only(mode) => Choice::only(mode)?,
     };
     choice.log();

@@ -54,6 +54,8 @@ pub enum CheckDepth {
 pub enum Condition {
     Intact,
     Damaged,
+    /// Nobody has touched our rules, but they have to be written again.
+    Outdated,
     /// All is there, but this foreign chain has come above a jump of ours that must be first.
     Displaced(ChainPath),
     /// Other programs changed their rules too fast for ours to be read.

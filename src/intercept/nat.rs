@@ -57,7 +57,7 @@ impl<R: NatRules> Interceptor for Nat<R> {
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
         let routing = self.wanted_routing(wanted);
         self.routes.read_again();
-        // The rules are written even if a route fails, as most traffic needs no route.
+        // The rules are written even if a route fails, so that they follow the listeners that are serving already.
         let added = self.routes.add(&routing);
         self.rules.install(wanted)?;
         added?;

@@ -142,7 +142,8 @@ impl NatRules for Nftables {
 
     fn install(&mut self, wanted: &Wanted) -> Result<(), Error> {
         let rules = StaticRules::new(self.family(), self.features, wanted);
-        if self.install_in_place(&rules, wanted).is_err() {
+        if let Err(error) = self.install_in_place(&rules, wanted) {
+            tracing::debug!("replacing the whole table, as it can't be changed in place: {error}");
             self.install_from_scratch(&rules, wanted)?;
         }
         self.remember(rules);

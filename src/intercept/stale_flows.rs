@@ -42,14 +42,14 @@ struct Redirect {
     frontend: SocketAddr,
     port: u16,
     /// External clients have a listener of their own under `externalTrafficPolicy: Local`.
-    external_port: Option<u16>,
+    outside_port: Option<u16>,
 }
 
 /// Finds the redirect for the address that the entry's client has dialled. An exact match comes before a node port.
 fn redirect_for(entry: &ConntrackEntry, wanted: &Wanted) -> Option<Redirect> {
     let redirect_at = |address| {
         let port_for = |outside| wanted.port_of(&RedirectMatch { protocol: entry.protocol, address, outside });
-        Some(Redirect { frontend: address, port: port_for(false)?, external_port: port_for(true) })
+        Some(Redirect { frontend: address, port: port_for(false)?, outside_port: port_for(true) })
     };
     let ip = entry.dialled.ip();
     match redirect_at(entry.dialled) {
@@ -90,8 +90,8 @@ fn reaches_wrong_listener(
     wanted: &Wanted,
     changes: &PendingConntrackCleanup,
 ) -> bool {
-    let reaches_external_port = redirect.external_port == Some(entry.reached.port());
-    if entry.reached.port() != redirect.port && !reaches_external_port {
+    let reaches_outside_port = redirect.outside_port == Some(entry.reached.port());
+    if entry.reached.port() != redirect.port && !reaches_outside_port {
         return true;
     }
     // The rules chose between the two listeners, so their choice stands until they change. After that, a flow stays
@@ -99,8 +99,8 @@ fn reaches_wrong_listener(
     let has_changed =
         entry.protocol == Protocol::Udp && changes.redirects.contains(&(entry.protocol, redirect.frontend));
     has_changed
-        && redirect.external_port.is_some()
-        && wanted.host.is_external_client(entry.client) != Some(reaches_external_port)
+        && redirect.outside_port.is_some()
+        && wanted.host.is_external_client(entry.client) != Some(reaches_outside_port)
 }
 
 /// Deletes the stale entries, and returns the local ports to which entries that we could not or may not delete still

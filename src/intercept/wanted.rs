@@ -103,7 +103,8 @@ impl Wanted {
     }
 
     pub fn has_redirects(&self, family: Family) -> bool {
-        self.proxy_ports.keys().any(|port| port.family == family)
+        let first = ProxyPort { family, protocol: Protocol::Tcp, port: 0 };
+        self.proxy_ports.range(first..).next().is_some_and(|(port, _)| port.family == family)
     }
 
     pub fn port_of(&self, redirect: &RedirectMatch) -> Option<u16> {

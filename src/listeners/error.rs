@@ -42,7 +42,7 @@ pub(super) fn errno(error: &io::Error) -> Errno {
 }
 
 /// A frontend that has no listener. A listener that has several frontends is named by the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{kind} {address}/{protocol} is not served: {cause}")]
 pub struct Unserved {
     pub kind: FrontendKind,

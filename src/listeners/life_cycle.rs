@@ -5,11 +5,14 @@
 //! node or the state of the rules has changed, so neither is ever missed.
 //!
 //! ```text
-//!                 ┌─ a new proxy port ────► AwaitingRules ─┐
-//! Closed ─ Open ──┼─ an earlier one ──────► Inherited ─────┼─► Serving ─► AwaitingRuleRemoval ─ Close ─► Closed
-//!   ▲             ├─ the frontend itself ──────────────────┘
-//!   └─ Failed ◄───┘
+//!                 ┌─ a new proxy port ──► AwaitingRules ─┐        not wanted
+//! Closed ─ Bind ──┼─ an earlier one ────► Inherited ─────┼─► Serving ─────► AwaitingRuleRemoval ─ Close ─► Closed
+//!   ▲             ├─ the frontend itself ────────────────┘           ◄─────
+//!   └─ Failed ◄───┘                                              wanted again
 //! ```
+//!
+//! A listener that is not wanted goes to `AwaitingRuleRemoval` from `AwaitingRules` too. It is closed at once if it is
+//! `Inherited` or on a frontend. From any phase it is closed at once if its Service port is removed or an action fails.
 
 use super::batch::BatchId;
 use super::error::ListenError;
@@ -42,14 +45,15 @@ impl BoundTo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// An earlier process's rules and conntrack entries lead to this proxy port, and may bring it another Service's
-    /// flows. It lets nobody in until our first rules have been tried.
+    /// flows. Until our first rules have been tried, it refuses TCP clients and drops datagrams.
     Inherited,
     /// This batch has the rules that lead traffic to the proxy port, and that guard the port against clients who dial
     /// it directly. The listener is ready for that traffic already, unless the rules fail.
     AwaitingRules(BatchId),
     Serving,
     /// The Service port no longer needs the listener, but rules lead to it until `removed_in` is in force. `added_in`
-    /// is the batch that brought those rules, for as long as that is not in force either.
+    /// is the batch that brought those rules, for as long as that is not in force either. The listener has no plan any
+    /// more, so it keeps its last admission.
     AwaitingRuleRemoval {
         added_in: Option<BatchId>,
         removed_in: BatchId,
@@ -87,9 +91,9 @@ pub enum Event {
     /// The Service port's plan does not have this listener.
     Unwanted,
     ServicePortRemoved,
-    /// [`Action::Open`] has bound a socket.
+    /// [`Action::Bind`] has bound a socket.
     Opened(BoundTo),
-    /// [`Action::Open`] has bound the proxy port that the listener had in an earlier process.
+    /// [`Action::Bind`] has bound the proxy port that the listener had in an earlier process.
     Reopened(u16),
     /// A predecessor has handed over the socket, together with the rules that lead to it.
     Adopted(BoundTo),
@@ -100,11 +104,11 @@ pub enum Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Bind a socket, which lets nobody in yet.
-    Open,
+    Bind,
     /// Let in whom the plan says.
-    Admit,
-    /// Drop every client.
-    Shut,
+    ApplyPlan,
+    /// Drop every client's packets, without an answer.
+    DropAll,
     /// Close the socket. Rules may lead to its port until this batch is in force.
     Close(BoundTo, BatchId),
 }
@@ -112,59 +116,61 @@ pub enum Action {
 pub fn step(state: State, event: Event, rules: Rules) -> (State, Option<Action>) {
     match state {
         State::Closed | State::Failed(_) => step_without_socket(event, rules),
-        State::Open(socket, phase) => step_with_socket(socket, phase, event, rules),
+        State::Open(bound_to, phase) => step_with_socket(bound_to, phase, event, rules),
     }
 }
 
 fn step_without_socket(event: Event, rules: Rules) -> (State, Option<Action>) {
     match event {
-        Event::Wanted { needs_socket: true } => (State::Closed, Some(Action::Open)),
+        Event::Wanted { needs_socket: true } => (State::Closed, Some(Action::Bind)),
         Event::Wanted { needs_socket: false } | Event::Unwanted | Event::ServicePortRemoved => (State::Closed, None),
-        Event::Opened(socket @ BoundTo::ProxyPort(_)) => keep(socket, Phase::AwaitingRules(rules.next_batch), rules),
-        Event::Opened(socket @ BoundTo::Frontend(_)) => keep(socket, Phase::Serving, rules),
+        Event::Opened(bound_to @ BoundTo::ProxyPort(_)) => {
+            keep(bound_to, Phase::AwaitingRules(rules.next_batch), rules)
+        }
+        Event::Opened(bound_to @ BoundTo::Frontend(_)) => keep(bound_to, Phase::Serving, rules),
         Event::Reopened(port) => keep(BoundTo::ProxyPort(port), Phase::Inherited, rules),
         // The predecessor serves on this socket until the handover is complete, so it must stay as it is.
-        Event::Adopted(socket) => (State::Open(socket, Phase::Serving), None),
+        Event::Adopted(bound_to) => (State::Open(bound_to, Phase::Serving), None),
         Event::Failed(error) => (State::Failed(error), None),
     }
 }
 
-fn step_with_socket(socket: BoundTo, phase: Phase, event: Event, rules: Rules) -> (State, Option<Action>) {
+fn step_with_socket(bound_to: BoundTo, phase: Phase, event: Event, rules: Rules) -> (State, Option<Action>) {
     match event {
-        Event::Wanted { .. } => keep(socket, phase, rules),
-        Event::Unwanted => retire(socket, phase, rules),
-        Event::ServicePortRemoved => (State::Closed, Some(close(socket, phase, rules))),
-        Event::Failed(error) => (State::Failed(error), Some(close(socket, phase, rules))),
-        Event::Opened(_) | Event::Reopened(_) | Event::Adopted(_) => (State::Open(socket, phase), None),
+        Event::Wanted { .. } => keep(bound_to, phase, rules),
+        Event::Unwanted => retire(bound_to, phase, rules),
+        Event::ServicePortRemoved => (State::Closed, Some(close(bound_to, phase, rules))),
+        Event::Failed(error) => (State::Failed(error), Some(close(bound_to, phase, rules))),
+        Event::Opened(_) | Event::Reopened(_) | Event::Adopted(_) => (State::Open(bound_to, phase), None),
     }
 }
 
 /// Moves a wanted listener as far towards `Serving` as the rules allow.
-fn keep(socket: BoundTo, phase: Phase, rules: Rules) -> (State, Option<Action>) {
+fn keep(bound_to: BoundTo, phase: Phase, rules: Rules) -> (State, Option<Action>) {
     let (phase, action) = match phase {
         Phase::Inherited if rules.status == RulesStatus::NotYetTried => (Phase::Inherited, None),
         // It opens even if our rules have failed, because the earlier process's rules still lead its clients here.
-        Phase::Inherited => (Phase::Serving, Some(Action::Admit)),
-        Phase::Serving | Phase::AwaitingRuleRemoval { added_in: None, .. } => (Phase::Serving, Some(Action::Admit)),
+        Phase::Inherited => (Phase::Serving, Some(Action::ApplyPlan)),
+        Phase::Serving | Phase::AwaitingRuleRemoval { added_in: None, .. } => (Phase::Serving, Some(Action::ApplyPlan)),
         Phase::AwaitingRules(batch) | Phase::AwaitingRuleRemoval { added_in: Some(batch), .. } => {
             if rules.status.has(batch) {
-                (Phase::Serving, Some(Action::Admit))
+                (Phase::Serving, Some(Action::ApplyPlan))
             } else if rules.status == RulesStatus::Failing {
                 // No rule guards the proxy port, so anyone who can reach the node could use the Service through it.
-                (Phase::AwaitingRules(batch), Some(Action::Shut))
+                (Phase::AwaitingRules(batch), Some(Action::DropAll))
             } else {
-                (Phase::AwaitingRules(batch), Some(Action::Admit))
+                (Phase::AwaitingRules(batch), Some(Action::ApplyPlan))
             }
         }
     };
-    (State::Open(socket, phase), action)
+    (State::Open(bound_to, phase), action)
 }
 
 /// Closes an unwanted listener as soon as no client can be on its way there.
-fn retire(socket: BoundTo, phase: Phase, rules: Rules) -> (State, Option<Action>) {
-    let close_now = (State::Closed, Some(close(socket, phase, rules)));
+fn retire(bound_to: BoundTo, phase: Phase, rules: Rules) -> (State, Option<Action>) {
+    let close_now = (State::Closed, Some(close(bound_to, phase, rules)));
     // Another listener may be about to take a frontend's address.
-    if matches!(socket, BoundTo::Frontend(_)) {
+    if matches!(bound_to, BoundTo::Frontend(_)) {
         return close_now;
     }
     let (added_in, removed_in) = match phase {
@@ -178,13 +184,13 @@ fn retire(socket: BoundTo, phase: Phase, rules: Rules) -> (State, Option<Action>
     if rules.status.has(removed_in) || never_got_rules {
         return close_now;
     }
-    (State::Open(socket, Phase::AwaitingRuleRemoval { added_in, removed_in }), None)
+    (State::Open(bound_to, Phase::AwaitingRuleRemoval { added_in, removed_in }), None)
 }
 
-fn close(socket: BoundTo, phase: Phase, rules: Rules) -> Action {
+fn close(bound_to: BoundTo, phase: Phase, rules: Rules) -> Action {
     match phase {
-        Phase::AwaitingRuleRemoval { removed_in, .. } => Action::Close(socket, removed_in),
-        Phase::Inherited | Phase::AwaitingRules(_) | Phase::Serving => Action::Close(socket, rules.next_batch),
+        Phase::AwaitingRuleRemoval { removed_in, .. } => Action::Close(bound_to, removed_in),
+        Phase::Inherited | Phase::AwaitingRules(_) | Phase::Serving => Action::Close(bound_to, rules.next_batch),
     }
 }
 
@@ -204,8 +210,8 @@ mod tests {
     struct Listener(State);
 
     impl Listener {
-        fn serving(socket: BoundTo) -> Self {
-            Self(State::Open(socket, Phase::Serving))
+        fn serving(bound_to: BoundTo) -> Self {
+            Self(State::Open(bound_to, Phase::Serving))
         }
 
         fn on(&mut self, event: Event, status: RulesStatus, next_batch: usize) -> Option<Action> {
@@ -218,10 +224,10 @@ mod tests {
     #[test]
     fn a_listener_is_open_before_its_rules_come_and_until_they_have_gone() {
         let mut listener = Listener(State::Closed);
-        assert_eq!(listener.on(WANTED, InForce(batch(1)), 2), Some(Action::Open));
-        assert_eq!(listener.on(Event::Opened(PROXY_PORT), InForce(batch(1)), 2), Some(Action::Admit));
+        assert_eq!(listener.on(WANTED, InForce(batch(1)), 2), Some(Action::Bind));
+        assert_eq!(listener.on(Event::Opened(PROXY_PORT), InForce(batch(1)), 2), Some(Action::ApplyPlan));
         assert_eq!(listener.0, State::Open(PROXY_PORT, Phase::AwaitingRules(batch(2))));
-        assert_eq!(listener.on(WANTED, InForce(batch(2)), 3), Some(Action::Admit));
+        assert_eq!(listener.on(WANTED, InForce(batch(2)), 3), Some(Action::ApplyPlan));
         assert_eq!(listener.0, State::Open(PROXY_PORT, Phase::Serving));
 
         assert_eq!(listener.on(Event::Unwanted, InForce(batch(2)), 4), None);
@@ -234,12 +240,12 @@ mod tests {
     #[test]
     fn failing_rules_shut_only_a_port_that_they_do_not_guard() {
         let mut new = Listener(State::Closed);
-        assert_eq!(new.on(Event::Opened(PROXY_PORT), Failing, 2), Some(Action::Shut));
-        assert_eq!(new.on(WANTED, InForce(batch(2)), 3), Some(Action::Admit));
-        assert_eq!(new.on(WANTED, Failing, 3), Some(Action::Admit));
+        assert_eq!(new.on(Event::Opened(PROXY_PORT), Failing, 2), Some(Action::DropAll));
+        assert_eq!(new.on(WANTED, InForce(batch(2)), 3), Some(Action::ApplyPlan));
+        assert_eq!(new.on(WANTED, Failing, 3), Some(Action::ApplyPlan));
 
         let mut on_frontend = Listener(State::Closed);
-        assert_eq!(on_frontend.on(Event::Opened(FRONTEND), Failing, 2), Some(Action::Admit));
+        assert_eq!(on_frontend.on(Event::Opened(FRONTEND), Failing, 2), Some(Action::ApplyPlan));
     }
 
     #[test]
@@ -257,7 +263,7 @@ mod tests {
     fn a_listener_that_is_wanted_again_keeps_its_socket_and_its_guard() {
         let mut listener = Listener::serving(PROXY_PORT);
         assert_eq!(listener.on(Event::Unwanted, Failing, 2), None);
-        assert_eq!(listener.on(WANTED, Failing, 3), Some(Action::Admit));
+        assert_eq!(listener.on(WANTED, Failing, 3), Some(Action::ApplyPlan));
         assert_eq!(listener.0, State::Open(PROXY_PORT, Phase::Serving));
     }
 
@@ -267,7 +273,7 @@ mod tests {
             let mut listener = Listener(State::Closed);
             assert_eq!(listener.on(Event::Reopened(61_000), NotYetTried, 1), None);
             assert_eq!(listener.on(WANTED, NotYetTried, 2), None);
-            assert_eq!(listener.on(WANTED, outcome, 2), Some(Action::Admit));
+            assert_eq!(listener.on(WANTED, outcome, 2), Some(Action::ApplyPlan));
             assert_eq!(listener.0, State::Open(PROXY_PORT, Phase::Serving));
         }
     }
@@ -276,7 +282,7 @@ mod tests {
     fn an_adopted_socket_is_left_as_it_is_until_it_is_planned() {
         let mut listener = Listener(State::Closed);
         assert_eq!(listener.on(Event::Adopted(PROXY_PORT), InForce(batch(0)), 1), None);
-        assert_eq!(listener.on(WANTED, Failing, 2), Some(Action::Admit));
+        assert_eq!(listener.on(WANTED, Failing, 2), Some(Action::ApplyPlan));
     }
 
     #[test]
@@ -293,13 +299,13 @@ mod tests {
         let mut listener = Listener::serving(PROXY_PORT);
         assert_eq!(listener.on(Event::Failed(error), InForce(batch(1)), 2), Some(Action::Close(PROXY_PORT, batch(2))));
         assert_eq!(listener.0, State::Failed(error));
-        assert_eq!(listener.on(WANTED, InForce(batch(1)), 2), Some(Action::Open));
+        assert_eq!(listener.on(WANTED, InForce(batch(1)), 2), Some(Action::Bind));
     }
 
     #[test]
     fn a_socket_that_is_not_needed_is_neither_opened_nor_closed() {
         let wanted = Event::Wanted { needs_socket: false };
         assert_eq!(Listener(State::Closed).on(wanted, NotYetTried, 1), None);
-        assert_eq!(Listener::serving(FRONTEND).on(wanted, NotYetTried, 1), Some(Action::Admit));
+        assert_eq!(Listener::serving(FRONTEND).on(wanted, NotYetTried, 1), Some(Action::ApplyPlan));
     }
 }

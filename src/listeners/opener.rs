@@ -47,7 +47,7 @@ impl Opener {
             self.read_reserved_ports(sockets);
         }
         self.check_room(sockets, id)?;
-        let bind = |port| sockets.open(id, plan.bind_address(id.port.family, port), plan.shut());
+        let bind = |port| sockets.open(id, plan.bind_address(id.port.family, port), plan.dropping_all());
         let port = self.proxy_ports.take(plan, bind)?;
         if self.proxy_ports.is_earlier(&proxy_port(id, port)) {
             Ok(Event::Reopened(port))
@@ -66,7 +66,7 @@ impl Opener {
         self.check_room(sockets, id)?;
         // The address may have been another Service's a moment ago.
         sockets.wait_until_closed();
-        match sockets.open(id, plan.bind_address(id.port.family, port), plan.shut()) {
+        match sockets.open(id, plan.bind_address(id.port.family, port), plan.dropping_all()) {
             Ok(()) => Ok(Event::Opened(BoundTo::Frontend(port))),
             Err(error) if error.kind() == ErrorKind::AddrInUse => {
                 Err(ListenError::PortInUse { protocol: id.port.protocol, port })
@@ -89,9 +89,9 @@ impl Opener {
     }
 
     /// `batch` is the one that removes the rules which lead to the socket.
-    pub fn close(&mut self, sockets: &mut impl Sockets, id: &ListenerId, socket: BoundTo, batch: BatchId) {
+    pub fn close(&mut self, sockets: &mut impl Sockets, id: &ListenerId, bound_to: BoundTo, batch: BatchId) {
         sockets.close(id);
-        if let BoundTo::ProxyPort(port) = socket {
+        if let BoundTo::ProxyPort(port) = bound_to {
             self.proxy_ports.release(proxy_port(id, port), batch);
         }
     }

@@ -67,7 +67,7 @@ impl ListenerPlan {
     }
 
     /// The admission that drops every client.
-    pub(super) fn shut(&self) -> Admission {
+    pub(super) fn dropping_all(&self) -> Admission {
         Admission { accept_policy: AcceptPolicy::drop_all(), scope: self.admission.scope.clone() }
     }
 
@@ -110,7 +110,7 @@ fn roles_of(service_port: &ServicePort, frontend: &Frontend) -> Vec<(Role, Endpo
     let (inside, outside) = if source_ranges_of(service_port, frontend).is_some() {
         (Role::Restricted, Role::RestrictedOutside)
     } else if policies.internal == Local {
-        (Role::External, Role::Outside)
+        (Role::NonClusterIp, Role::Outside)
     } else {
         (Role::Main, Role::Outside)
     };

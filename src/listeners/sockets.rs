@@ -26,11 +26,11 @@ pub trait Sockets {
     /// Says whether the process, and the Service's quota, have room for one more listener.
     fn check_room(&self, key: &PortKey, free_proxy_ports: usize) -> Result<(), ListenError>;
 
-    /// Binds a socket and gives it to a worker. A TCP socket does not listen before the first call of `admit`.
+    /// Binds a socket and gives it to a worker. A TCP socket does not listen before the first call of `set_admission`.
     fn open(&mut self, id: &ListenerId, address: BindAddress, admission: Admission) -> io::Result<()>;
 
     /// Sets whom a listener lets in, and which endpoints serve them.
-    fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()>;
+    fn set_admission(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()>;
 
     /// Asks the listener's worker to close the socket. Connections that it has accepted go on.
     fn close(&mut self, id: &ListenerId);

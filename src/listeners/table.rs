@@ -84,8 +84,8 @@ impl Listeners {
         let status = |plan: ListenerPlan| match self.state(key, plan.role) {
             State::Closed => ListenerStatus { plan, address: None, error: None },
             State::Failed(error) => ListenerStatus { plan, address: None, error: Some(error) },
-            State::Open(socket, _) => {
-                let address = plan.bind_address(key.family, socket.port()).address;
+            State::Open(bound_to, _) => {
+                let address = plan.bind_address(key.family, bound_to.port()).address;
                 ListenerStatus { plan, address: Some(address), error: None }
             }
         };
@@ -137,8 +137,8 @@ impl Listeners {
     ) {
         self.set_service_port(sockets, service_port);
         let id = ListenerId { port: service_port.key.clone(), role: plan.role };
-        let socket = self.opener.adopt(&id, plan, port);
-        self.drive(sockets, &id, Event::Adopted(socket), Some(plan));
+        let bound_to = self.opener.adopt(&id, plan, port);
+        self.drive(sockets, &id, Event::Adopted(bound_to), Some(plan));
     }
 
     /// Returns whether the listeners depend on the host, so that every Service port has to be applied again.
@@ -174,7 +174,7 @@ impl Listeners {
     }
 
     /// Takes note that every batch up to `batch` is in force, except in the `failing` families.
-    pub fn rules_written(&mut self, sockets: &mut impl Sockets, batch: BatchId, failing: &BTreeSet<Family>) {
+    pub fn on_rules_status(&mut self, sockets: &mut impl Sockets, batch: BatchId, failing: &BTreeSet<Family>) {
         for family in Family::ALL {
             let status = if failing.contains(&family) { RulesStatus::Failing } else { RulesStatus::InForce(batch) };
             if self.rules.insert(family, status) != Some(status) {
@@ -243,27 +243,30 @@ impl Listeners {
         let key = &service_port.key;
         let mut redirects = Vec::new();
         let mut closed_to_outsiders = HashSet::new();
-        for plan in self.plans(service_port) {
+        for plan in self.plans_in_order_of_opening(service_port) {
             let id = ListenerId { port: key.clone(), role: plan.role };
-            let state = self.drive(sockets, &id, Event::Wanted { needs_socket: plan.needs_socket() }, Some(&plan));
-            for (kind, redirect) in &plan.redirects {
-                let port = match state {
-                    State::Open(socket, _) => socket.port(),
-                    State::Closed => redirect.address.port(),
-                    State::Failed(_) => {
-                        if redirect.outside {
-                            closed_to_outsiders.insert(redirect.address);
-                        }
-                        continue;
-                    }
-                };
-                let is_cluster_ip = *kind == FrontendKind::ClusterIp;
-                redirects.push((*redirect, RedirectTarget { port, is_cluster_ip, refuses: plan.route_refuses }));
+            // A proxy port to which no redirect leads has no guard either, so it must not be open.
+            if plan.redirects.iter().all(|(_, redirect)| closed_to_outsiders.contains(&redirect.address)) {
+                self.drive(sockets, &id, Event::Unwanted, None);
+                continue;
             }
-            if let State::Failed(cause) = state
-                && let Some(unserved) = plan.unserved(cause)
+            let port = match self.drive(sockets, &id, Event::Wanted { needs_socket: plan.needs_socket() }, Some(&plan))
             {
-                self.warnings.unserved(&key.service, unserved);
+                State::Open(bound_to, _) => Some(bound_to.port()),
+                State::Closed => None,
+                State::Failed(cause) => {
+                    let for_outsiders = plan.redirects.iter().filter(|(_, redirect)| redirect.outside);
+                    closed_to_outsiders.extend(for_outsiders.map(|(_, redirect)| redirect.address));
+                    if let Some(unserved) = plan.unserved(cause) {
+                        self.warnings.unserved(&key.service, unserved);
+                    }
+                    continue;
+                }
+            };
+            for &(kind, redirect) in &plan.redirects {
+                let port = port.unwrap_or(redirect.address.port());
+                let is_cluster_ip = kind == FrontendKind::ClusterIp;
+                redirects.push((redirect, RedirectTarget { port, is_cluster_ip, refuses: plan.route_refuses }));
             }
         }
         // Outsiders would otherwise fall through to the listener for pods, which their traffic policy keeps them from.
@@ -274,8 +277,20 @@ impl Listeners {
         }
     }
 
+    /// The cluster IP's listener comes first, in case ports run out. Those for outsiders come next, because the other
+    /// listeners of their frontends depend on them.
+    fn plans_in_order_of_opening(&self, service_port: &ServicePort) -> Vec<ListenerPlan> {
+        let mut plans = self.plans(service_port);
+        plans.sort_by_key(|plan| match plan.redirects.first() {
+            Some((FrontendKind::ClusterIp, _)) => 0,
+            Some((_, redirect)) if redirect.outside => 1,
+            _ => 2,
+        });
+        plans
+    }
+
     /// Feeds an event to one listener, and then the outcome of each action, until nothing is left to do. Only a wanted
-    /// listener has a plan, and only a wanted one is opened, admitted or shut.
+    /// listener has a plan, and only a wanted one is bound or gets an admission.
     fn drive(
         &mut self,
         sockets: &mut impl Sockets,
@@ -290,14 +305,18 @@ impl Listeners {
             let action;
             (state, action) = life_cycle::step(state, event, rules);
             next_event = match (action, plan) {
-                (Some(Action::Open), Some(plan)) => Some(self.opener.open(sockets, id, plan)),
-                (Some(Action::Admit), Some(plan)) => failure_of(sockets.admit(id, plan.admission.clone()), state),
-                (Some(Action::Shut), Some(plan)) => failure_of(sockets.admit(id, plan.shut()), state),
-                (Some(Action::Close(socket, batch)), _) => {
-                    self.opener.close(sockets, id, socket, batch);
+                (Some(Action::Bind), Some(plan)) => Some(self.opener.open(sockets, id, plan)),
+                (Some(Action::ApplyPlan), Some(plan)) => {
+                    failure_of(sockets.set_admission(id, plan.admission.clone()), state)
+                }
+                (Some(Action::DropAll), Some(plan)) => {
+                    failure_of(sockets.set_admission(id, plan.dropping_all()), state)
+                }
+                (Some(Action::Close(bound_to, batch)), _) => {
+                    self.opener.close(sockets, id, bound_to, batch);
                     None
                 }
-                (Some(Action::Open | Action::Admit | Action::Shut), None) | (None, _) => None,
+                (Some(Action::Bind | Action::ApplyPlan | Action::DropAll), None) | (None, _) => None,
             };
         }
         self.store_state(id, state);

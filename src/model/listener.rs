@@ -17,9 +17,9 @@ pub enum Role {
     /// Serves the cluster IP, and every other frontend that is served in the same manner.
     #[serde(rename = "main")]
     Main,
-    /// Serves the other frontends, when the internal traffic policy is Local.
+    /// Serves the other frontends, when `internalTrafficPolicy: Local` gives the cluster IP fewer endpoints than them.
     #[serde(rename = "external")]
-    External,
+    NonClusterIp,
     /// Serves clients from outside, when the external traffic policy is Local.
     #[serde(rename = "outside")]
     Outside,
@@ -60,8 +60,8 @@ impl AcceptPolicy {
         Self::Only([].into())
     }
 
-    /// Whether the client's packets get as far as the listener.
-    pub fn admits(&self, client: IpAddr) -> bool {
+    /// Whether the client's packets get past the socket filter. Those of a refused client do, and draw the refusal.
+    pub fn passes_filter(&self, client: IpAddr) -> bool {
         match self {
             Self::Only(sources) => any_contains(sources, client),
             Self::Open | Self::Refuse => true,

@@ -193,7 +193,8 @@ impl Connection {
             Link::Up(_) => return Next::OnEvent,
             Link::Dialling(dial) => {
                 let Some(upstream) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
-                    return self.on_tick(context);
+                    // An attempt that has failed makes the next one due at once.
+                    return self.advance_dial(context);
                 };
                 // `TCP_DEFER_ACCEPT` holds the handshake's last ACK back for the first data. With nothing to send yet,
                 // the ACK must go now: the backend may speak first.
@@ -231,7 +232,7 @@ impl Connection {
             Next::OnTurn
         } else if has_failed {
             self.check_reset(context.now)
-        } else if client.stream.phase() == Phase::Finished && backend.stream.phase() == Phase::Finished {
+        } else if client.stream.read_phase() == Phase::Forwarded && backend.stream.read_phase() == Phase::Forwarded {
             Next::Finish(CloseReason::Closed)
         } else {
             Next::OnEvent
@@ -239,7 +240,15 @@ impl Connection {
     }
 
     pub(super) fn on_tick(&mut self, context: &mut Context) -> Next {
-        let Link::Dialling(dial) = &mut self.link else { return self.check_reset(context.now) };
+        match self.link {
+            Link::Dialling(_) => self.advance_dial(context),
+            Link::Up(_) => self.check_reset(context.now),
+        }
+    }
+
+    /// Starts an attempt on the next endpoint if one is due, or gives the client up.
+    pub(super) fn advance_dial(&mut self, context: &mut Context) -> Next {
+        let Link::Dialling(dial) = &mut self.link else { return Next::OnEvent };
         // A client that sent something before it failed still gets it delivered.
         if let Some(failure) = self.client.stream.failure()
             && !self.client.has_unread_bytes()

@@ -41,6 +41,7 @@ pub struct Upstream {
     pub endpoint: EndpointGuard,
 }
 
+/// The search for an endpoint that accepts one client.
 pub struct Dial {
     attempts: Vec<Attempt>,
     tried: Vec<SocketAddr>,
@@ -104,7 +105,7 @@ impl Dial {
         }
     }
 
-    /// Returns the attempt's socket if this event makes it the winner.
+    /// Returns the attempt's socket if this event makes it the winner. If the attempt has failed, the next is due now.
     pub fn on_event(
         &mut self,
         port: &ServedPort,

@@ -52,7 +52,7 @@ impl PendingReset {
             self.note_progress(now);
         }
         let stalled = now.saturating_sub(self.last_progress);
-        let is_delivered = failed.phase == Phase::Finished && unacknowledged == 0;
+        let is_delivered = failed.phase == Phase::Forwarded && unacknowledged == 0;
         // A stream that ended with a FIN is whole, and its reader may take as long as it likes.
         let is_cut_short = failed.failure.is_some_and(SocketFailure::cuts_stream_short);
         if is_delivered || (is_cut_short && stalled >= READER_TIMEOUT) || (stalled >= WRITER_TIMEOUT && is_writing()) {
@@ -70,7 +70,7 @@ mod tests {
     use super::ResetVerdict::{CheckLater, CheckSoon, SendNow};
     use super::*;
 
-    const RESET: StreamState = StreamState { phase: Phase::Finished, failure: Some(SocketFailure::Reset) };
+    const RESET: StreamState = StreamState { phase: Phase::Forwarded, failure: Some(SocketFailure::Reset) };
 
     /// Checks at each time with that many unacknowledged bytes.
     fn verdicts<const N: usize>(

@@ -20,7 +20,7 @@ pub enum Phase {
     /// A read has met EOF or an error. Bytes from before it may still be pending.
     Eof,
     /// Every byte has been written to the other socket, and the FIN has been forwarded if there was one.
-    Finished,
+    Forwarded,
 }
 
 /// The form of a [`Phase`] in handover protocol 1.
@@ -35,14 +35,14 @@ struct PhaseFlags {
 
 impl From<Phase> for PhaseFlags {
     fn from(phase: Phase) -> Self {
-        Self { ended: phase != Phase::Open, done: phase == Phase::Finished }
+        Self { ended: phase != Phase::Open, done: phase == Phase::Forwarded }
     }
 }
 
 impl From<PhaseFlags> for Phase {
     fn from(flags: PhaseFlags) -> Self {
         match flags {
-            PhaseFlags { done: true, .. } => Self::Finished,
+            PhaseFlags { done: true, .. } => Self::Forwarded,
             PhaseFlags { ended: true, .. } => Self::Eof,
             PhaseFlags { .. } => Self::Open,
         }
@@ -170,7 +170,8 @@ impl Stream {
         self.state
     }
 
-    pub fn phase(&self) -> Phase {
+    /// How far the bytes from this socket have got. It says nothing of those that are written to it.
+    pub fn read_phase(&self) -> Phase {
         self.state.phase
     }
 
@@ -264,10 +265,10 @@ impl Stream {
         if self.state.phase != Phase::Eof {
             return None;
         }
-        self.state.phase = Phase::Finished;
+        self.state.phase = Phase::Forwarded;
         Some(match self.state.failure {
             Some(failure) if failure.cuts_stream_short() => StreamEnd::ResetAtClose,
-            None if other.phase() == Phase::Finished => StreamEnd::FinAtClose,
+            None if other.read_phase() == Phase::Forwarded => StreamEnd::FinAtClose,
             _ => StreamEnd::Fin,
         })
     }
@@ -329,7 +330,7 @@ mod tests {
             stream.on_read(ReadOutcome::UrgentByte);
             assert_eq!(stream.read_method(), Some(ReadMethod::Bulk));
             stream.on_read(ReadOutcome::Eof);
-            assert_eq!((stream.phase(), stream.read_method()), (Phase::Eof, None));
+            assert_eq!((stream.read_phase(), stream.read_method()), (Phase::Eof, None));
         }
     }
 
@@ -355,7 +356,7 @@ mod tests {
 
     #[test]
     fn a_fin_before_a_reset_is_still_forwarded() {
-        let finished = Stream::new(StreamState { phase: Phase::Finished, failure: None });
+        let finished = Stream::new(StreamState { phase: Phase::Forwarded, failure: None });
         let mut stream = Stream::default();
         stream.on_error(Errno::PIPE);
         stream.on_read(ReadOutcome::Eof);

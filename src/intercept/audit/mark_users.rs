@@ -37,7 +37,7 @@ impl fmt::Display for MarkPlace {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MarkUser {
     pub place: MarkPlace,
     pub mark: u32,

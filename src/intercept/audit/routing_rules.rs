@@ -15,7 +15,7 @@ use crate::sys::netlink::route::{self, NextHop, Origin};
 const MAX_LOOKUPS: usize = 64;
 
 /// In this family, another program's routing rule takes traffic before ours can.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Outranked {
     pub family: Family,
     /// The priorities of the foreign rules that come before ours. The kernel does not say which of them decided.

@@ -69,8 +69,8 @@ impl KernelEngine {
             Action::FallBack(families) => Some(self.fall_back(&families, report)),
             Action::Check { families, thorough } => Some(self.check(&families, thorough, report)),
             Action::CleanConntrack { behind } => Some(self.clean_conntrack(&behind, report)),
-            Action::ReportWritten => {
-                report(Report::Written { batch: self.last_batch, failures: self.writer.failures.clone() });
+            Action::ReportStatus => {
+                report(Report::Status { batch: self.last_batch, failures: self.writer.failures.clone() });
                 None
             }
             Action::RemoveStaleKubeProxyRules => self.remove_stale_kube_proxy_rules(report),

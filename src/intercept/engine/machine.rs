@@ -111,7 +111,7 @@ pub enum Action {
     CleanConntrack {
         behind: Vec<Family>,
     },
-    ReportWritten,
+    ReportStatus,
     /// Remove the rules of a kube-proxy that has stopped. If there are any, [`Event::RemovedKubeProxyRules`] follows.
     RemoveStaleKubeProxyRules,
     /// Remove what our other intercept modes have left, and report that we serve. [`Event::FlowsMayBeStale`] follows.
@@ -212,19 +212,24 @@ impl Machine {
     }
 
     fn on_timer(&mut self, now: Instant) -> Vec<Action> {
-        if self.deadline().is_none_or(|deadline| now < deadline) {
-            return Vec::new();
+        let mut actions = Vec::new();
+        if self.deadline().is_none() {
+            return actions;
         }
-        if now < self.next_check {
-            return vec![self.clean_conntrack()];
+        if self.next_cleanup().is_some_and(|due| now >= due) {
+            actions.push(self.clean_conntrack());
         }
-        let thorough = now >= self.next_thorough_check;
-        if thorough {
-            self.next_thorough_check = now + self.sync_period;
+        if now >= self.next_check {
+            let thorough = now >= self.next_thorough_check;
+            if thorough {
+                self.next_thorough_check = now + self.sync_period;
+            }
+            actions.push(Action::Check { families: self.families_in_sync(), thorough });
         }
-        vec![Action::Check { families: self.families_in_sync(), thorough }]
+        actions
     }
 
+    /// This is also where a failed write is tried again, as its family is not in sync.
     fn on_checked(&mut self, damaged: &[Family], neighbours_changed: bool) -> Vec<Action> {
         for family in damaged {
             self.families.insert(*family, FamilyState::Damaged);
@@ -251,12 +256,13 @@ impl Machine {
                 (WriteOutcome::Failed, _) => FamilyState::Failing,
             };
             self.families.insert(family, state);
-            match outcome {
-                WriteOutcome::Done(WriteKind::Incremental) => {}
+            if outcome == WriteOutcome::Done(WriteKind::Full) {
                 // Flows that began while the rules were away were not translated.
-                WriteOutcome::Done(WriteKind::Full) => self.schedule_cleanup(),
-                // A write that is slow to fail is not followed by the next at once.
-                WriteOutcome::Failed => self.next_check = self.next_check.max(now + CHECK_PERIOD),
+                self.schedule_cleanup();
+            }
+            if outcome != WriteOutcome::Done(WriteKind::Incremental) {
+                // However slow a full write is, the thread rests before it checks and writes again.
+                self.next_check = self.next_check.max(now + CHECK_PERIOD);
             }
         }
         if given_up.is_empty() { self.conclude_write() } else { vec![Action::FallBack(given_up)] }
@@ -275,7 +281,8 @@ impl Machine {
 
     fn conclude_write(&mut self) -> Vec<Action> {
         if !self.rules_serve() {
-            return vec![Action::ReportWritten];
+            // This report opens inherited listeners with no cleanup before it, as their clients can't wait for our rules.
+            return vec![Action::ReportStatus];
         }
         let is_first = self.phase != Phase::Serving;
         self.phase = Phase::Serving;
@@ -284,7 +291,7 @@ impl Machine {
             // The report opens inherited listeners, and no old flow may find one open that it should not reach.
             actions.push(self.clean_conntrack());
         }
-        actions.push(Action::ReportWritten);
+        actions.push(Action::ReportStatus);
         // kube-proxy's rules may be all that serves a family in which ours fail.
         if self.families_where(|state| state != FamilyState::InSync).iter().all(|family| !self.in_use.contains(family))
         {

@@ -42,7 +42,7 @@ impl Engine for NoRules {
 
     fn apply(&mut self, batches: Vec<Batch>, report: &dyn Fn(Report)) {
         for batch in batches {
-            report(Report::Written { batch: batch.id, failures: RuleFailures::new() });
+            report(Report::Status { batch: batch.id, failures: RuleFailures::new() });
             if batch.id == BatchId::FIRST {
                 report(Report::TookOver);
             }

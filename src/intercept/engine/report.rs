@@ -15,8 +15,8 @@ pub type RuleFailures = BTreeMap<Family, Arc<Error>>;
 
 #[derive(Debug)]
 pub enum Report {
-    /// Every batch up to this one is in force, except in the families that have failed.
-    Written {
+    /// Follows each batch and each repair. Every batch up to this one is in force, except in the families that fail.
+    Status {
         batch: BatchId,
         failures: RuleFailures,
     },

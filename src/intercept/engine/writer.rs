@@ -43,6 +43,7 @@ impl Writer {
     }
 
     pub fn write(&mut self, writes: &[(Family, WriteKind)]) -> Vec<(Family, WriteOutcome)> {
+        // A family that is left out misses this delta, and needs none: it is failing, so its next write is a full one.
         let delta = mem::take(&mut self.delta);
         // The firewall opens first, so that no new client meets it shut.
         self.open_firewall();
@@ -56,11 +57,14 @@ impl Writer {
 
     fn write_family(&mut self, family: Family, kind: WriteKind, delta: &Delta) -> WriteOutcome {
         let Some(interceptor) = self.choice.interceptor(family) else { return WriteOutcome::Failed };
-        if kind == WriteKind::Incremental
-            && let Ok(transactions) = interceptor.update(&self.wanted, delta)
-        {
-            self.expect_own(transactions);
-            return WriteOutcome::Done(WriteKind::Incremental);
+        if kind == WriteKind::Incremental {
+            match interceptor.update(&self.wanted, delta) {
+                Ok(transactions) => {
+                    self.expect_own(transactions);
+                    return WriteOutcome::Done(WriteKind::Incremental);
+                }
+                Err(error) => tracing::debug!("writing all rules for {family}, as an update has failed: {error}"),
+            }
         }
         let result = interceptor.install(&self.wanted);
         // The same damage again would otherwise look like no change.
@@ -122,6 +126,7 @@ impl Writer {
                     is_damaged = true;
                     to_write.push(family);
                 }
+                Condition::Outdated => to_write.push(family),
                 Condition::Displaced(chain) => {
                     report(Report::Displaced(chain));
                     to_write.push(family);

@@ -1,4 +1,7 @@
-//! The chains and rules of our table. They don't change when a Service does. `snapshots` has them as `nft` lists them.
+//! The chains and rules of our table. `snapshots` has them as `nft` lists them.
+//!
+//! Services are elements of maps, and not rules. The rules change with the node and its other programs, and with the
+//! first Service that needs marks. The chains for those then stay.
 
 use ipnet::IpNet;
 

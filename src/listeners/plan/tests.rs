@@ -72,11 +72,14 @@ fn frontends_that_are_served_alike_share_a_proxy_port() {
 fn policies_give_each_kind_of_client_its_accept_policy() {
     let ranged = "Restricted [10.1.0.0/16]";
     for (pod, expected) in [
-        (Pod::OnThisNode, ["Main Open", ranged, "RestrictedOutside [10.1.0.0/16]", "External Open", "Outside Open"]),
-        (Pod::OnAnotherNode, ["Main []", ranged, "RestrictedOutside []", "External Open", "Outside []"]),
+        (
+            Pod::OnThisNode,
+            ["Main Open", ranged, "RestrictedOutside [10.1.0.0/16]", "NonClusterIp Open", "Outside Open"],
+        ),
+        (Pod::OnAnotherNode, ["Main []", ranged, "RestrictedOutside []", "NonClusterIp Open", "Outside []"]),
         (
             Pod::None,
-            ["Main Refuse", "Restricted Refuse", "RestrictedOutside Refuse", "External Refuse", "Outside Refuse"],
+            ["Main Refuse", "Restricted Refuse", "RestrictedOutside Refuse", "NonClusterIp Refuse", "Outside Refuse"],
         ),
     ] {
         let strict = Policies { internal: Local, external: Local, ..Policies::default() };

@@ -42,7 +42,7 @@ impl Sockets for FakeSockets {
         Ok(())
     }
 
-    fn admit(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
+    fn set_admission(&mut self, id: &ListenerId, admission: Admission) -> io::Result<()> {
         self.open.get_mut(id).expect("admitted while closed").1 = admission.accept_policy;
         Ok(())
     }
@@ -93,7 +93,7 @@ fn service_port(name: &str, external: TrafficPolicy) -> Arc<ServicePort> {
 /// Sends the next batch, and reports it as written.
 fn write_rules(listeners: &mut Listeners, sockets: &mut FakeSockets) -> Batch {
     let batch = listeners.take_batch().expect("there is no change of rules");
-    listeners.rules_written(sockets, batch.id, &BTreeSet::new());
+    listeners.on_rules_status(sockets, batch.id, &BTreeSet::new());
     batch
 }
 
@@ -104,25 +104,25 @@ fn a_listener_that_a_policy_no_longer_needs_serves_until_its_rule_has_gone() {
     assert_eq!(write_rules(&mut listeners, &mut sockets).set.len(), 2);
 
     listeners.apply(&mut sockets, &[service_port("web", TrafficPolicy::Cluster)], &[]);
-    assert_eq!(sockets.policies(), [(100, OPEN), (101, OPEN)]);
+    assert_eq!(sockets.policies(), [(101, OPEN), (100, OPEN)]);
     assert_eq!(write_rules(&mut listeners, &mut sockets).set.len(), 1);
-    assert_eq!(sockets.policies(), [(100, OPEN)]);
+    assert_eq!(sockets.policies(), [(101, OPEN)]);
     assert!(listeners.waiting.is_empty());
 }
 
 #[test]
-fn a_new_proxy_port_is_shut_for_as_long_as_its_rules_fail() {
+fn a_new_proxy_port_drops_clients_for_as_long_as_its_rules_fail() {
     let (mut listeners, mut sockets) = (listeners(ListenMode::ProxyPort, 100..=109), FakeSockets::default());
     listeners.apply(&mut sockets, &[service_port("web", TrafficPolicy::Cluster)], &[]);
     let batch = listeners.take_batch().unwrap().id;
-    listeners.rules_written(&mut sockets, batch, &[Family::V6].into());
+    listeners.on_rules_status(&mut sockets, batch, &[Family::V6].into());
     assert_eq!(sockets.policies(), [(100, OPEN)]);
 
     listeners.apply(&mut sockets, &[service_port("web", TrafficPolicy::Local)], &[]);
     let batch = listeners.take_batch().unwrap().id;
-    listeners.rules_written(&mut sockets, batch, &[Family::V4].into());
+    listeners.on_rules_status(&mut sockets, batch, &[Family::V4].into());
     assert_eq!(sockets.policies(), [(100, OPEN), (101, AcceptPolicy::drop_all())]);
-    listeners.rules_written(&mut sockets, batch, &BTreeSet::new());
+    listeners.on_rules_status(&mut sockets, batch, &BTreeSet::new());
     assert_eq!(sockets.policies(), [(100, OPEN), (101, OPEN)]);
 }
 
@@ -148,7 +148,7 @@ fn a_freed_proxy_port_goes_to_another_service_only_when_conntrack_is_clean() {
 #[test]
 fn outsiders_without_a_listener_are_not_led_to_the_one_for_pods() {
     let (mut listeners, mut sockets) = (listeners(ListenMode::ProxyPort, 100..=101), FakeSockets::default());
-    sockets.held_by_others.push(101);
+    sockets.held_by_others = vec![100, 101];
     let web = service_port("web", TrafficPolicy::Local);
     listeners.apply(&mut sockets, std::slice::from_ref(&web), &[]);
     assert_eq!(listeners.redirects_of(&web.key), []);
@@ -156,6 +156,19 @@ fn outsiders_without_a_listener_are_not_led_to_the_one_for_pods() {
     sockets.held_by_others.clear();
     listeners.retry(&mut sockets);
     assert_eq!(listeners.redirects_of(&web.key).len(), 2);
+}
+
+#[test]
+fn a_listener_that_is_left_without_redirects_does_not_stay_open() {
+    let (mut listeners, mut sockets) = (listeners(ListenMode::ProxyPort, 100..=100), FakeSockets::default());
+    listeners.apply(&mut sockets, &[service_port("web", TrafficPolicy::Cluster)], &[]);
+    write_rules(&mut listeners, &mut sockets);
+    assert_eq!(sockets.policies(), [(100, OPEN)]);
+
+    // No port is free for the outsiders' listener.
+    listeners.apply(&mut sockets, &[service_port("web", TrafficPolicy::Local)], &[]);
+    assert_eq!(write_rules(&mut listeners, &mut sockets).set, []);
+    assert_eq!(sockets.policies(), []);
 }
 
 #[test]

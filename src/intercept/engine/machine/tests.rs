@@ -51,7 +51,7 @@ impl Rig {
         self.batch(in_use);
         let mut actions = self.on(Event::Written(vec![(V4, Done(Full)), (V6, Failed)]));
         for _ in 1..FIRST_INSTALL_ATTEMPTS {
-            assert_eq!(actions, [Action::ReportWritten]);
+            assert_eq!(actions, [Action::ReportStatus]);
             assert_eq!(self.check(&[]), [Action::Write(vec![(V4, Incremental), (V6, Full)])]);
             actions = self.on(Event::Written(vec![(V4, Done(Incremental)), (V6, Failed)]));
         }
@@ -68,7 +68,7 @@ fn old_flows_go_before_listeners_open_and_others_rules_after() {
         rig.on(Event::Written(vec![(V4, Done(Full)), (V6, Done(Full))])),
         [
             Action::CleanConntrack { behind: Vec::new() },
-            Action::ReportWritten,
+            Action::ReportStatus,
             Action::RemoveStaleKubeProxyRules,
             Action::TakeOver
         ]
@@ -76,7 +76,7 @@ fn old_flows_go_before_listeners_open_and_others_rules_after() {
     assert_eq!(rig.batch(&[V4]), [Action::Write(vec![(V4, Incremental), (V6, Incremental)])]);
     assert_eq!(
         rig.on(Event::Written(vec![(V4, Done(Incremental)), (V6, Done(Incremental))])),
-        [Action::ReportWritten, Action::RemoveStaleKubeProxyRules]
+        [Action::ReportStatus, Action::RemoveStaleKubeProxyRules]
     );
 }
 
@@ -109,7 +109,7 @@ fn kube_proxys_rules_stay_while_ours_fail_in_a_family_that_has_services() {
 fn there_is_no_takeover_while_only_a_family_without_services_works() {
     let mut rig = Rig::new();
     rig.fail_first_install_in_ipv6(&[V6]);
-    assert_eq!(rig.on(Event::FellBack(Vec::new())), [Action::ReportWritten]);
+    assert_eq!(rig.on(Event::FellBack(Vec::new())), [Action::ReportStatus]);
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_later_failure_is_retried_by_the_clock_and_never_changes_the_mode() {
     let mut rig = Rig::serving();
     rig.batch(&[V4, V6]);
     for _ in 0..2 * FIRST_INSTALL_ATTEMPTS {
-        assert_eq!(rig.on(Event::Written(vec![(V4, Done(Incremental)), (V6, Failed)])), [Action::ReportWritten]);
+        assert_eq!(rig.on(Event::Written(vec![(V4, Done(Incremental)), (V6, Failed)])), [Action::ReportStatus]);
         assert_eq!(rig.batch(&[V4, V6]), [Action::Write(vec![(V4, Incremental)])]);
         assert_eq!(rig.check(&[]), [Action::Write(vec![(V4, Incremental), (V6, Full)])]);
     }
@@ -152,4 +152,23 @@ fn a_storm_of_changes_does_not_keep_conntrack_cleanups_running() {
     rig.on(Event::FlowsMayBeStale);
     assert_eq!(rig.on(Event::Timer), []);
     assert_eq!(rig.wait(), (Duration::from_millis(200), vec![Action::CleanConntrack { behind: Vec::new() }]));
+}
+
+#[test]
+fn slow_writes_starve_neither_the_cleanup_nor_the_check() {
+    let mut rig = Rig::serving();
+    rig.on(Event::FlowsMayBeStale);
+    rig.batch(&[V4, V6]);
+    rig.now += 4 * CHECK_PERIOD;
+    rig.on(Event::Written(vec![(V4, Done(Incremental)), (V6, Done(Incremental))]));
+    assert!(matches!(rig.on(Event::Timer)[..], [Action::CleanConntrack { .. }, Action::Check { .. }]));
+}
+
+#[test]
+fn a_slow_repair_is_not_followed_by_the_next_check_at_once() {
+    let mut rig = Rig::serving();
+    rig.check(&[V4]);
+    rig.now += 4 * CHECK_PERIOD;
+    rig.on(Event::Written(vec![(V4, Done(Full)), (V6, Done(Incremental))]));
+    assert_eq!(rig.on(Event::Timer), [Action::CleanConntrack { behind: Vec::new() }]);
 }
