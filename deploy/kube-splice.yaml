@@ -190,7 +190,7 @@ spec:
                   app.kubernetes.io/component: cleanup
       containers:
         # No ports: they would keep the new pod off the node while the old one is there.
-        # No liveness probe: a restart ends every connection, and seldom mends what makes /livez fail.
+        # No liveness probe: a restart ends every connection, and seldom fixes what makes /livez fail.
         - name: kube-splice
           image: "KUBE_SPLICE_IMAGE"
           imagePullPolicy: IfNotPresent

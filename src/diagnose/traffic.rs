@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::snapshot::TrafficInput;
-use crate::admin::control::report::{Counts, Detail, EndpointTraffic, ServiceTraffic, Traffic};
+use crate::admin::control::report::{Counts, Detail, EndpointState, EndpointTraffic, ServiceTraffic, Traffic};
 use crate::dataplane::ServedPort;
 use crate::model::ServicePort;
 use crate::services::endpoints::count_ready_pods;
@@ -50,13 +50,12 @@ fn endpoints_of(service_port: &ServicePort, port: &ServedPort) -> Vec<EndpointTr
     let mut endpoints = Vec::new();
     for backend in port.balancer.backends() {
         let index = service_port.endpoints.binary_search_by_key(&backend.address, |endpoint| endpoint.address);
-        // The states are values in the JSON output, so they must not change.
         let state = match index.map(|index| service_port.endpoints[index]) {
-            Err(_) => "removed",
-            Ok(endpoint) if endpoint.terminating => "terminating",
-            Ok(endpoint) if !endpoint.ready => "not ready",
-            Ok(_) if backend.is_ejected(now) => "set aside",
-            Ok(_) => "ready",
+            Err(_) => EndpointState::Removed,
+            Ok(endpoint) if endpoint.terminating => EndpointState::Terminating,
+            Ok(endpoint) if !endpoint.ready => EndpointState::NotReady,
+            Ok(_) if backend.is_ejected(now) => EndpointState::Ejected,
+            Ok(_) => EndpointState::Ready,
         };
         let counts = Counts {
             active: backend.active().into(),
@@ -65,7 +64,7 @@ fn endpoints_of(service_port: &ServicePort, port: &ServedPort) -> Vec<EndpointTr
             errors: backend.errors.load(Relaxed),
         };
         let protocol = service_port.key.protocol;
-        endpoints.push(EndpointTraffic { address: backend.address, protocol, state: state.into(), counts });
+        endpoints.push(EndpointTraffic { address: backend.address, protocol, state, counts });
     }
     endpoints
 }

@@ -62,7 +62,7 @@ groups:
           severity: critical
         annotations:
           summary: kube-splice on {{ $labels.instance }} turns away clients of {{ $labels.namespace }}/{{ $labels.service }}.
-          description: The Service has used up its share of files. Look for leaked connections, or raise the open-file limit.
+          description: The Service has used up its quota of file descriptors. Look for leaked connections, or raise the open-file limit.
 
       - alert: KubeSpliceBackendsFailing
         expr: |

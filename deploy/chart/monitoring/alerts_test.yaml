@@ -68,7 +68,7 @@ tests:
           - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceApiErrors", severity="warning", instance="a"}'
             value: 1
 
-  - name: files are reported before one Service reaches its share of three quarters
+  - name: file descriptors are reported before one Service reaches its quota of three quarters
     interval: 1m
     input_series:
       - series: 'kube_splice_files_used{instance="a"}'

@@ -50,7 +50,7 @@ spec:
       {{- end }}
       containers:
         # No ports: they would keep the new pod off the node while the old one is there.
-        # No liveness probe: a restart ends every connection, and seldom mends what makes /livez fail.
+        # No liveness probe: a restart ends every connection, and seldom fixes what makes /livez fail.
         - name: kube-splice
           {{- include "kube-splice.image" . | nindent 10 }}
           args:

@@ -16,7 +16,7 @@ const COLUMNS: [(Figure, &str); 11] = [
     (Figure::ProxyBusy, "Proxy busy"),
     (Figure::Memory, "Memory"),
     (Figure::MemoryPerConnection, "Memory each"),
-    (Figure::FilesPerConnection, "Files each"),
+    (Figure::FilesPerConnection, "File descriptors each"),
 ];
 
 const LEGEND: &str = "CPU is per operation. Machine CPU includes the client, the server and the kernel. \
@@ -61,8 +61,8 @@ fn scale(runs: &[Scale]) -> String {
         row("Services", |run| run.services.to_string()),
         row("Start-up", |run| time(run.start_up)),
         row("Memory", |run| bytes(run.memory)),
-        row("Files, 1 worker", |run| run.files_with_one_worker.to_string()),
-        row("Files, 4 workers", |run| run.files_with_four_workers.to_string()),
+        row("File descriptors, 1 worker", |run| run.files_with_one_worker.to_string()),
+        row("File descriptors, 4 workers", |run| run.files_with_four_workers.to_string()),
         row("Idle CPU, of one core", |run| format!("{:.2}%", run.idle_cpu * 100.0)),
         row("Delay of an endpoint change", |run| time(run.endpoint_change)),
         row("Delay of a new Service", |run| time(run.new_service)),

@@ -195,9 +195,25 @@ pub struct ServiceTraffic {
 pub struct EndpointTraffic {
     pub address: SocketAddr,
     pub protocol: Protocol,
-    pub state: String,
+    pub state: EndpointState,
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndpointState {
+    Ready,
+    #[serde(rename = "not ready")]
+    NotReady,
+    Terminating,
+    /// The endpoint has left the Service, and still has connections.
+    Removed,
+    #[serde(rename = "set aside")]
+    Ejected,
+    /// A proxy of a later release has sent this.
+    #[serde(untagged)]
+    Other(String),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -220,6 +236,15 @@ impl AddAssign for Counts {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn endpoint_states_keep_their_released_names() {
+        use EndpointState::{Ejected, NotReady, Other, Ready, Removed, Terminating};
+        let states = [Ready, NotReady, Terminating, Removed, Ejected, Other("new".into())];
+        let json = r#"["ready","not ready","terminating","removed","set aside","new"]"#;
+        assert_eq!(serde_json::to_string(&states).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Vec<EndpointState>>(json).unwrap(), states);
+    }
 
     #[test]
     fn targets() {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::admin::control::report::{Counts, EndpointTraffic, ServiceTraffic, Traffic};
+use crate::admin::control::report::{Counts, EndpointState, EndpointTraffic, ServiceTraffic, Traffic};
 use crate::model::{ObjectName, Protocol};
 
 /// The Service, or the endpoint of a Service, that a row shows.
@@ -125,7 +125,15 @@ fn service_row(traffic: &ServiceTraffic, rates: &Rates) -> TableRow {
 
 fn endpoint_row(service: &ObjectName, endpoint: &EndpointTraffic, rates: &Rates) -> TableRow {
     let label = format!("  {}/{}", endpoint.address, endpoint.protocol);
-    TableRow::new(RowId::of_endpoint(service, endpoint), label, endpoint.state.clone(), endpoint.counts, rates)
+    let state = match &endpoint.state {
+        EndpointState::Ready => "ready",
+        EndpointState::NotReady => "not ready",
+        EndpointState::Terminating => "terminating",
+        EndpointState::Removed => "removed",
+        EndpointState::Ejected => "ejected",
+        EndpointState::Other(state) => state,
+    };
+    TableRow::new(RowId::of_endpoint(service, endpoint), label, state.into(), endpoint.counts, rates)
 }
 
 pub fn format_bytes(bytes: f64) -> String {
