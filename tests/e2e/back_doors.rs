@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::api_load::mock::{Mock, Reply, Verb};
 use crate::harness::{Cluster, Mode, Service, Target, each_mode, ip};
 
 each_mode!(
@@ -101,14 +102,21 @@ fn a_daemon_on_the_number_of_a_service_port_keeps_its_own_addresses(c: &Cluster)
     }
 }
 
-/// Files are not validated as the API server would, so a name can hold anything.
+/// Names that come from an API server are not checked again, so a faulty server could send any.
 fn names_never_become_rules(c: &Cluster) {
     let name = "odd\" ; }\nadd table ip injected\nCOMMIT\n*filter\n-N injected\n\u{1b}[2J";
-    let odd = c.service(name).to(&[&c.red]).apply();
-    let web = c.service("web").to(&[&c.green]).apply();
-    let proxy = c.start();
+    let odd = c.service(name).to(&[&c.red]);
+    let web = c.service("web").to(&[&c.green]);
+    let (services, slices): (Vec<_>, Vec<_>) =
+        [odd.objects(), web.objects()].concat().into_iter().partition(|object| object["kind"] == "Service");
+    let mock = Mock::new(c, move |request| match request.key() {
+        ("services", Verb::List, _) => Reply::list(&services),
+        ("endpointslices", Verb::List, _) => Reply::list(&slices),
+        _ => request.usual_reply(),
+    });
+    let proxy = mock.proxy(c).start();
     c.pod.assert_reaches(web.cluster_ips(), &[&c.green]);
-    c.pod.probe(odd.tcp());
+    c.pod.assert_reaches([odd.tcp()], &[&c.red]);
     let escaped_its_quotes =
         |text: String| text.lines().any(|line| line.ends_with("injected") || line.ends_with("injected {"));
     assert!(!c.node.rules().contains(":injected") && !escaped_its_quotes(c.node.rules()));
