@@ -10,8 +10,10 @@ use std::path::{Path, PathBuf};
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Options};
 
 pub use syntax::SyntaxError;
+use text::place;
 pub use text::{count_line_breaks, decode, lines};
-use text::{place, printable};
+
+use crate::model::printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -106,7 +106,7 @@ mod tests {
 
     use super::*;
     use crate::dataplane::budget::ServiceQuota;
-    use crate::model::{Endpoint, Family, Frontend, ObjectName, Policies, PortKey};
+    use crate::model::{Endpoint, Family, Frontend, ObjectName, PortKey};
 
     const CLUSTER_IP: &str = "10.96.0.1:80";
     const EXTERNAL_IP: &str = "192.0.2.1:80";
@@ -119,24 +119,12 @@ mod tests {
             (FrontendKind::ExternalIp, EXTERNAL_IP),
             (FrontendKind::NodePort, "0.0.0.0:30080"),
         ];
-        let endpoint = Endpoint {
-            address: "172.16.0.2:30080".parse().unwrap(),
-            local: false,
-            ready: true,
-            serving: true,
-            terminating: false,
-            in_cluster_set: true,
-            in_local_set: false,
-        };
+        let endpoint = Endpoint::ready_at("172.16.0.2:30080".parse().unwrap(), false);
         let service = ObjectName::new("shop", "web");
         Arc::new(ServicePort {
-            key: PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 },
-            port: 80,
             frontends: frontends.map(|(kind, address)| Frontend { kind, address: address.parse().unwrap() }).into(),
-            node_port_taken_on: Vec::new(),
-            source_ranges: None,
-            policies: Policies::default(),
             endpoints: vec![endpoint],
+            ..ServicePort::bare(PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 })
         })
     }
 

@@ -7,15 +7,7 @@ fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
     let mut dataplane = Dataplane::start(options, DialCapabilities::default(), Arc::default()).unwrap();
     let service = ObjectName::new("shop", "dns");
     let key = PortKey { service, name: "".into(), protocol: Protocol::Udp, family: Family::V4 };
-    dataplane.set_port(Arc::new(ServicePort {
-        key: key.clone(),
-        port: 53,
-        frontends: Vec::new(),
-        node_port_taken_on: Vec::new(),
-        source_ranges: None,
-        policies: Policies::default(),
-        endpoints: Vec::new(),
-    }));
+    dataplane.set_port(Arc::new(ServicePort { port: 53, ..ServicePort::bare(key.clone()) }));
     let id = ListenerId { port: key, role: Role::Main };
     let admission = Admission { accept_policy: AcceptPolicy::Open, scope: EndpointScope::Set(TrafficPolicy::Cluster) };
 

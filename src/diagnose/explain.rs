@@ -38,20 +38,19 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
         findings.push(Finding::warning(ProxyCause::RulesFail(family, error)));
     }
 
-    let mut ports: Vec<_> = snapshots.iter().map(|snapshot| describe(snapshot, None)).collect();
     let in_the_way = spawn_blocking(move || neighbours::in_the_way(&input.subject, &input.neighbourhood));
     let (dials, in_force, in_the_way) = tokio::join!(
-        dial::all(take_probes(&mut snapshots, &ports)),
+        dial::all(take_probes(&mut snapshots)),
         timeout(KERNEL_TIMEOUT, input.redirects_in_force),
         timeout(KERNEL_TIMEOUT, in_the_way),
     );
+    let in_force = in_force.ok().and_then(Result::ok);
+    let mut ports: Vec<_> = snapshots.iter().map(|snapshot| describe(snapshot, in_force.as_ref())).collect();
     for (position, dial) in dials {
         ports[position.port].endpoints[position.endpoint].dial = dial;
     }
-    let in_force = in_force.ok().and_then(Result::ok);
     let asked_by_address = matches!(input.target, Target::Address(_));
     for (port, snapshot) in ports.iter_mut().zip(snapshots) {
-        port.frontends = describe_frontends(&snapshot, in_force.as_ref());
         let known = KnownProblems {
             unserved: snapshot.frontends.iter().filter_map(|frontend| frontend.unserved).collect(),
             limitations: snapshot.limitations,
@@ -78,25 +77,34 @@ struct Position {
 }
 
 /// Should time run out, every port has had some dials, and the endpoints in use have come first.
-fn take_probes(snapshots: &mut [PortSnapshot], reports: &[PortReport]) -> Vec<(Position, Probe)> {
+fn take_probes(snapshots: &mut [PortSnapshot]) -> Vec<(Position, Probe)> {
     let mut probes = Vec::new();
-    for (port, (snapshot, report)) in snapshots.iter_mut().zip(reports).enumerate() {
-        for (endpoint, EndpointReport { address, .. }) in report.endpoints.iter().enumerate() {
-            if let Some(probe) = snapshot.probes.remove(address) {
-                probes.push((Position { port, endpoint }, probe));
+    for (port, snapshot) in snapshots.iter_mut().enumerate() {
+        let policies = policies_of(snapshot);
+        for (index, endpoint) in snapshot.service_port.endpoints.iter().enumerate() {
+            if let Some(probe) = snapshot.probes.remove(&endpoint.address) {
+                let is_unused = !policies.iter().any(|policy| endpoint.in_set(*policy));
+                probes.push((is_unused, Position { port, endpoint: index }, probe));
             }
         }
     }
-    probes.sort_by_key(|(at, _)| (reports[at.port].endpoints[at.endpoint].used_for.is_empty(), at.endpoint));
-    probes
+    probes.sort_by_key(|(is_unused, position, _)| (*is_unused, position.endpoint));
+    probes.into_iter().map(|(_, position, probe)| (position, probe)).collect()
+}
+
+/// The traffic policies that hold for some client of the frontends that were asked about.
+fn policies_of(snapshot: &PortSnapshot) -> Vec<TrafficPolicy> {
+    let holds = |policy: &TrafficPolicy| {
+        let mut all = snapshot.frontends.iter().flat_map(|frontend| audiences(&snapshot.service_port, frontend));
+        all.any(|(_, other)| other == *policy)
+    };
+    [Cluster, Local].into_iter().filter(holds).collect()
 }
 
 /// The report has no dials and no findings yet.
 fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
     let service_port = &snapshot.service_port;
-    let frontends = describe_frontends(snapshot, in_force);
-    let policies: Vec<_> =
-        [Cluster, Local].into_iter().filter(|policy| frontends.iter().any(|one| one.policy == *policy)).collect();
+    let policies = policies_of(snapshot);
     let endpoints = service_port.endpoints.iter().map(|endpoint| EndpointReport {
         address: endpoint.address,
         local: endpoint.local,
@@ -116,7 +124,7 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
         algorithm: service_port.policies.algorithm,
         affinity_seconds: service_port.policies.affinity.map(|timeout| timeout.as_secs()),
         endpoints: endpoints.collect(),
-        frontends,
+        frontends: describe_frontends(snapshot, in_force),
         findings: Vec::new(),
     }
 }
@@ -124,17 +132,12 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
 fn describe_frontends(snapshot: &PortSnapshot, in_force: InForce) -> Vec<FrontendReport> {
     let mut reports = Vec::new();
     for frontend in &snapshot.frontends {
-        let source_ranges = snapshot.service_port.source_ranges.as_deref();
         for (clients, policy) in audiences(&snapshot.service_port, frontend) {
             reports.push(FrontendReport {
                 kind: frontend.kind,
                 address: frontend.redirect.address,
                 clients,
-                source_ranges: if frontend.kind == FrontendKind::LoadBalancerIp {
-                    source_ranges.map(Vec::from)
-                } else {
-                    None
-                },
+                source_ranges: snapshot.service_port.source_ranges_of(frontend.kind).map(|ranges| ranges.to_vec()),
                 policy,
                 listener: frontend.listener,
                 rule: rule(frontend, in_force),

@@ -81,7 +81,7 @@ impl ListenerPlan {
 fn on_proxy_ports(service_port: &ServicePort) -> Vec<ListenerPlan> {
     let mut plans: Vec<ListenerPlan> = Vec::new();
     for frontend in &service_port.frontends {
-        let ranges = source_ranges_of(service_port, frontend);
+        let ranges = service_port.source_ranges_of(frontend.kind);
         for (role, scope) in roles_of(service_port, frontend) {
             let outside = scope == EndpointScope::Outside;
             let redirect = RedirectMatch { protocol: service_port.key.protocol, address: frontend.address, outside };
@@ -107,7 +107,7 @@ fn roles_of(service_port: &ServicePort, frontend: &Frontend) -> Vec<(Role, Endpo
     if frontend.kind == FrontendKind::ClusterIp {
         return vec![(Role::Main, EndpointScope::Set(policies.internal))];
     }
-    let (inside, outside) = if source_ranges_of(service_port, frontend).is_some() {
+    let (inside, outside) = if service_port.source_ranges_of(frontend.kind).is_some() {
         (Role::Restricted, Role::RestrictedOutside)
     } else if policies.internal == Local {
         (Role::NonClusterIp, Role::Outside)
@@ -126,7 +126,7 @@ fn on_frontends(service_port: &ServicePort, support: AddressSupport, host: &Host
     let protocol = service_port.key.protocol;
     let mut plans = Vec::new();
     for frontend in &service_port.frontends {
-        let ranges = source_ranges_of(service_port, frontend);
+        let ranges = service_port.source_ranges_of(frontend.kind);
         let planned = admission(service_port, scope_without_rules(service_port, frontend, host), ranges);
         for ip in ips_of(service_port, frontend, host) {
             let address = SocketAddr::new(ip, frontend.address.port());
@@ -184,14 +184,6 @@ fn placement(address: SocketAddr, kind: FrontendKind, support: AddressSupport, h
         AddressSupport::WholeClusterIps if kind == FrontendKind::ClusterIp => Placement::RoutedAddress(address),
         AddressSupport::WholeClusterIps => Placement::Unreachable { address, cause: ListenError::NoRoutingByPort },
         AddressSupport::None => Placement::Unreachable { address, cause: ListenError::RoutesForbidden },
-    }
-}
-
-/// `loadBalancerSourceRanges` holds for load-balancer IPs alone.
-fn source_ranges_of<'a>(service_port: &'a ServicePort, frontend: &Frontend) -> Option<&'a Arc<[IpNet]>> {
-    match frontend.kind {
-        FrontendKind::LoadBalancerIp => service_port.source_ranges.as_ref(),
-        FrontendKind::ClusterIp | FrontendKind::ExternalIp | FrontendKind::NodePort => None,
     }
 }
 

@@ -121,6 +121,14 @@ pub struct ServicePort {
 }
 
 impl ServicePort {
+    /// The clients that may use a frontend of this kind. `loadBalancerSourceRanges` holds for load-balancer IPs alone.
+    pub fn source_ranges_of(&self, kind: FrontendKind) -> Option<&Arc<[IpNet]>> {
+        match kind {
+            FrontendKind::LoadBalancerIp => self.source_ranges.as_ref(),
+            FrontendKind::ClusterIp | FrontendKind::ExternalIp | FrontendKind::NodePort => None,
+        }
+    }
+
     /// Whether the port has external clients under `externalTrafficPolicy: Local`, whose addresses endpoints should
     /// see.
     pub fn shows_outsiders(&self) -> bool {
@@ -145,4 +153,36 @@ pub struct HealthCheck {
     /// The families in which the Service has ports.
     pub families: Vec<Family>,
     pub local_endpoints: usize,
+}
+
+#[cfg(test)]
+impl Endpoint {
+    /// A ready endpoint, which is on this node if it is `local`.
+    pub fn ready_at(address: SocketAddr, local: bool) -> Self {
+        Self {
+            address,
+            local,
+            ready: true,
+            serving: true,
+            terminating: false,
+            in_cluster_set: true,
+            in_local_set: local,
+        }
+    }
+}
+
+#[cfg(test)]
+impl ServicePort {
+    /// Port 80 with the default policies, and with no frontend or endpoint yet.
+    pub fn bare(key: PortKey) -> Self {
+        Self {
+            key,
+            port: 80,
+            frontends: Vec::new(),
+            node_port_taken_on: Vec::new(),
+            source_ranges: None,
+            policies: Policies::default(),
+            endpoints: Vec::new(),
+        }
+    }
 }

@@ -189,23 +189,11 @@ mod tests {
     /// A port with a Local internal policy, whose one endpoint is on another node.
     fn port(family: Family) -> RegisteredPort {
         let service = ObjectName::new("shop", "a\"}\n\\");
-        let endpoint = Endpoint {
-            address: (family.loopback(), 8080).into(),
-            local: false,
-            ready: true,
-            serving: true,
-            terminating: false,
-            in_cluster_set: true,
-            in_local_set: false,
-        };
+        let endpoint = Endpoint::ready_at((family.loopback(), 8080).into(), false);
         let service_port = ServicePort {
-            key: PortKey { service, name: "".into(), protocol: Protocol::Tcp, family },
-            port: 80,
-            frontends: Vec::new(),
-            node_port_taken_on: Vec::new(),
-            source_ranges: None,
             policies: Policies { internal: TrafficPolicy::Local, ..Policies::default() },
             endpoints: vec![endpoint],
+            ..ServicePort::bare(PortKey { service, name: "".into(), protocol: Protocol::Tcp, family })
         };
         RegisteredPort { service_port: Arc::new(service_port), stats: Arc::default() }
     }

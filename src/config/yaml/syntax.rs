@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_saphyr::{Error as ParserError, MessageFormatter, UserMessageFormatter};
 
-use super::text::{is_invisible, lines, place, printable};
+use super::text::{is_invisible, lines, place};
+use crate::model::printable;
 
 /// The most characters that are quoted of a line. A whole file of JSON may be one line.
 const MAX_QUOTE_CHARS: usize = 100;

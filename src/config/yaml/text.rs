@@ -1,8 +1,10 @@
-//! Turns bytes into text, text into lines, and a line into something that is safe to log.
+//! Turns bytes into text and text into lines, and names a place in a file.
 
 use std::borrow::Cow;
 use std::iter;
 use std::path::Path;
+
+use crate::model::printable;
 
 /// Decodes UTF-8, or the UTF-16 that a byte-order mark announces, as PowerShell's `>` writes it.
 ///
@@ -42,19 +44,6 @@ pub fn place(path: &Path, line: usize) -> String {
 /// Whether a terminal would hide this character, show it as a plain space, or take it for a command.
 pub fn is_invisible(character: char) -> bool {
     !matches!(character, '"' | '\'' | '\\') && character.escape_debug().len() > 1
-}
-
-/// Escapes invisible characters, which could also forge a log line or steer a terminal.
-pub fn printable(text: &str) -> String {
-    let mut escaped = String::new();
-    for character in text.chars() {
-        if is_invisible(character) {
-            escaped.extend(character.escape_debug());
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
 }
 
 #[cfg(test)]

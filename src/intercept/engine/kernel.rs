@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::conntrack::ConntrackCleaner;
 use super::interface::Engine;
-use super::machine::{Action, Event, Machine};
+use super::machine::{Action, Event, Machine, WriteKind};
 use super::neighbours;
 use super::report::Report;
 use super::writer::Writer;
@@ -220,20 +220,12 @@ impl Engine for KernelEngine {
     }
 
     fn stand_down(&mut self) {
-        let Writer { choice, wanted, .. } = &mut self.writer;
-        wanted.has_stopped = true;
-        wanted.rank = Rank::Usual;
+        self.writer.wanted.has_stopped = true;
+        self.writer.wanted.rank = Rank::Usual;
         for family in self.machine.families_in_sync() {
-            if let Some(interceptor) = choice.interceptor(family)
-                && interceptor.update(wanted, &Delta::default()).is_err()
-                && let Err(error) = interceptor.install(wanted)
-            {
-                tracing::error!(
-                    "cannot update the rules for {family}: {error}; if kube-proxy is to serve, run --cleanup"
-                );
-            }
+            self.writer.write_family(family, WriteKind::Incremental, &Delta::default());
         }
-        if !choice.caveats().is_empty() {
+        if !self.writer.choice.caveats().is_empty() {
             tracing::info!(
                 "the routes of the direct mode stay; if kube-proxy is to serve, run `kube-splice --cleanup`"
             );

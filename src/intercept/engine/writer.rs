@@ -55,7 +55,7 @@ impl Writer {
         self.expect_own(transactions);
     }
 
-    fn write_family(&mut self, family: Family, kind: WriteKind, delta: &Delta) -> WriteOutcome {
+    pub fn write_family(&mut self, family: Family, kind: WriteKind, delta: &Delta) -> WriteOutcome {
         let Some(interceptor) = self.choice.interceptor(family) else { return WriteOutcome::Failed };
         if kind == WriteKind::Incremental {
             match interceptor.update(&self.wanted, delta) {

@@ -15,28 +15,18 @@ fn nets(texts: &[&str]) -> Vec<IpNet> {
 /// A port of a Service of the type LoadBalancer.
 fn service_port(policies: Policies, source_ranges: &[&str], pod: Pod) -> ServicePort {
     let frontend = |kind, address: &str| Frontend { kind, address: address.parse().unwrap() };
-    let endpoint = Endpoint {
-        address: ([10, 244, 0, 5], 8080).into(),
-        local: pod == Pod::OnThisNode,
-        ready: true,
-        serving: true,
-        terminating: false,
-        in_cluster_set: true,
-        in_local_set: pod == Pod::OnThisNode,
-    };
+    let endpoint = Endpoint::ready_at(([10, 244, 0, 5], 8080).into(), pod == Pod::OnThisNode);
     let service = ObjectName::new("shop", "web");
     ServicePort {
-        key: PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 },
-        port: 80,
         frontends: vec![
             frontend(FrontendKind::ClusterIp, "10.96.0.10:80"),
             frontend(FrontendKind::LoadBalancerIp, "198.51.100.1:80"),
             frontend(FrontendKind::NodePort, "0.0.0.0:30080"),
         ],
-        node_port_taken_on: Vec::new(),
         source_ranges: if source_ranges.is_empty() { None } else { Some(nets(source_ranges).into()) },
         policies,
         endpoints: if pod == Pod::None { Vec::new() } else { vec![endpoint] },
+        ..ServicePort::bare(PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 })
     }
 }
 

@@ -72,21 +72,10 @@ fn listeners(listen_mode: ListenMode, proxy_ports: std::ops::RangeInclusive<u16>
 fn service_port(name: &str, external: TrafficPolicy) -> Arc<ServicePort> {
     let service = ObjectName::new("shop", name);
     Arc::new(ServicePort {
-        key: PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 },
-        port: 80,
         frontends: vec![Frontend { kind: FrontendKind::ExternalIp, address: ([198, 51, 100, 7], 80).into() }],
-        node_port_taken_on: Vec::new(),
-        source_ranges: None,
         policies: Policies { external, ..Policies::default() },
-        endpoints: vec![Endpoint {
-            address: ([10, 244, 0, 5], 8080).into(),
-            local: true,
-            ready: true,
-            serving: true,
-            terminating: false,
-            in_cluster_set: true,
-            in_local_set: true,
-        }],
+        endpoints: vec![Endpoint::ready_at(([10, 244, 0, 5], 8080).into(), true)],
+        ..ServicePort::bare(PortKey { service, name: "".into(), protocol: Protocol::Tcp, family: Family::V4 })
     })
 }
 
