@@ -6,6 +6,7 @@
 //! To follow a TCP connection, read `worker` (accept), `tcp/dial` and `dialer` (find an endpoint), `tcp/relay` and
 //! `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
 
+mod assessment;
 mod budget;
 mod client;
 mod context;
@@ -33,7 +34,7 @@ mod tests;
 mod udp;
 mod worker;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -44,6 +45,7 @@ use std::time::Duration;
 
 use socket2::Socket;
 
+pub use assessment::{AddressLoss, Assessment, Grounds};
 use budget::ServiceQuota;
 pub use client::Client;
 use listener::Listener;
@@ -154,6 +156,11 @@ impl Dataplane {
 
     pub fn probe(&self, key: &PortKey, endpoint: SocketAddr) -> Option<Probe> {
         Some(Probe::new(&self.shared, self.port(key)?, endpoint))
+    }
+
+    /// Assesses a client for each endpoint of a Service port. `outside` is as in [`Client`].
+    pub fn assess(&self, _key: &PortKey, _client: IpAddr, _outside: bool) -> BTreeMap<SocketAddr, Assessment> {
+        BTreeMap::new()
     }
 
     pub fn service_port(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {

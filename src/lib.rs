@@ -16,6 +16,7 @@ mod handover;
 mod intercept;
 mod listeners;
 mod model;
+mod policy;
 mod services;
 mod source;
 mod stats;

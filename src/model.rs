@@ -7,6 +7,7 @@ mod listener;
 mod marks;
 mod names;
 mod node;
+mod policy_mode;
 mod protocol;
 mod service_port;
 mod text;
@@ -18,6 +19,7 @@ pub use listener::{AcceptPolicy, Admission, EndpointScope, ListenerId, RedirectM
 pub use marks::Marks;
 pub use names::{ObjectName, PortKey, SERVER_NAME};
 pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
+pub use policy_mode::PolicyMode;
 pub use protocol::Protocol;
 pub use service_port::{
     Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ServicePort, TrafficPolicy,

@@ -1,4 +1,7 @@
-//! The two sources of Services: the API server, and files.
+//! The two sources of objects: the API server, and files.
 
 pub mod api;
+mod event;
 pub mod manifests;
+
+pub use event::Event;

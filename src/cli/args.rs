@@ -8,14 +8,14 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueHint, value_parser};
 
 use crate::config::{self, DEFAULT_STATE_DIR, Flag, FlagForm, FlagValue, Intercept, Loaded, Source, parse_bool};
-use crate::model::{InterceptMode, Marks, parse_duration};
+use crate::model::{InterceptMode, Marks, PolicyMode, parse_duration};
 
 const KUBE_PROXY_HEADING: &str = "kube-proxy's flags";
 const REPLACED_HEADING: &str = "kube-proxy's flags that --config replaces";
 
 #[derive(Debug, Args)]
 pub struct ProxyArgs {
-    /// Take Services and EndpointSlices from this file or directory instead of a cluster
+    /// Take Services, EndpointSlices and policies from this file or directory instead of a cluster
     #[arg(long, value_name = "PATH")]
     manifests: Option<PathBuf>,
     /// Threads that relay traffic, 1 to 64 [default: one for each CPU, at most 8]
@@ -27,6 +27,9 @@ pub struct ProxyArgs {
     /// Let backends see a pod client's own address wherever the reply passes this node
     #[arg(long, switch = ())]
     preserve_client_ip: bool,
+    /// Apply NetworkPolicy to Services' traffic; audit only counts what enforce would deny
+    #[arg(long, value_name = "MODE", default_value_t, value_parser = policy_mode_parser())]
+    network_policy: PolicyMode,
     /// The bits of the packet mark that the proxy may set, at least two; `doctor` reports other users of them
     #[arg(long, value_name = "MASK", default_value_t)]
     mark_mask: Marks,
@@ -78,6 +81,7 @@ impl ProxyArgs {
         settings.workers = self.workers.map_or(settings.workers, usize::from);
         settings.intercept = self.intercept;
         settings.preserve_client_ip = self.preserve_client_ip;
+        settings.network_policy = self.network_policy;
         settings.marks = self.mark_mask;
         settings.splice = self.splice;
         settings.state_dir = self.state_dir.clone();
@@ -123,6 +127,11 @@ fn intercept_parser() -> impl TypedValueParser<Value = Intercept> {
     PossibleValuesParser::new(["auto"].into_iter().chain(InterceptMode::ALL.map(InterceptMode::name))).map(|name| {
         InterceptMode::ALL.into_iter().find(|mode| mode.name() == name).map_or(Intercept::Auto, Intercept::Only)
     })
+}
+
+fn policy_mode_parser() -> impl TypedValueParser<Value = PolicyMode> {
+    PossibleValuesParser::new(PolicyMode::ALL.map(PolicyMode::name))
+        .map(|name| PolicyMode::ALL.into_iter().find(|mode| mode.name() == name).unwrap_or_default())
 }
 
 /// Makes a flag a boolean as pflag has it, which is `--name` or `--name=VALUE`, and never `--name VALUE`.

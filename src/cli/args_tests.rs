@@ -97,13 +97,14 @@ fn the_file_replaces_flags_that_have_a_field() {
 fn takes_our_own_flags() {
     let given = settings(
         "--manifests=m --workers=64 --intercept=direct --preserve-client-ip --splice=false --state-dir=s \
-         --shutdown-timeout=0 --ready-file=r",
+         --shutdown-timeout=0 --ready-file=r --network-policy=audit",
     );
     let wanted = Settings {
         source: Source::Manifests("m".into()),
         workers: 64,
         intercept: Intercept::Only(InterceptMode::Direct),
         preserve_client_ip: true,
+        network_policy: crate::model::PolicyMode::Audit,
         splice: false,
         state_dir: "s".into(),
         shutdown_timeout: Duration::ZERO,

@@ -14,7 +14,7 @@ use super::kube_proxy::KubeProxyConfiguration;
 use super::problem::Problem;
 use super::settings::{Conntrack, DEFAULT_STATE_DIR, Intercept, KernelMode, Logging, Settings, Source};
 use super::value::{Int, Period, PortNumber};
-use crate::model::{Family, Marks, NodePortAddresses, PodDetection, without_leading_zeros};
+use crate::model::{Family, Marks, NodePortAddresses, PodDetection, PolicyMode, without_leading_zeros};
 
 const DEFAULT_HEALTHZ_PORT: u16 = 10256;
 const DEFAULT_METRICS_PORT: u16 = 10249;
@@ -62,6 +62,7 @@ pub fn settings(mut config: KubeProxyConfiguration, mode: Option<KernelMode>) ->
         workers: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MAX_DEFAULT_WORKERS)),
         splice: true,
         preserve_client_ip: false,
+        network_policy: PolicyMode::Off,
         marks: Marks::default(),
         state_dir: DEFAULT_STATE_DIR.into(),
         shutdown_timeout: DEFAULT_SHUTDOWN_TIMEOUT,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection};
+use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection, PolicyMode};
 
 pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
 
@@ -41,6 +41,7 @@ pub struct Settings {
     pub workers: usize,
     pub splice: bool,
     pub preserve_client_ip: bool,
+    pub network_policy: PolicyMode,
     pub marks: Marks,
     /// The state directory, which holds the lock, the control socket and the handover socket.
     pub state_dir: PathBuf,

@@ -11,9 +11,10 @@ use super::error::Error;
 use super::supervise;
 use crate::admin;
 use crate::config::{Settings, Source};
-use crate::model::{Address, Family, Host, Node, ServicePort};
-use crate::services::{Changes, Event, HostRules, Table};
-use crate::source::{api, manifests};
+use crate::model::{Address, Family, Host, Node, PolicyMode, ServicePort};
+use crate::policy::{self, Affected, MissingNamespaces};
+use crate::services::{self, Changes, HostRules, Table};
+use crate::source::{Event, api, manifests};
 use crate::stats::{self, Registry};
 use crate::sys::netlink::{Netlink, Notifications, route};
 
@@ -26,6 +27,10 @@ const OFF_THREAD_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct ClusterState {
     pub table: Table,
+    pub policies: policy::Table,
+    /// The latest snapshot of `policies`.
+    pub policy_snapshot: Arc<policy::Snapshot>,
+    policy_mode: PolicyMode,
     pub host: Arc<Host>,
     pub admin: Arc<admin::State>,
     pub registry: Arc<Registry>,
@@ -58,8 +63,15 @@ impl ClusterState {
         if let Err(error) = watch_addresses(address_changes.clone()) {
             tracing::warn!("changes of the node's addresses will go unnoticed: {error}");
         }
+        let missing_namespaces = match settings.source {
+            Source::Api { .. } => MissingNamespaces::AreStillToCome,
+            Source::Manifests(_) => MissingNamespaces::HaveNoLabels,
+        };
         let mut cluster = Self {
             table: Table::default(),
+            policies: policy::Table::new(missing_namespaces),
+            policy_snapshot: Arc::default(),
+            policy_mode: settings.network_policy,
             host: Arc::default(),
             admin: admin::State::start(settings, registry.clone()).map_err(Error::starting("the HTTP thread"))?.into(),
             registry,
@@ -75,7 +87,7 @@ impl ClusterState {
             addresses: Vec::new(),
             address_changes,
         };
-        cluster.apply(Event::Node(Node::default()));
+        cluster.apply_to_services(services::Event::Node(Node::default()));
         cluster.read_addresses();
         cluster.heartbeat();
         Ok(cluster)
@@ -132,9 +144,14 @@ impl ClusterState {
         self.upkeep();
     }
 
+    /// Whether everything is known that serving takes.
+    pub fn is_complete(&self) -> bool {
+        self.table.is_complete() && (self.policy_mode == PolicyMode::Off || self.policies.is_complete())
+    }
+
     pub async fn follow_until_complete(&mut self, at_most: Duration) {
         let following = async {
-            while !self.table.is_complete() {
+            while !self.is_complete() {
                 self.next().await;
             }
         };
@@ -148,7 +165,15 @@ impl ClusterState {
         stats::node::upkeep();
     }
 
-    fn apply(&mut self, mut event: Event) {
+    fn apply(&mut self, event: Event) {
+        match event {
+            Event::Services(event) => self.apply_to_services(event),
+            Event::Policies(event) => self.policies.apply(event),
+        }
+    }
+
+    fn apply_to_services(&mut self, mut event: services::Event) {
+        use services::Event;
         let is_node = matches!(event, Event::Node(_));
         match &mut event {
             Event::Service(..) => stats::node::services_changed(1),
@@ -202,8 +227,16 @@ impl ClusterState {
         changes
     }
 
-    /// Brings the table and the health checks up to date, when there are no listeners to apply the changes to.
+    /// Brings `policy_snapshot` up to date. If it has changed, returns whose verdicts may have.
+    pub fn take_policy_changes(&mut self) -> Option<Affected> {
+        let (snapshot, affected) = self.policies.take_changes()?;
+        self.policy_snapshot = snapshot.into();
+        Some(affected)
+    }
+
+    /// Brings the tables and the health checks up to date, when there are no listeners to apply the changes to.
     pub fn skip_changes(&mut self) {
+        self.take_policy_changes();
         let changes = self.take_changes();
         self.publish_health_checks(&changes);
     }

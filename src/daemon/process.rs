@@ -96,7 +96,7 @@ impl<'a> Process<'a> {
         self.cluster.start_source(self.settings)?;
         let engine = self.take_engine(owner).await?;
         let modes = self.engine.insert(engine).modes();
-        if self.cluster.table.is_complete() {
+        if self.cluster.is_complete() {
             return Ok(Event::ListsComplete);
         }
         if owner == Owner::Us && self.early_queries.is_none() {

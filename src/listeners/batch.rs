@@ -54,6 +54,8 @@ pub struct Batch {
     pub health_ports: Option<BTreeSet<u16>>,
     /// Dials will bear pods' addresses, so the replies to those must come back to us.
     pub keep_source: bool,
+    /// Policies isolate pods for egress and we judge their connections, so a network plugin need not judge the first leg.
+    pub judges_egress: bool,
     /// The marks of a predecessor that sockets or conntrack entries still bear.
     pub earlier_dial_marks: Option<BTreeSet<u32>>,
     /// The listeners have been planned again, for the intercept modes that the rules thread last reported.
@@ -64,6 +66,6 @@ impl Batch {
     pub fn is_empty(&self) -> bool {
         let has_redirects = !self.remove.is_empty() || !self.set.is_empty();
         let has_settings = self.host.is_some() || self.health_ports.is_some() || self.earlier_dial_marks.is_some();
-        !has_redirects && !has_settings && !self.follows_new_modes
+        !has_redirects && !has_settings && !self.follows_new_modes && !self.judges_egress
     }
 }

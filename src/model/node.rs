@@ -65,6 +65,8 @@ pub struct Host {
     pub pod_interface: Option<String>,
     /// The setting `clusterCIDR`: the ranges of the pods of all nodes.
     pub cluster_cidrs: Vec<IpNet>,
+    /// The Node's `podCIDRs`: the ranges of this node's pods, unless the network plugin has ranges of its own.
+    pub node_pod_cidrs: Vec<IpNet>,
 }
 
 impl Host {
@@ -111,7 +113,7 @@ impl Host {
 
     /// Whether `ip` is in a range that is known to hold pods, of this node or of any other.
     pub fn is_pod(&self, ip: IpAddr) -> bool {
-        any_contains(&self.cluster_cidrs, ip) || any_contains(&self.pod_cidrs, ip)
+        [&self.cluster_cidrs, &self.pod_cidrs, &self.node_pod_cidrs].into_iter().any(|nets| any_contains(nets, ip))
     }
 
     /// Whether our rules treat `client` as external, for `externalTrafficPolicy`. That is not the opposite of

@@ -30,6 +30,7 @@ impl HostRules {
             pod_cidrs: IpNet::aggregate(&pod_cidrs),
             pod_interface,
             cluster_cidrs: self.cluster_cidrs.clone(),
+            node_pod_cidrs: node.pod_cidrs.clone(),
         }
     }
 

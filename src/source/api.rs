@@ -44,7 +44,7 @@ use kinds::WatchedKind;
 use object::Compact;
 use watcher::Watcher;
 
-use crate::services::Event;
+use super::event::Event;
 use crate::services::objects::{NodeObject, ServiceObject, SliceObject};
 
 /// The Node's zone decides between endpoints, so it should be known first; but Services wait no longer than this.

@@ -26,15 +26,15 @@ use tokio::sync::mpsc::Sender;
 pub use error::Error;
 use watcher::{TICK, Watcher};
 
-use crate::services::Event;
+use super::event::Event as SourceEvent;
 
 /// Reads the files, then sends what they hold and follows their edits until the receiver is dropped.
-pub fn watch(path: PathBuf, node_name: String, sender: Sender<Event>) -> Result<(), Error> {
+pub fn watch(path: PathBuf, node_name: String, sender: Sender<SourceEvent>) -> Result<(), Error> {
     let (mut watcher, mut events) = Watcher::start(path, node_name)?;
     let follow = move || {
         while !sender.is_closed() {
             for event in events {
-                if sender.blocking_send(event).is_err() {
+                if sender.blocking_send(SourceEvent::Services(event)).is_err() {
                     return;
                 }
             }

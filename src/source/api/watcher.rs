@@ -18,6 +18,7 @@ use super::kinds::WatchedKind;
 use super::object::{Compact, NODE_NAME};
 use super::requests::{self, Requests};
 use crate::services::{Entry, Event};
+use crate::source::event::Event as SourceEvent;
 
 /// How long the server is asked to keep a watch open. The range is client-go's, and keeps nodes out of step.
 const WATCH_SECONDS: Range<u32> = 300..600;
@@ -25,13 +26,13 @@ const WATCH_SECONDS: Range<u32> = 300..600;
 pub struct Watcher<'a, K> {
     requests: Arc<Requests>,
     node_name: &'a str,
-    events: &'a Sender<Event>,
+    events: &'a Sender<SourceEvent>,
     attempted: Notify,
     kind: PhantomData<K>,
 }
 
 impl<'a, K: WatchedKind> Watcher<'a, K> {
-    pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<Event>) -> Self {
+    pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<SourceEvent>) -> Self {
         let requests = Arc::new(Requests::new(client.clone(), K::NAME));
         Self { requests, node_name, events, attempted: Notify::new(), kind: PhantomData }
     }
@@ -102,7 +103,7 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
     async fn send(&self, event: Option<Event>) {
         if let Some(event) = event {
             // `watch_all` ends once the receiver has gone.
-            let _ = self.events.send(event).await;
+            let _ = self.events.send(SourceEvent::Services(event)).await;
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Tests of the watcher, on real files that are written, replaced and removed.
 
+use crate::services::Event;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;
@@ -295,7 +296,8 @@ async fn sends_edits_until_the_receiver_is_dropped() {
     watch(rig.path("a.yaml"), "node1".into(), sender).unwrap();
     rig.replace("a.yaml", &web("10.0.0.1"));
     let story = async move {
-        while !matches!(events.recv().await.unwrap(), Event::Services(list) if list.len() == 1) {}
+        while !matches!(events.recv().await.unwrap(), SourceEvent::Services(Event::Services(list)) if list.len() == 1) {
+        }
         drop(events);
         while alive.strong_count() > 0 {
             tokio::time::sleep(TICK / 10).await;

@@ -1,0 +1,22 @@
+//! NetworkPolicy as pure functions: Pods, Namespaces and NetworkPolicies in, verdicts out.
+//!
+//! [`Table`] takes a source's events and publishes a [`Snapshot`], which `verdict` reads. Nothing is worked out ahead
+//! for a pod or a pair of pods, so a Pod's change touches only its own addresses, however many policies there are.
+
+mod addresses;
+mod event;
+mod index;
+mod labels;
+mod network_policy;
+mod pod;
+mod snapshot;
+mod table;
+mod verdict;
+
+pub use event::Event;
+pub use labels::{Labels, Operator, Requirement, Selector};
+pub use network_policy::{Direction, NetworkPolicy, Peer, PortMatch, Ports, Rule};
+pub use pod::{NamedPort, Pod};
+pub use snapshot::{Identity, Party, Snapshot};
+pub use table::{Affected, MissingNamespaces, Table};
+pub use verdict::{Connection, Ruling, Verdict};
