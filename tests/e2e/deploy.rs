@@ -45,6 +45,8 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 /// Starts the proxy as a kubelet would: with the container's arguments, environment and capabilities, and a token of
 /// its service account, which must exist.
 pub fn as_pod(cluster: &Cluster, node: &Host, node_ip: &str, daemon_set: &Value) -> Launch {
+    // It may enforce NetworkPolicy, and must not see the Pods and policies of other tests.
+    cluster.reserve_workloads();
     let namespace = daemon_set["metadata"]["namespace"].as_str().unwrap();
     let pod = &daemon_set["spec"]["template"]["spec"];
     let account = pod["serviceAccountName"].as_str().unwrap();

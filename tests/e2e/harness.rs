@@ -21,6 +21,7 @@ mod silence;
 mod source;
 mod threads;
 mod wait;
+mod workloads;
 
 pub use api_server::ADDRESS as API_ADDRESS;
 pub use backend::{Acceptor, Server};
@@ -33,6 +34,7 @@ pub use proxy::{Launch, Proxy};
 pub use sandbox::enter_sandbox;
 pub use service::Service;
 pub use wait::{TIMEOUT, eventually, throughout, within};
+pub use workloads::{Pod, selecting};
 
 /// Runs each `fn(&Cluster)` once for each way to intercept, as the tests `name::nftables` and so on.
 /// With `netfilter:` in front, `direct` is left out.

@@ -49,6 +49,7 @@ pub struct Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.network.shut_down();
+        self.source.release_workloads();
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,8 @@ pub struct Source {
     pub namespace: String,
     /// Sets this test's addresses, ports and Nodes apart from others in the shared API server.
     pub block: u16,
+    /// It is this test's turn to have Pods and policies in the shared API server.
+    pub(super) has_workloads: AtomicBool,
     allocated: AtomicU16,
     /// Objects that are written and deleted together, by the name of their group.
     groups: Mutex<BTreeMap<String, Vec<Value>>>,
@@ -50,7 +52,14 @@ impl Source {
             });
             fs::write(KUBECONFIG, kubeconfig.to_string()).unwrap();
         }
-        Self { api, namespace, block, allocated: AtomicU16::new(1), groups: Mutex::default() }
+        Self {
+            api,
+            namespace,
+            block,
+            has_workloads: false.into(),
+            allocated: AtomicU16::new(1),
+            groups: Mutex::default(),
+        }
     }
 
     /// The flag that points the proxy here.
@@ -63,6 +72,11 @@ impl Source {
         let own = self.allocated.fetch_add(1, Ordering::Relaxed);
         assert!(self.api.is_none() || own < 32, "a test may have at most 31 Services in the shared API server");
         self.block * 32 + own
+    }
+
+    /// All that is published, or was about to be when a write failed.
+    pub(super) fn objects(&self) -> Vec<Value> {
+        self.groups.lock().unwrap_or_else(PoisonError::into_inner).values().flatten().cloned().collect()
     }
 
     /// Makes these the objects of the group, and deletes those that it no longer has.
@@ -90,12 +104,13 @@ impl Source {
     }
 }
 
-fn path(object: &Value) -> String {
+pub(super) fn path(object: &Value) -> String {
     let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
     let version = text("/apiVersion").unwrap();
     let root = if version == "v1" { "api" } else { "apis" };
     let scope = text("/metadata/namespace").map_or(String::new(), |namespace| format!("/namespaces/{namespace}"));
-    format!("/{root}/{version}{scope}/{}s/{}", text("/kind").unwrap().to_lowercase(), text("/metadata/name").unwrap())
+    let plural = format!("{}s", text("/kind").unwrap().to_lowercase()).replace("policys", "policies");
+    format!("/{root}/{version}{scope}/{plural}/{}", text("/metadata/name").unwrap())
 }
 
 /// A JSON merge patch: objects are merged, `null` removes, anything else replaces.
