@@ -2,6 +2,8 @@
 
 mod affinity;
 mod backend;
+mod candidates;
+mod pools;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -14,6 +16,9 @@ use arc_swap::ArcSwap;
 
 use affinity::Affinity;
 pub use backend::{Backend, EndpointGuard};
+pub use candidates::Candidates;
+use candidates::{Subset, SubsetCursors};
+use pools::Pools;
 pub use time::Millis;
 
 use crate::model::{Algorithm, Endpoint, Policies, TrafficPolicy};
@@ -24,24 +29,17 @@ pub struct Balancer {
     pools: ArcSwap<Pools>,
     /// The position of round robin in the Cluster set and in the Local set.
     cursors: [AtomicUsize; 2],
+    subset_cursors: Mutex<SubsetCursors>,
     /// A dial takes this lock only under ClientIP affinity, and makes no system call while it holds it.
     affinity: Mutex<Affinity>,
-}
-
-/// A snapshot of a Service port's endpoints. Each list is sorted by address.
-#[derive(Clone, Default)]
-struct Pools {
-    policies: Policies,
-    /// This includes endpoints that have left and still have connections, so that one that returns keeps them.
-    all: Box<[Arc<Backend>]>,
-    /// The endpoints that take new connections under the Cluster policy and under the Local policy.
-    by_policy: [Box<[Arc<Backend>]>; 2],
 }
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub policy: TrafficPolicy,
     pub client: IpAddr,
+    /// Without these, the client may use any endpoint of its traffic policy.
+    pub candidates: Option<&'a Candidates>,
     /// The endpoints that this connection has dialled already.
     pub tried: &'a [SocketAddr],
     pub now: Millis,
@@ -57,7 +55,7 @@ impl Balancer {
         let old = self.pools.load();
         let backend_of = |endpoint: &Endpoint| {
             let backend = find(&old.all, endpoint.address).cloned().unwrap_or_else(|| Backend::new(endpoint.address));
-            backend.set_local(endpoint.local);
+            backend.set_place(endpoint);
             if endpoint.may_keep_connections() {
                 backend.mark_serving();
             } else {
@@ -120,15 +118,38 @@ impl Balancer {
         backend
     }
 
+    /// Asks `allows` about each endpoint of the traffic policy.
+    pub fn candidates(&self, policy: TrafficPolicy, mut allows: impl FnMut(&Backend) -> bool) -> Candidates {
+        let pools = self.pools.load_full();
+        let set = &pools.by_policy[policy as usize];
+        let allowed: Vec<_> = set.iter().filter(|backend| allows(backend)).collect();
+        if allowed.len() == set.len() {
+            return Candidates { pools, subset: None };
+        }
+        let backends: Box<[_]> = allowed.into_iter().cloned().collect();
+        let start = self.cursors[policy as usize].load(Relaxed);
+        let cursor = self.subset_cursors.lock().unwrap_or_else(PoisonError::into_inner).of(&backends, start);
+        Candidates { pools, subset: Some(Subset { backends, cursor }) }
+    }
+
+    /// Whether the candidates were chosen from the endpoints as they are now.
+    pub fn is_current(&self, candidates: &Candidates) -> bool {
+        Arc::ptr_eq(&self.pools.load(), &candidates.pools)
+    }
+
     /// Returns `None` when the set that applies has nothing left to try. Only the random algorithm calls `random`.
     pub fn pick(&self, request: Request<'_>, random: impl FnOnce() -> usize) -> Option<EndpointGuard> {
-        let pools = self.pools.load();
-        let set = &pools.by_policy[request.policy as usize];
+        let latest = self.pools.load();
+        let pools = request.candidates.map_or(&*latest, |candidates| &candidates.pools);
+        let (set, cursor) = match request.candidates.and_then(|candidates| candidates.subset.as_ref()) {
+            Some(subset) => (&subset.backends, &*subset.cursor),
+            None => (&pools.by_policy[request.policy as usize], &self.cursors[request.policy as usize]),
+        };
         let algorithm = pools.policies.algorithm;
         // The number is drawn before the lock is taken, as a generator may ask the kernel for a new seed.
         let random = if algorithm == Algorithm::Random { random() } else { 0 };
         let Some(timeout) = pools.policies.affinity else {
-            return Some(self.choose(set, algorithm, request, random)?.acquire(request.now));
+            return Some(Self::choose(set, cursor, algorithm, request, random)?.acquire(request.now));
         };
         // The lock is held to the end, so that a client's first connections agree even on different workers.
         let mut affinity = self.affinity();
@@ -140,7 +161,7 @@ impl Balancer {
         });
         let chosen = match own {
             Some(own) if !request.tried.contains(&own.address) => own,
-            _ => self.choose(set, algorithm, request, random)?,
+            _ => Self::choose(set, cursor, algorithm, request, random)?,
         };
         // While its own endpoint is only being raced, the client has not moved. `set_affinity` is called if it does.
         affinity.set(request.client, own.unwrap_or(chosen).address, timeout, request.now);
@@ -174,13 +195,12 @@ impl Balancer {
     }
 
     fn choose<'a>(
-        &self,
         set: &'a [Arc<Backend>],
+        cursor: &AtomicUsize,
         algorithm: Algorithm,
         request: Request<'_>,
         random: usize,
     ) -> Option<&'a Arc<Backend>> {
-        let cursor = &self.cursors[request.policy as usize];
         let start = cursor.fetch_add(1, Relaxed).checked_rem(set.len())?;
         // Ejected endpoints come last, but they do come: all of them may have recovered.
         [false, true].into_iter().find_map(|ejected| {

@@ -3,8 +3,8 @@
 //! [`Dataplane`] is the control side. It holds the listeners' sockets and publishes endpoints, and workers own all
 //! traffic. When a listener is opened, shut or closed is decided in the module `listeners`.
 //!
-//! To follow a TCP connection, read `worker` (accept), `tcp/dial` and `dialer` (find an endpoint), `tcp/relay` and
-//! `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
+//! To follow a TCP connection, read `worker` (accept), `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
+//! and `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
 
 mod assessment;
 mod budget;
@@ -12,6 +12,8 @@ mod client;
 mod context;
 mod dial_error;
 mod dialer;
+mod gate;
+mod judge;
 mod listener;
 mod loops;
 mod network;
@@ -23,11 +25,15 @@ mod poll;
 mod port;
 mod probe;
 mod quarantine;
+mod recent;
 mod record;
+mod review;
+mod routes;
 mod shared;
 mod snapshot_map;
 mod socket_options;
 mod source_address;
+mod source_nat;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -45,7 +51,7 @@ use std::time::Duration;
 
 use socket2::Socket;
 
-pub use assessment::{AddressLoss, Assessment, Grounds};
+pub use assessment::{Assessment, Grounds};
 use budget::ServiceQuota;
 pub use client::Client;
 use listener::Listener;
@@ -61,11 +67,16 @@ use record::CloseReason;
 pub use record::{Delivery, Usage};
 pub use shared::Options;
 use shared::Shared;
+pub use source_address::AddressLoss;
+use source_nat::SourceNat;
 pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, StreamState, Upstream};
 pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
 
-use crate::model::{Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort};
+use crate::model::{
+    Admission, Host, ListenerId, ObjectName, Policies, PolicyMode, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
+};
+use crate::policy::{Affected, Snapshot};
 use crate::stats::Registry;
 use crate::sys;
 
@@ -111,7 +122,7 @@ impl Dataplane {
         let limit = sys::process::fd_limit();
         // The reserve is for the API, rule updates, health checks and scrapes, which must go on when traffic has taken
         // the rest.
-        let reserve = (limit / 4).min(256) + 4 * self.workers.len() + others;
+        let reserve = (limit / 4).min(256) + 5 * self.workers.len() + others;
         self.shared.fds.set_capacity(limit.saturating_sub(reserve));
     }
 
@@ -131,6 +142,18 @@ impl Dataplane {
 
     pub fn set_host(&self, host: Arc<Host>) {
         self.change_network(|network| network.host = host);
+    }
+
+    /// New clients meet these policies at once. Under `enforce`, the open connections and flows that are `affected` are
+    /// judged again within half a second.
+    pub fn set_policies(&self, policies: Arc<Snapshot>, affected: &Affected) {
+        let needs_review = self.shared.options.network_policy == PolicyMode::Enforce && policies.has_policies();
+        self.shared.policies.store(policies);
+        if needs_review {
+            for worker in self.workers.iter() {
+                worker.to_review().merge(affected);
+            }
+        }
     }
 
     pub fn change_capabilities(&self, change: impl FnOnce(&mut DialCapabilities)) {
@@ -159,8 +182,9 @@ impl Dataplane {
     }
 
     /// Assesses a client for each endpoint of a Service port. `outside` is as in [`Client`].
-    pub fn assess(&self, _key: &PortKey, _client: IpAddr, _outside: bool) -> BTreeMap<SocketAddr, Assessment> {
-        BTreeMap::new()
+    pub fn assess(&self, key: &PortKey, ip: IpAddr, outside: bool) -> BTreeMap<SocketAddr, Assessment> {
+        let client = Client { ip, port: 0, policy: TrafficPolicy::Cluster, outside };
+        self.port(key).map(|port| assessment::assess(&self.shared, port, client)).unwrap_or_default()
     }
 
     pub fn service_port(&self, key: &PortKey) -> Option<&Arc<ServicePort>> {
@@ -352,6 +376,9 @@ impl Dataplane {
             return paused.restore_flow(listener, socket, endpoint, state);
         }
         state.record(&id.port, endpoint).log(CloseReason::ListenerClosed);
+        if state.has_source_nat {
+            SourceNat::default().remove(source_nat::tuple_of(&socket, Protocol::Udp, endpoint)?);
+        }
         udp::quarantine_session(&socket, endpoint, state.last_active, &self.shared);
         Ok(())
     }

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use super::time::{AtomicTime, Millis};
+use crate::model::Endpoint;
 
 const FIRST_BACKOFF: Millis = 1_000;
 const MAX_BACKOFF: Millis = 10_000;
@@ -24,6 +25,7 @@ const TRIAL_TIMEOUT: Millis = 1_000;
 pub struct Backend {
     pub address: SocketAddr,
     local: AtomicBool,
+    has_node: AtomicBool,
     /// When the endpoint stopped serving or was removed.
     left_at: AtomicTime,
     /// The end of the latest backoff. It stays set until the endpoint has proved healthy.
@@ -42,6 +44,7 @@ impl Backend {
         Arc::new(Self {
             address,
             local: false.into(),
+            has_node: false.into(),
             left_at: AtomicTime::default(),
             ejected_until: AtomicTime::default(),
             on_trial: false.into(),
@@ -58,8 +61,14 @@ impl Backend {
         self.local.load(Relaxed)
     }
 
-    pub(super) fn set_local(&self, local: bool) {
-        self.local.store(local, Relaxed);
+    /// Whether the endpoint is on any node of the cluster.
+    pub fn has_node(&self) -> bool {
+        self.has_node.load(Relaxed)
+    }
+
+    pub(super) fn set_place(&self, endpoint: &Endpoint) {
+        self.local.store(endpoint.local, Relaxed);
+        self.has_node.store(endpoint.has_node, Relaxed);
     }
 
     /// When the endpoint stopped serving or was removed, or `None` while it serves.

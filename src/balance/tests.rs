@@ -23,6 +23,7 @@ fn endpoints(ports: impl IntoIterator<Item = u16>) -> Vec<Endpoint> {
     let endpoint = |port| Endpoint {
         address: address(port),
         local: port == 1,
+        has_node: true,
         ready: true,
         serving: true,
         terminating: false,
@@ -39,7 +40,7 @@ fn balancer(count: u16, policies: Policies) -> Balancer {
 }
 
 fn request(client: u32, now: Millis) -> Request<'static> {
-    Request { policy: TrafficPolicy::Cluster, client: Ipv4Addr::from(client).into(), tried: &[], now }
+    Request { policy: TrafficPolicy::Cluster, client: Ipv4Addr::from(client).into(), candidates: None, tried: &[], now }
 }
 
 fn pick(balancer: &Balancer, request: Request<'_>) -> u16 {

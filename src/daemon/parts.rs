@@ -14,6 +14,7 @@ use crate::handover::Predecessor;
 use crate::intercept::{self, Capabilities, Engine, InterceptModes};
 use crate::listeners::{Listeners, ProxyPorts, Sockets};
 use crate::model::{Host, ListenerId};
+use crate::policy::Affected;
 use crate::stats;
 
 pub struct Parts {
@@ -39,11 +40,12 @@ impl Parts {
             ..DialCapabilities::default()
         };
         follow_modes(&mut dial_capabilities, &modes);
-        let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, .. } = *settings;
-        let options = Options { workers, splice, udp_idle_timeout, preserve_client_ip };
+        let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, network_policy, .. } = *settings;
+        let options = Options { workers, splice, udp_idle_timeout, preserve_client_ip, network_policy };
         let dataplane = Dataplane::start(options, dial_capabilities, cluster.registry.clone())
             .map_err(Error::starting("the workers"))?;
         dataplane.set_host(cluster.host.clone());
+        dataplane.set_policies(cluster.policy_snapshot.clone(), &Affected::default());
 
         let uses_nat = modes.all().any(Capabilities::uses_nat);
         let in_conntrack = if uses_nat { intercept::translated_ports() } else { BTreeSet::new() };
@@ -110,7 +112,7 @@ fn warn_if_client_ip_is_lost(modes: &InterceptModes, host: &Host) {
              here",
             modes.first().mode
         );
-    } else if host.pod_cidrs.is_empty() {
-        tracing::warn!("--preserve-client-ip has no effect while the pods' range is unknown; set --cluster-cidr");
+    } else if host.pod_cidrs.is_empty() && host.node_pod_cidrs.is_empty() {
+        tracing::warn!("--preserve-client-ip has no effect while the Node has no pod CIDRs; set --cluster-cidr");
     }
 }

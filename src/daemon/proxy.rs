@@ -27,6 +27,8 @@ use crate::diagnose::{self, Neighbourhood, ProxyView, Wording};
 use crate::handover::Successor;
 use crate::intercept::{Engine, InterceptModes, Presence, Report, RulesThread, tuning};
 use crate::listeners::Listeners;
+use crate::model::PolicyMode;
+use crate::policy::{Affected, Direction};
 use crate::services::Changes;
 use crate::{stats, sys};
 
@@ -48,6 +50,8 @@ pub struct Proxy<'a> {
     admin: Admin,
     /// The health-check ports that the rules thread has been told to open the firewall for.
     health_ports: BTreeSet<u16>,
+    /// The rules thread has been told that we judge pods' egress.
+    judges_egress: bool,
     rules: RulesThread,
     /// Only the rules thread holds the sender, so this closes if that thread ends.
     reports: UnboundedReceiver<Report>,
@@ -72,6 +76,7 @@ impl<'a> Proxy<'a> {
             dataplane: parts.dataplane,
             admin,
             health_ports: BTreeSet::new(),
+            judges_egress: false,
             rules,
             reports,
             rule_progress: RuleProgress::default(),
@@ -93,6 +98,8 @@ impl<'a> Proxy<'a> {
         cluster.heartbeat();
         // The first sync may be long, and a predecessor has stopped answering health checks by now.
         self.reconcile_admin(cluster);
+        // The connections of a predecessor have met other policies, or none.
+        self.apply_policies(cluster, &Affected::All);
         self.apply(cluster, Changes { ports: cluster.all_ports(), ..Changes::default() });
 
         let mut successors = await_successors(node_lock.listen_for_successors());
@@ -103,6 +110,10 @@ impl<'a> Proxy<'a> {
         loop {
             tokio::select! {
                 () = cluster.next() => {
+                    // The policies come first, so that a Service which came with its policy is never served without it.
+                    if let Some(affected) = cluster.take_policy_changes() {
+                        self.apply_policies(cluster, &affected);
+                    }
                     let changes = cluster.take_changes();
                     self.apply(cluster, changes);
                 }
@@ -141,6 +152,14 @@ impl<'a> Proxy<'a> {
                 self.stop();
                 return Ok(Outcome::Stopped);
             }
+        }
+    }
+
+    fn apply_policies(&mut self, cluster: &ClusterState, affected: &Affected) {
+        self.dataplane.set_policies(cluster.policy_snapshot.clone(), affected);
+        if !self.judges_egress && cluster.policy_snapshot.has_policies_for(Direction::Egress) {
+            self.judges_egress = true;
+            self.listeners.next_batch().judges_egress = true;
         }
     }
 
@@ -241,6 +260,13 @@ impl<'a> Proxy<'a> {
         if self.settings.intercept.changes_kernel() {
             tuning::apply(&self.settings.conntrack);
             self.auditor.enable();
+            if self.settings.network_policy == PolicyMode::Off {
+                tracing::info!(
+                    "NetworkPolicy is not applied, so any pod can get round it through a Service; \
+                     --network-policy=enforce applies it, and needs the rights to list and watch Pods, Namespaces and \
+                     NetworkPolicies"
+                );
+            }
         }
         ready_file::write(self.settings);
         sys::release_free_memory();
@@ -251,6 +277,7 @@ impl<'a> Proxy<'a> {
         self.dataplane.refresh_pipe_quota();
         let (used, limit) = self.dataplane.fd_usage();
         stats::node::fds(used, limit);
+        stats::node::policy_objects(cluster.policies.policy_count(), cluster.policies.pod_count());
         stats::node::upkeep();
         self.dataplane.count_drops();
         self.listeners.retry(&mut self.dataplane);

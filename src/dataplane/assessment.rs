@@ -1,7 +1,17 @@
 //! What NetworkPolicy and the dialer would do with one client and one endpoint, for `explain`.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::client::Client;
+use super::judge::Judge;
+use super::port::ServedPort;
+use super::routes::Routes;
+use super::shared::Shared;
+use super::source_address::{AddressLoss, SourceSelector};
 use crate::model::ObjectName;
-use crate::policy::Verdict;
+use crate::policy::{Connection, Direction, Identity, Ruling, Snapshot, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assessment {
@@ -29,13 +39,46 @@ pub enum Grounds {
     Denied(Vec<ObjectName>),
 }
 
-/// Why a dial can't have its client's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AddressLoss {
-    /// The client is not a pod of this node, or shares a link with the endpoint, so replies would not pass this node.
-    ReplyPath,
-    /// The intercept mode is `direct`, which has no NAT.
-    NoNat,
-    /// The kernel lacks ctnetlink, or for TCP the client side of Fast Open (`net.ipv4.tcp_fastopen`, Linux 4.15).
-    Kernel,
+impl Grounds {
+    fn of(policies: &Snapshot, connection: &Connection<'_>, direction: Direction) -> Self {
+        match policies.ruling(connection, direction) {
+            Ruling::NotIsolated => Self::NotIsolated,
+            Ruling::SamePod => Self::SamePod,
+            Ruling::OwnNode => Self::OwnNode,
+            Ruling::AllowedBy(name) => Self::AllowedBy(name.clone()),
+            Ruling::Undecided => Self::Undecided(policies.policies_at(connection, direction)),
+            Ruling::Denied => Self::Denied(policies.policies_at(connection, direction)),
+        }
+    }
+}
+
+pub fn assess(shared: &Shared, port: &ServedPort, client: Client) -> BTreeMap<SocketAddr, Assessment> {
+    let network = shared.network.load();
+    let policies = shared.policies.load();
+    let protocol = port.key.protocol;
+    let source_nat_works = !shared.source_nat_has_failed[protocol as usize].load(Relaxed);
+    let mut routes = Routes::default();
+    let mut assessments = BTreeMap::new();
+    for backend in port.balancer.backends() {
+        let mut selector =
+            SourceSelector { options: &shared.options, network: &network, policies: &policies, routes: &mut routes };
+        let plan = selector.plan(client, &backend, protocol);
+        let is_kept = plan.by_binding || (plan.by_source_nat && source_nat_works);
+
+        let mut judge = Judge { policies: &policies, host: &network.host, routes: &mut routes };
+        let party = judge.client(client.ip);
+        let (connection, verdict) = judge.rule_on(judge.connection(party, backend.address, protocol));
+        let assessment = Assessment {
+            verdict,
+            egress: Grounds::of(&policies, &connection, Direction::Egress),
+            ingress: Grounds::of(&policies, &connection, Direction::Ingress),
+            endpoint_pod: match connection.endpoint.identity {
+                Identity::Pod(pod) => Some(pod.name.clone()),
+                _ => None,
+            },
+            address_lost: plan.loss_for_policy.filter(|_| !is_kept),
+        };
+        assessments.insert(backend.address, assessment);
+    }
+    assessments
 }

@@ -1,14 +1,18 @@
 //! What a worker lends to the connection or flow that it is serving.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::client::Client;
 use super::dialer::Dialer;
+use super::gate::{Gate, NoPick, Wait};
 use super::outbox::Outbox;
 use super::pipes::Pipes;
 use super::poll::Poll;
+use super::port::ServedPort;
 use super::shared::Shared;
-use crate::balance::Millis;
+use crate::balance::{EndpointGuard, Millis};
 use crate::sys;
 
 const STREAM_BUFFER: usize = 64 << 10;
@@ -17,6 +21,7 @@ const STREAM_BUFFER: usize = 64 << 10;
 pub struct Context {
     pub shared: Arc<Shared>,
     pub poll: Poll,
+    pub gate: Gate,
     pub dialer: Dialer,
     pub pipes: Pipes,
     /// The buffer through which TCP streams are copied.
@@ -35,6 +40,7 @@ impl Context {
         Ok(Self {
             shared: shared.clone(),
             poll: Poll::new()?,
+            gate: Gate::new(shared.clone()),
             dialer: Dialer::new(shared.clone()),
             pipes: Pipes::new(shared.options.splice, shared.fds.clone(), shared.pipe_quota.clone()),
             buffer: vec![0; STREAM_BUFFER].into(),
@@ -43,5 +49,20 @@ impl Context {
             now: sys::now_millis(),
             others_have_copies: false,
         })
+    }
+
+    /// Picks an endpoint that the client may reach and has not tried. The client has been waiting since `since`.
+    pub fn pick(
+        &mut self,
+        port: &ServedPort,
+        client: Client,
+        tried: &[SocketAddr],
+        since: Millis,
+    ) -> Result<EndpointGuard, NoPick> {
+        self.gate.pick(port, client, tried, Wait { since, now: self.now }, &mut self.dialer.routes)
+    }
+
+    pub fn audit(&mut self, port: &Arc<ServedPort>, client: Client) {
+        self.gate.audit(port, client, self.now, &mut self.dialer.routes);
     }
 }

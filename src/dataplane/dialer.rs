@@ -4,8 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
+use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::client::Client;
@@ -13,27 +15,35 @@ use super::dial_error::DialError;
 use super::loops::DialPath;
 use super::network::DialCapabilities;
 use super::port::ServedPort;
+use super::routes::Routes;
 use super::shared::Shared;
 use super::socket_options::configure_tcp;
 use super::source_address::{SourceAddress, SourceSelector};
+use super::source_nat::{NatEntry, SourceNat, tuple_of};
 use crate::balance::Backend;
 use crate::model::{PortKey, Protocol};
+use crate::stats::Counter;
 use crate::sys;
+
+/// A connected UDP socket, or a TCP socket whose connect has begun.
+pub struct Dialled {
+    pub socket: Socket,
+    /// The entry that gives it the client's address. It is dropped after the socket, whose RST needs it.
+    pub nat: Option<NatEntry>,
+}
 
 pub struct Dialer {
     shared: Arc<Shared>,
-    sources: SourceSelector,
-    /// A dial has lost its client's address through an error, and the log has said so.
-    has_warned: bool,
+    pub routes: Routes,
+    pub source_nat: SourceNat,
 }
 
 impl Dialer {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { sources: SourceSelector::new(shared.options.preserve_client_ip), shared, has_warned: false }
+        Self { shared, routes: Routes::default(), source_nat: SourceNat::default() }
     }
 
-    /// Returns a connected UDP socket, or a TCP socket whose connect has begun.
-    pub fn dial(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> Result<Socket, DialError> {
+    pub fn dial(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> Result<Dialled, DialError> {
         let network = self.shared.network.load();
         let endpoint = backend.address;
         let path = self.shared.loops.path(&network, port, client.ip, endpoint);
@@ -42,20 +52,75 @@ impl Dialer {
             DialPath::RoundTrip => return Err(DialError::RoundTrip),
             DialPath::Clear | DialPath::Shadowed => {}
         }
-        match self.sources.keeps_client_address(&network, client, backend) {
-            Ok(true) => {
-                let mark = Some(network.capabilities.dial_mark);
-                match connect(&port.key, endpoint, SourceAddress::Client(client.ip), mark) {
-                    Ok(socket) => return Ok(socket),
-                    Err(error) => self.warn_of_lost_source(port, &error),
-                }
-            }
-            Ok(false) => {}
-            Err(error) => self.warn_of_lost_source(port, &error),
-        }
-        let source = self.sources.node_address(&network.host, endpoint.ip());
+        let policies = self.shared.policies.load();
+        let options = &self.shared.options;
+        let mut selector = SourceSelector { options, network: &network, policies: &policies, routes: &mut self.routes };
+        let plan = selector.plan(client, backend, port.key.protocol);
+        let source = selector.node_address(endpoint.ip());
         let mark = mark_for(&network.capabilities, port.key.protocol, path);
-        connect(&port.key, endpoint, source, mark).map_err(|error| DialError::classify(path, error))
+        let failed = |error| DialError::classify(path, error);
+
+        if plan.by_source_nat {
+            let socket = open(&port.key, source, mark).map_err(failed)?;
+            if let Some(nat) = self.connect_as(client, &socket, &port.key, endpoint).map_err(failed)? {
+                return Ok(Dialled { socket, nat: Some(nat) });
+            }
+        }
+        if plan.by_binding {
+            match connect(&port.key, endpoint, SourceAddress::Client(client.ip), Some(network.capabilities.dial_mark)) {
+                Ok(socket) => return Ok(Dialled { socket, nat: None }),
+                Err(error) => self.warn_of_failed_binding(port, &error),
+            }
+        }
+        let socket = connect(&port.key, endpoint, source, mark).map_err(failed)?;
+        if plan.loss_for_policy.is_some() || plan.keeps_client_address() {
+            port.stats.count(Counter::AddressLost);
+        }
+        Ok(Dialled { socket, nat: None })
+    }
+
+    /// Whether a dial for this client would try to keep its address.
+    pub fn would_keep_address(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> bool {
+        let (network, policies) = (self.shared.network.load(), self.shared.policies.load());
+        let options = &self.shared.options;
+        let mut selector = SourceSelector { options, network: &network, policies: &policies, routes: &mut self.routes };
+        selector.plan(client, backend, port.key.protocol).keeps_client_address()
+    }
+
+    /// Connects a socket with source NAT to the client's address. Returns `None` if the kernel won't have that, and
+    /// the socket is then of no use.
+    fn connect_as(
+        &self,
+        client: Client,
+        socket: &Socket,
+        port: &PortKey,
+        endpoint: SocketAddr,
+    ) -> io::Result<Option<NatEntry>> {
+        // The entry needs the socket's port, which `connect` chooses, and must be there before the SYN.
+        if port.protocol == Protocol::Tcp
+            && let Err(error) = sys::defer_syn(socket.as_fd())
+        {
+            self.note_failed_source_nat(port, &error);
+            return Ok(None);
+        }
+        let translated = match rustix::net::connect(socket, &endpoint) {
+            Ok(()) => self.source_nat.add(tuple_of(socket, port.protocol, endpoint)?, client.address()),
+            // The kernel turns Fast Open off for a while after it has failed for another program.
+            Err(Errno::INPROGRESS) => Err(Errno::OPNOTSUPP.into()),
+            Err(error) => return Err(error.into()),
+        };
+        let Ok(nat) = translated.inspect_err(|error| self.note_failed_source_nat(port, error)) else { return Ok(None) };
+        if port.protocol == Protocol::Tcp {
+            match rustix::net::send(socket, &[], SendFlags::NOSIGNAL) {
+                Ok(_) | Err(Errno::INPROGRESS) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let has_failed = &self.shared.source_nat_has_failed[port.protocol as usize];
+        if has_failed.load(Relaxed) {
+            has_failed.store(false, Relaxed);
+        }
+        Ok(Some(nat))
     }
 
     /// Interprets an error that came after `dial` had returned the socket.
@@ -64,17 +129,29 @@ impl Dialer {
         DialError::classify(path, error)
     }
 
-    fn warn_of_lost_source(&mut self, port: &ServedPort, error: &io::Error) {
+    fn note_failed_source_nat(&self, port: &PortKey, error: &io::Error) {
+        self.shared.source_nat_has_failed[port.protocol as usize].store(true, Relaxed);
+        self.shared.source_nat_warning.call_once(|| {
+            tracing::warn!(
+                "{port}: cannot give a dial the client's address and port by source NAT: {error}; that takes the \
+                 module nf_conntrack_netlink, room in the conntrack table, and for TCP Linux 4.15 and bit 1 of \
+                 net.ipv4.tcp_fastopen. Later failures of this kind are not logged"
+            );
+        });
+    }
+
+    fn warn_of_failed_binding(&self, port: &ServedPort, error: &io::Error) {
         // An endpoint without a route fails from the node's address too, and is counted then.
-        let is_unreachable = matches!(error.kind(), io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable);
-        if !is_unreachable && !self.has_warned {
-            self.has_warned = true;
+        if matches!(error.kind(), io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable) {
+            return;
+        }
+        self.shared.binding_warning.call_once(|| {
             tracing::warn!(
                 "{}: cannot dial with the client's address, so the endpoint sees the node's: {error}; later failures \
                  of this kind are not logged",
                 port.key
             );
-        }
+        });
     }
 }
 
@@ -85,6 +162,14 @@ pub fn mark_for(capabilities: &DialCapabilities, protocol: Protocol, path: DialP
 }
 
 pub fn connect(port: &PortKey, to: SocketAddr, source: SourceAddress, mark: Option<u32>) -> io::Result<Socket> {
+    let socket = open(port, source, mark)?;
+    match rustix::net::connect(&socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn open(port: &PortKey, source: SourceAddress, mark: Option<u32>) -> io::Result<Socket> {
     let socket = sys::socket(port.family, port.protocol)?;
     match port.protocol {
         Protocol::Tcp => {
@@ -105,8 +190,5 @@ pub fn connect(port: &PortKey, to: SocketAddr, source: SourceAddress, mark: Opti
         let _ = sys::share_source_ports(socket.as_fd()); // The option exists since Linux 4.2.
         socket.bind(&SocketAddr::new(source, 0).into())?;
     }
-    match rustix::net::connect(&socket, &to) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-        Err(error) => Err(error.into()),
-    }
+    Ok(socket)
 }

@@ -75,7 +75,7 @@ impl Paused {
     pub fn reset_all(mut self) {
         for worker in self.workers_mut() {
             worker.connections.reset_all(&worker.context);
-            worker.flows.close_all();
+            worker.flows.close_all(&worker.context);
         }
         self.abandon();
     }

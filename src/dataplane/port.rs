@@ -9,9 +9,10 @@ use arc_swap::ArcSwapOption;
 
 use super::budget::ServiceQuota;
 use super::client::Client;
-use crate::balance::{Balancer, EndpointGuard, Millis, Request};
+use crate::balance::{Balancer, Candidates, EndpointGuard, Millis, Request};
 use crate::model::{FrontendKind, PortKey, ServicePort};
-use crate::stats::PortStats;
+use crate::policy::Direction;
+use crate::stats::{Counter, PortStats};
 
 /// One connection tries no more endpoints than this. Those that failed are ejected, so the next one gets further.
 const MAX_TRIES: usize = 64;
@@ -69,11 +70,25 @@ impl ServedPort {
         if self.has_room() { None } else { Some(self.quota.used()) }
     }
 
-    pub(super) fn pick(&self, client: Client, tried: &[SocketAddr], now: Millis) -> Option<EndpointGuard> {
+    pub(super) fn count_denial(&self, direction: Direction) {
+        self.stats.count(match direction {
+            Direction::Egress => Counter::DeniedEgress,
+            Direction::Ingress => Counter::DeniedIngress,
+        });
+    }
+
+    /// Only the gate calls this, as it has the say on the candidates.
+    pub(super) fn pick(
+        &self,
+        client: Client,
+        candidates: Option<&Candidates>,
+        tried: &[SocketAddr],
+        now: Millis,
+    ) -> Option<EndpointGuard> {
         if tried.len() >= MAX_TRIES {
             return None;
         }
-        let request = Request { policy: client.policy, client: client.ip, tried, now };
+        let request = Request { policy: client.policy, client: client.ip, candidates, tried, now };
         self.balancer.pick(request, || rand::random::<u64>() as usize)
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::balance::Millis;
 use crate::model::{PortKey, Protocol};
+use crate::policy::Direction;
 use crate::sys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum CloseReason {
     BackendTimeout,
     /// The client's traffic policy left it no endpoint to try.
     NoEndpoints,
+    /// NetworkPolicy left the client no endpoint, or no longer allows the one that it had.
+    Denied(Direction),
     /// Every endpoint that was tried refused, was unreachable or stayed silent.
     DialFailed,
     /// The kernel had no room to watch the client's socket.
@@ -51,6 +54,7 @@ impl CloseReason {
             Self::ClientTimeout => "client_timeout",
             Self::BackendTimeout => "backend_timeout",
             Self::NoEndpoints => "no_endpoints",
+            Self::Denied(_) => "policy_denied",
             Self::DialFailed => "dial_failed",
             Self::Overload => "overload",
             Self::DrainTimeout => "drain_timeout",

@@ -1,6 +1,7 @@
 //! The state that all workers and the control side share.
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -11,6 +12,8 @@ use super::network::{DialCapabilities, NodeNetwork};
 use super::pipe_quota::PipeQuota;
 use super::quarantine::PortQuarantine;
 use crate::balance::Millis;
+use crate::model::PolicyMode;
+use crate::policy::Snapshot;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -18,6 +21,7 @@ pub struct Options {
     pub splice: bool,
     pub udp_idle_timeout: Duration,
     pub preserve_client_ip: bool,
+    pub network_policy: PolicyMode,
 }
 
 pub struct Shared {
@@ -27,6 +31,12 @@ pub struct Shared {
     pub quarantine: PortQuarantine,
     pub loops: LoopDetector,
     pub network: ArcSwap<NodeNetwork>,
+    pub policies: ArcSwap<Snapshot>,
+    /// For each protocol, whether the latest dial that wanted source NAT has failed to get it.
+    pub source_nat_has_failed: [AtomicBool; 2],
+    /// Each way of keeping a client's address has only its first failure logged.
+    pub source_nat_warning: Once,
+    pub binding_warning: Once,
 }
 
 impl Shared {
@@ -38,6 +48,10 @@ impl Shared {
             quarantine: PortQuarantine::default(),
             loops: LoopDetector::default(),
             network: ArcSwap::from_pointee(NodeNetwork { host: Arc::default(), capabilities }),
+            policies: ArcSwap::default(),
+            source_nat_has_failed: Default::default(),
+            source_nat_warning: Once::new(),
+            binding_warning: Once::new(),
         }
     }
 

@@ -24,6 +24,7 @@ pub use stream::StreamState;
 use super::context::Context;
 use super::poll::{Slot, Token};
 use super::record::CloseReason;
+use super::review::Review;
 use crate::balance::Millis;
 
 #[derive(Default)]
@@ -103,6 +104,10 @@ impl Connections {
         if self.slab.is_empty() {
             self.slab.shrink_to_fit();
         }
+    }
+
+    pub fn reset_denied(&mut self, review: &mut Review<'_>, context: &Context) {
+        self.finish_where(context, |connection| connection.review(review));
     }
 
     pub fn reset_bound_to(&mut self, lost: &[IpAddr], context: &Context) {

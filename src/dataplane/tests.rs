@@ -1,9 +1,15 @@
 use super::*;
-use crate::model::{AcceptPolicy, EndpointScope, Family, TrafficPolicy};
+use crate::model::{AcceptPolicy, EndpointScope, Family, PolicyMode, TrafficPolicy};
 
 #[test]
 fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
-    let options = Options { workers: 2, splice: false, udp_idle_timeout: Duration::ZERO, preserve_client_ip: false };
+    let options = Options {
+        workers: 2,
+        splice: false,
+        udp_idle_timeout: Duration::ZERO,
+        preserve_client_ip: false,
+        network_policy: PolicyMode::Off,
+    };
     let mut dataplane = Dataplane::start(options, DialCapabilities::default(), Arc::default()).unwrap();
     let service = ObjectName::new("shop", "dns");
     let key = PortKey { service, name: "".into(), protocol: Protocol::Udp, family: Family::V4 };

@@ -2,6 +2,7 @@
 
 mod burst;
 mod flow;
+mod held;
 mod socket;
 mod state;
 
@@ -18,16 +19,19 @@ use socket2::Socket;
 
 use flow::FlowKey;
 pub use flow::UdpFlow;
+use held::{Held, HeldDatagram};
 pub use socket::quarantine_session;
 pub use state::{ANSWER_TIMEOUT, FlowState};
 
 use super::client::Client;
 use super::context::Context;
+use super::gate::NoPick;
 use super::listener::Listener;
 use super::poll::Slot;
 use super::record::CloseReason;
+use super::review::Review;
 use crate::balance::{EndpointGuard, Millis};
-use crate::model::EndpointScope;
+use crate::model::{EndpointScope, Protocol};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -42,22 +46,12 @@ const MAX_EVICTIONS: usize = 2;
 /// holds only for DNS: in other protocols an endpoint may send again long after its first answer.
 const MIN_FLOWS_FOR_REUSE: usize = 4096;
 
-/// Why a client's datagram got no flow, and is dropped.
+/// Why a client's datagram got no flow.
 #[derive(Clone, Copy)]
 enum OpenError {
-    NoEndpoints,
+    NoPick(NoPick),
     Overload,
     DialFailed,
-}
-
-impl OpenError {
-    fn counter(self) -> Counter {
-        match self {
-            Self::NoEndpoints => Counter::NoEndpoints,
-            Self::Overload => Counter::Overload,
-            Self::DialFailed => Counter::Undeliverable,
-        }
-    }
 }
 
 #[derive(Default)]
@@ -70,6 +64,7 @@ pub struct Flows {
     /// For each Service, its flows in the order in which they were last seen to be in use, with that time. A busy flow
     /// is moved back only when it comes up for eviction, which keeps the work out of the path of each datagram.
     eviction_queues: HashMap<usize, VecDeque<(Slot, Millis)>>,
+    held: Held,
 }
 
 /// Identifies the listener's Service by the address of its quota in memory.
@@ -92,6 +87,10 @@ impl Flows {
     }
 
     pub fn on_datagrams(&mut self, listener: &Arc<Listener>, context: &mut Context) {
+        // A client whose verdict has just come must not overtake its own datagrams.
+        if !self.held.is_empty() && self.held.generation != context.shared.policies.load().generation() {
+            self.retry_held(context);
+        }
         let mut inbox = std::mem::take(&mut context.inbox);
         let stats = &listener.port.stats;
         let admission = listener.admission.load();
@@ -103,16 +102,49 @@ impl Flows {
                     return;
                 }
                 let key = FlowKey::new(listener, datagram.client, datagram.local);
-                match self.find_or_open(listener, &admission.scope, key, context) {
-                    Ok(slot) => self.drive(slot, context, |flow, context| flow.send(data, context)),
-                    Err(error) => stats.count(error.counter()),
-                }
+                self.forward(listener, &admission.scope, key, data, context.now, context);
             });
             if received.ok() != Some(sys::BATCH) {
                 break;
             }
         }
         context.inbox = inbox;
+    }
+
+    /// Passes on a datagram that came at `since`, or holds it, or drops and counts it.
+    fn forward(
+        &mut self,
+        listener: &Arc<Listener>,
+        scope: &EndpointScope,
+        key: FlowKey,
+        data: &[u8],
+        since: Millis,
+        context: &mut Context,
+    ) {
+        let port = &listener.port;
+        match self.find_or_open(listener, scope, key, since, context) {
+            Ok(slot) => self.drive(slot, context, |flow, context| flow.send(data, context)),
+            Err(OpenError::NoPick(NoPick::Undecided(direction))) => {
+                if !self.held.push(HeldDatagram { listener: listener.clone(), key, data: data.into(), since }) {
+                    port.count_denial(direction);
+                }
+            }
+            Err(OpenError::NoPick(NoPick::Denied(direction))) => port.count_denial(direction),
+            Err(OpenError::NoPick(NoPick::NoneLeft)) => port.stats.count(Counter::NoEndpoints),
+            Err(OpenError::Overload) => port.stats.count(Counter::Overload),
+            Err(OpenError::DialFailed) => port.stats.count(Counter::Undeliverable),
+        }
+    }
+
+    pub fn has_held(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub fn retry_held(&mut self, context: &mut Context) {
+        self.held.generation = context.shared.policies.load().generation();
+        for HeldDatagram { listener, key, data, since } in self.held.take() {
+            self.forward(&listener, &listener.admission.load().scope, key, &data, since, context);
+        }
     }
 
     pub fn on_reply(&mut self, slot: Slot, context: &mut Context) {
@@ -137,6 +169,7 @@ impl Flows {
         listener: &Arc<Listener>,
         scope: &EndpointScope,
         key: FlowKey,
+        since: Millis,
         context: &mut Context,
     ) -> Result<Slot, OpenError> {
         match self.by_key.get(&key).and_then(|slot| live(&mut self.slab, *slot)) {
@@ -144,11 +177,12 @@ impl Flows {
             Some(flow) => {
                 flow.state.retire(context.now);
                 self.by_key.remove(&key);
-                self.open(listener, scope, key, context)
+                self.open(listener, scope, key, since, context)
             }
             None => {
-                let slot = self.open(listener, scope, key, context)?;
+                let slot = self.open(listener, scope, key, since, context)?;
                 listener.port.stats.count(Counter::Connections);
+                context.audit(&listener.port, Client::new(key.client, scope));
                 Ok(slot)
             }
         }
@@ -159,17 +193,19 @@ impl Flows {
         listener: &Arc<Listener>,
         scope: &EndpointScope,
         key: FlowKey,
+        since: Millis,
         context: &mut Context,
     ) -> Result<Slot, OpenError> {
         let port = &listener.port;
         let client = Client::new(key.client, scope);
-        let endpoint = port.pick(client, &[], context.now).ok_or(OpenError::NoEndpoints)?;
+        let endpoint = context.pick(port, client, &[], since).map_err(OpenError::NoPick)?;
         if !port.has_room() {
             let is_dns = port.is_dns();
-            let may_keep_source = client.outside || context.shared.options.preserve_client_ip;
             if is_dns
-                && !may_keep_source
+                && !context.shared.options.preserve_client_ip
+                && !client.outside
                 && context.shared.fds.has_plenty()
+                && !context.dialer.would_keep_address(port, client, &endpoint)
                 && let Some(slot) = self.take_reusable(listener, endpoint.address)
             {
                 self.reuse(slot, key, endpoint, context.now);
@@ -272,7 +308,7 @@ impl Flows {
         flow.release_socket(context);
     }
 
-    fn close_where(&mut self, context: &Context, reason_for: impl Fn(&UdpFlow) -> Option<CloseReason>) {
+    fn close_where(&mut self, context: &Context, mut reason_for: impl FnMut(&UdpFlow) -> Option<CloseReason>) {
         let ending: Vec<_> = self.iter().filter_map(|flow| Some((flow.slot, reason_for(flow)?))).collect();
         for (slot, reason) in ending {
             self.close(slot, reason, context);
@@ -285,6 +321,7 @@ impl Flows {
     }
 
     pub fn retire_listener(&mut self, listener: &Arc<Listener>, now: Millis) {
+        self.held.forget(listener);
         for slot in self.slots_of(listener) {
             let flow = &mut self.slab[slot.index as usize];
             self.by_key.remove(&flow.key());
@@ -293,6 +330,7 @@ impl Flows {
     }
 
     pub fn close_listener(&mut self, listener: &Arc<Listener>, context: &Context) {
+        self.held.forget(listener);
         for slot in self.slots_of(listener) {
             self.close(slot, CloseReason::ListenerClosed, context);
         }
@@ -305,10 +343,18 @@ impl Flows {
         });
     }
 
+    /// Closes the flows that NetworkPolicy no longer allows. Each client's next datagram is judged as a new one.
+    pub fn close_denied(&mut self, review: &mut Review<'_>, context: &Context) {
+        self.close_where(context, |flow| {
+            review.denial(flow.state.client.ip(), flow.endpoint.address, Protocol::Udp).map(CloseReason::Denied)
+        });
+    }
+
     /// The process is about to exit, so the source ports are not quarantined.
-    pub fn close_all(&mut self) {
+    pub fn close_all(&mut self, context: &Context) {
         for flow in std::mem::take(self).iter() {
             flow.finish(CloseReason::Shutdown);
+            flow.remove_source_nat(context);
         }
     }
 
@@ -321,7 +367,7 @@ impl Flows {
             !queue.is_empty()
         });
         self.by_listener.retain(|_, indices| !indices.is_empty());
-        if self.slab.is_empty() {
+        if self.slab.is_empty() && self.held.is_empty() {
             // This frees the memory of the tables.
             *self = Self::default();
         }

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
+use std::mem::take;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 use rustix::event::epoll::Event;
@@ -18,21 +19,24 @@ use socket2::Socket;
 
 use super::client::Client;
 use super::context::Context;
+use super::judge::Judge;
 use super::listener::Listener;
 use super::poll::{Token, TokenKind};
 use super::port::QuotaPermit;
 use super::record::Usage;
+use super::review::{Doubts, Review};
 use super::shared::Shared;
 use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
 use super::udp::Flows;
 use crate::balance::Millis;
 use crate::model::Protocol;
+use crate::policy::Affected;
 use crate::stats::Counter;
 use crate::sys;
 
 /// How often dials and resets under way are looked at.
 const TICK: Millis = 20;
-/// How often everything that can wait is looked at: keepalive, drain timeouts, idle flows and idle pipes.
+/// How often everything that can wait is looked at: keepalive, drain timeouts, changes of policies, and what is idle.
 const HOUSEKEEPING_INTERVAL: Millis = 500;
 const ACCEPTS_PER_TURN: usize = 32;
 const EVENTS_PER_POLL: usize = 256;
@@ -68,9 +72,15 @@ pub struct WorkerHandle {
     waker: OwnedFd,
     /// The number of its TCP connections, as of its last turn.
     pub connections: AtomicUsize,
+    /// The connections that it has yet to judge again. A command would wake it for each change of each Pod.
+    to_review: Mutex<Affected>,
 }
 
 impl WorkerHandle {
+    pub fn to_review(&self) -> MutexGuard<'_, Affected> {
+        self.to_review.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn send(&self, command: WorkerCommand) {
         if self.commands.send(command).is_ok() {
             let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
@@ -94,6 +104,7 @@ pub struct Worker {
     stalled: Vec<u32>,
     /// This is closed to take a client off the queue when the process has no other file descriptor.
     spare_fd: Option<File>,
+    doubts: Doubts,
     next_tick: Millis,
     next_housekeeping: Millis,
 }
@@ -105,7 +116,7 @@ pub fn start(shared: &Arc<Shared>) -> io::Result<Arc<[WorkerHandle]>> {
     for _ in 0..shared.options.workers.max(1) {
         let (commands, receiver) = mpsc::channel();
         let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        handles.push(WorkerHandle { commands, waker, connections: 0.into() });
+        handles.push(WorkerHandle { commands, waker, connections: 0.into(), to_review: Mutex::default() });
         receivers.push(receiver);
     }
     let handles: Arc<[WorkerHandle]> = handles.into();
@@ -141,6 +152,7 @@ impl Worker {
             listeners: HashMap::default(),
             accepting: VecDeque::new(),
             stalled: Vec::new(),
+            doubts: Doubts::default(),
             spare_fd: File::open("/").ok(),
         })
     }
@@ -215,9 +227,11 @@ impl Worker {
     fn timeout(&self) -> Option<Millis> {
         let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() {
             self.context.now
-        } else if self.connections.needs_ticks() || !self.stalled.is_empty() {
+        } else if self.connections.needs_ticks() || self.flows.has_held() || !self.stalled.is_empty() {
             self.next_tick.min(self.next_housekeeping)
-        } else if self.connections.count() + self.flows.count() + self.context.pipes.idle() > 0 {
+        } else if self.connections.count() + self.flows.count() + self.context.pipes.idle() > 0
+            || self.context.gate.has_postponed()
+        {
             self.next_housekeeping
         } else {
             return None;
@@ -264,6 +278,9 @@ impl Worker {
         if now >= self.next_tick {
             self.next_tick = now + TICK;
             self.connections.on_tick(&mut self.context);
+            if self.flows.has_held() {
+                self.flows.retry_held(&mut self.context);
+            }
             self.accepting.extend(self.stalled.drain(..));
         }
         if now >= self.next_housekeeping {
@@ -271,7 +288,27 @@ impl Worker {
             self.connections.housekeeping(&self.context);
             self.flows.close_expired(&self.context);
             self.context.pipes.close_unused();
+            self.context.gate.audit_postponed(now, &mut self.context.dialer.routes);
+            self.end_denied();
         }
+    }
+
+    /// Ends the connections and flows that the changes of policies and Pods since the last call have forbidden.
+    fn end_denied(&mut self) {
+        // The policies are read second, so they are at least as new as these changes.
+        let affected = take(&mut *self.handles[self.index].to_review());
+        if affected.is_empty() && self.doubts.is_empty() {
+            return;
+        }
+        let policies = self.context.shared.policies.load_full();
+        let network = self.context.shared.network.load_full();
+        let mut routes = take(&mut self.context.dialer.routes);
+        let judge = Judge { policies: &policies, host: &network.host, routes: &mut routes };
+        let mut review = Review::new(judge, affected, take(&mut self.doubts), self.context.now);
+        self.connections.reset_denied(&mut review, &self.context);
+        self.flows.close_denied(&mut review, &self.context);
+        self.doubts = review.doubts;
+        self.context.dialer.routes = routes;
     }
 
     fn on_listener(&mut self, fd: u32) {
@@ -331,10 +368,12 @@ impl Worker {
             return;
         }
         port.stats.count(Counter::Connections);
+        let client = Client::new(peer, &admission.scope);
+        self.context.audit(port, client);
         let accepted = NewConnection {
             permit: QuotaPermit::new(port),
             state: ConnectionState {
-                client: Client::new(peer, &admission.scope),
+                client,
                 delivery: listener.delivery(),
                 usage: Usage::starting_at(self.context.now),
                 has_keepalive: false,

@@ -40,7 +40,7 @@ pub struct Frontend {
     pub address: SocketAddr,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum TrafficPolicy {
     #[default]
     Cluster,
@@ -61,6 +61,8 @@ pub struct Endpoint {
     pub address: SocketAddr,
     /// The endpoint is on this node.
     pub local: bool,
+    /// The EndpointSlice names a node for it, so it is not outside the cluster.
+    pub has_node: bool,
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
@@ -162,6 +164,7 @@ impl Endpoint {
         Self {
             address,
             local,
+            has_node: true,
             ready: true,
             serving: true,
             terminating: false,

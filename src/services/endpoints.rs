@@ -36,6 +36,7 @@ pub(super) fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&s
         Endpoint {
             address,
             local: e.local,
+            has_node: e.has_node,
             ready: e.ready,
             serving: e.serving,
             terminating: e.terminating,

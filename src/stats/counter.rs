@@ -40,6 +40,10 @@ counters! {
     Undeliverable = "undeliverable",
     QueueFull = "queueFull",
     EvictedFlows = "evictedFlows",
+    DeniedEgress = "deniedEgress",
+    DeniedIngress = "deniedIngress",
+    /// Dials that should have had their client's address, and had the node's.
+    AddressLost = "addressLost",
     /// The sum of the connect latency's histogram.
     ConnectMicros = "connectMicros",
 }

@@ -30,6 +30,8 @@ const RULE_REPAIRS: &str = "kube_splice_rule_repairs_total";
 const BLOCKING_RULES: &str = "kube_splice_blocking_rules";
 const FDS_USED: &str = "kube_splice_files_used";
 const FDS_LIMIT: &str = "kube_splice_files_limit";
+const NETWORK_POLICIES: &str = "kube_splice_network_policies";
+const POLICY_PODS: &str = "kube_splice_policy_pods";
 const HANDOVERS: &str = "kube_splice_handovers_total";
 const START_TIME: &str = "process_start_time_seconds";
 
@@ -78,12 +80,15 @@ fn describe() {
     );
     describe_gauge!(FDS_USED, "File descriptors held for listeners, connections, flows and pipes.");
     describe_gauge!(FDS_LIMIT, "File descriptors available for listeners, connections, flows and pipes.");
+    describe_gauge!(NETWORK_POLICIES, "NetworkPolicies that the proxy knows. It reads none while the mode is off.");
+    describe_gauge!(POLICY_PODS, "Pods that the proxy knows. It reads none while there is no NetworkPolicy.");
     describe_counter!(HANDOVERS, "Handovers between an old and a new process.");
     describe_gauge!(START_TIME, "When the process started.");
 
     gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
     gauge!(START_TIME).set(unix_time());
     blocking_rules(0);
+    policy_objects(0, 0);
     for name in [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS] {
         counter!(name).increment(0);
     }
@@ -184,6 +189,11 @@ pub fn rules_failed() {
 
 pub fn rules_repaired() {
     counter!(RULE_REPAIRS).increment(1);
+}
+
+pub fn policy_objects(policies: usize, pods: usize) {
+    gauge!(NETWORK_POLICIES).set(policies as f64);
+    gauge!(POLICY_PODS).set(pods as f64);
 }
 
 pub fn fds(used: usize, limit: usize) {

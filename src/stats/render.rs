@@ -57,14 +57,18 @@ impl<'a> Metric<'a> {
     }
 
     /// A series appears with its first event, so that thousands of healthy Services cost nothing here.
+    fn sample_if_any(&mut self, port: &LabelledPort<'_>, counter: Counter, label: impl Display) {
+        let value = port.total(counter);
+        if value > 0 {
+            self.sample("", port, label, value);
+        }
+    }
+
     fn by_reason<'p>(mut self, ports: impl IntoIterator<Item = &'p LabelledPort<'p>>, counters: &[Counter]) {
         for port in ports {
             for counter in counters {
-                let value = port.total(*counter);
-                if value > 0
-                    && let Some(reason) = counter.reason(port.protocol)
-                {
-                    self.sample("", port, format_args!(",reason=\"{reason}\""), value);
+                if let Some(reason) = counter.reason(port.protocol) {
+                    self.sample_if_any(port, *counter, format_args!(",reason=\"{reason}\""));
                 }
             }
         }
@@ -102,7 +106,22 @@ pub fn ports(ports: &[RegisteredPort], text: &mut String) {
         .by_reason(of(Protocol::Tcp), &Counter::TURNED_AWAY);
     Metric::begin(text, "dropped_datagrams_total", "counter", "UDP datagrams that were not relayed.")
         .by_reason(of(Protocol::Udp), &Counter::TURNED_AWAY);
+    network_policy(&ports, text);
     connect_latency(&ports, text);
+}
+
+fn network_policy(ports: &[LabelledPort<'_>], text: &mut String) {
+    let help = "Connections and datagrams that NetworkPolicy denied. Under audit they were served all the same.";
+    let mut denied = Metric::begin(text, "policy_denied_total", "counter", help);
+    for port in ports {
+        denied.sample_if_any(port, Counter::DeniedEgress, ",direction=\"egress\"");
+        denied.sample_if_any(port, Counter::DeniedIngress, ",direction=\"ingress\"");
+    }
+    let help = "Dials that should have had their client's address, and had the node's.";
+    let mut lost = Metric::begin(text, "client_address_lost_total", "counter", help);
+    for port in ports {
+        lost.sample_if_any(port, Counter::AddressLost, "");
+    }
 }
 
 fn connect_latency(ports: &[LabelledPort<'_>], text: &mut String) {

@@ -91,6 +91,13 @@ pub fn defer_handshake(fd: BorrowedFd<'_>) -> io::Result<()> {
     enable(fd, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT)
 }
 
+/// Makes `connect` choose a source port and send nothing. The first write, which may be empty, sends an ordinary SYN.
+/// It takes Linux 4.15, and the client side of Fast Open, which is on by default.
+pub fn defer_syn(fd: BorrowedFd<'_>) -> io::Result<()> {
+    enable(fd, libc::IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT)?;
+    enable(fd, libc::IPPROTO_TCP, libc::TCP_FASTOPEN_NO_COOKIE)
+}
+
 /// Returns the user at the other end of a Unix socket. rustix's call needs a process id, and a peer in another pod has
 /// none.
 pub fn peer_user(fd: BorrowedFd<'_>) -> io::Result<u32> {

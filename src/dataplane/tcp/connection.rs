@@ -24,6 +24,7 @@ use crate::dataplane::loops::LoopDetector;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::{QuotaPermit, ServedPort};
 use crate::dataplane::record::{CloseReason, Delivery, Record, Usage};
+use crate::dataplane::review::Review;
 use crate::model::Family;
 use crate::stats::Counter;
 use crate::sys;
@@ -307,6 +308,20 @@ impl Connection {
         None
     }
 
+    /// Returns the reason if NetworkPolicy no longer allows the connection.
+    pub(super) fn review(&mut self, review: &mut Review<'_>) -> Option<CloseReason> {
+        let client = self.state.client;
+        match &mut self.link {
+            Link::Up(upstream) => {
+                review.denial(client.ip, upstream.endpoint.address, self.permit.key.protocol).map(CloseReason::Denied)
+            }
+            Link::Dialling(dial) => {
+                dial.review(&self.permit, client, review);
+                None
+            }
+        }
+    }
+
     fn enable_keepalive(&mut self) {
         if !self.state.has_keepalive {
             self.state.has_keepalive = true;
@@ -375,6 +390,7 @@ impl Connection {
         }
         match reason {
             CloseReason::NoEndpoints => self.port().stats.count(Counter::NoEndpoints),
+            CloseReason::Denied(direction) => self.port().count_denial(direction),
             CloseReason::DialFailed => self.port().stats.count(Counter::Undeliverable),
             CloseReason::Overload => self.port().stats.count(Counter::Overload),
             _ => {}

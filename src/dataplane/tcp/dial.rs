@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use socket2::Socket;
 
 use super::side::Side;
 use super::stream::StreamState;
@@ -14,9 +13,12 @@ use crate::dataplane::budget::ExtraFd;
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::DialError;
+use crate::dataplane::dialer::Dialled;
+use crate::dataplane::gate::NoPick;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::ServedPort;
 use crate::dataplane::record::CloseReason;
+use crate::dataplane::review::Review;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -28,7 +30,7 @@ const MAX_RACING: usize = 3;
 
 /// A connect to one endpoint that is under way.
 struct Attempt {
-    socket: Socket,
+    dialled: Dialled,
     endpoint: EndpointGuard,
     leg: u8,
     started: Millis,
@@ -70,7 +72,16 @@ impl Dial {
         }
         if context.now >= self.next_attempt_at && (self.attempts.is_empty() || port.has_room()) {
             self.next_attempt_at = context.now + RACE_AFTER;
-            self.start_attempt(port, client, slot, context);
+            match self.start_attempt(port, client, slot, context) {
+                Err(NoPick::Denied(direction)) if self.attempts.is_empty() => {
+                    return Err(CloseReason::Denied(direction));
+                }
+                Err(NoPick::Undecided(_)) if self.attempts.is_empty() => {
+                    self.next_attempt_at = context.now;
+                    return Ok(());
+                }
+                _ => {}
+            }
         }
         if self.tried.is_empty() {
             Err(CloseReason::NoEndpoints)
@@ -82,8 +93,15 @@ impl Dial {
     }
 
     /// Goes through the endpoints until a connect is under way to one more, or none is left.
-    fn start_attempt(&mut self, port: &ServedPort, client: Client, slot: Slot, context: &mut Context) {
-        while let Some(endpoint) = port.pick(client, &self.tried, context.now) {
+    fn start_attempt(
+        &mut self,
+        port: &ServedPort,
+        client: Client,
+        slot: Slot,
+        context: &mut Context,
+    ) -> Result<(), NoPick> {
+        loop {
+            let endpoint = context.pick(port, client, &self.tried, self.started_micros / 1000)?;
             if !self.tried.is_empty() {
                 port.stats.count(Counter::DialRetries);
             }
@@ -95,13 +113,21 @@ impl Dial {
             }
             let leg = self.tried.len() as u8;
             match connect(port, client, &endpoint, Token { kind: TokenKind::Connection, slot, leg }, context) {
-                Ok(socket) => {
+                Ok(dialled) => {
                     let _fd = if self.attempts.is_empty() { None } else { Some(ExtraFd::new(&port.quota)) };
-                    self.attempts.push(Attempt { socket, endpoint, leg, started: context.now, _fd });
-                    return;
+                    self.attempts.push(Attempt { dialled, endpoint, leg, started: context.now, _fd });
+                    return Ok(());
                 }
                 Err(error) => error.report(port, &endpoint, context.now),
             }
+        }
+    }
+
+    /// Gives up the attempts on endpoints that the client may no longer reach.
+    pub fn review(&mut self, port: &ServedPort, client: Client, review: &mut Review<'_>) {
+        self.attempts.retain(|attempt| review.denial(client.ip, attempt.endpoint.address, port.key.protocol).is_none());
+        if self.attempts.is_empty() {
+            self.next_attempt_at = 0;
         }
     }
 
@@ -115,7 +141,7 @@ impl Dial {
         context: &Context,
     ) -> Option<Upstream> {
         let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
-        let Attempt { socket, endpoint, started, .. } = self.attempts.remove(index);
+        let Attempt { dialled: Dialled { socket, nat }, endpoint, started, .. } = self.attempts.remove(index);
         let mut side = Side { leg, ..Side::new(socket, StreamState::default(), None) };
         side.stream.on_event(flags);
         if flags.contains(EventFlags::ERR)
@@ -131,6 +157,9 @@ impl Dial {
         }
         for silent in self.attempts.iter().filter(|other| other.started < started) {
             report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
+        }
+        if let Some(nat) = nat {
+            nat.keep();
         }
         endpoint.mark_healthy();
         endpoint.connections.fetch_add(1, Relaxed);
@@ -148,10 +177,13 @@ fn connect(
     backend: &Backend,
     token: Token,
     context: &mut Context,
-) -> Result<Socket, DialError> {
-    let socket = context.dialer.dial(port, client, backend)?;
-    context.poll.watch_edges(&socket, token).map_err(|error| context.dialer.classify(port, client, backend, error))?;
-    Ok(socket)
+) -> Result<Dialled, DialError> {
+    let dialled = context.dialer.dial(port, client, backend)?;
+    context
+        .poll
+        .watch_edges(&dialled.socket, token)
+        .map_err(|error| context.dialer.classify(port, client, backend, error))?;
+    Ok(dialled)
 }
 
 fn report_failure(port: &ServedPort, client: Client, backend: &Backend, error: Errno, context: &Context) {

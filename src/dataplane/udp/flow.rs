@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::Socket;
 
 use super::burst::{BURST_WINDOW, Burst};
-use super::socket::{QueuedErrors, connect_to_any, quarantine, quarantine_session, take_queued_errors};
+use super::socket::{Connected, QueuedErrors, connect_to_any, quarantine, quarantine_session, take_queued_errors};
 use super::state::{AnswerCounts, FlowState};
 use crate::balance::{EndpointGuard, Millis};
 use crate::dataplane::client::Client;
@@ -20,8 +20,12 @@ use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::QuotaPermit;
 use crate::dataplane::record::{CloseReason, Delivery};
-use crate::model::{EndpointScope, TrafficPolicy};
+use crate::dataplane::source_nat::tuple_of;
+use crate::model::{EndpointScope, Protocol, TrafficPolicy};
 use crate::stats::Counter;
+
+/// How often a flow that sends makes sure of its source NAT. An entry expires in silence, and anyone may delete it.
+const NAT_CHECK_INTERVAL: Millis = 1_000;
 
 /// Tells which flow a client's datagram belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -90,8 +94,10 @@ impl UdpFlow {
         first: EndpointGuard,
         context: &mut Context,
     ) -> Option<Self> {
-        let (socket, endpoint) = connect_to_any(&listener.port, client, first, &mut Vec::new(), token(slot), context)?;
-        Some(Self::new(slot, listener, socket, endpoint, new_state(listener, key, context.now)))
+        let Connected { socket, endpoint, has_source_nat } =
+            connect_to_any(&listener.port, client, first, &mut Vec::new(), token(slot), context)?;
+        let state = FlowState { has_source_nat, ..new_state(listener, key, context.now) };
+        Some(Self::new(slot, listener, socket, endpoint, state))
     }
 
     /// Takes on a flow of the previous process.
@@ -115,20 +121,44 @@ impl UdpFlow {
     /// Logs and counts the end of the flow. Its socket must then be released or reassigned.
     pub(super) fn finish(&self, reason: CloseReason) {
         self.state.record(&self.listener.port.key, self.endpoint.address).log(reason);
-        if reason == CloseReason::Evicted {
-            self.listener.port.stats.count(Counter::EvictedFlows);
+        match reason {
+            CloseReason::Evicted => self.listener.port.stats.count(Counter::EvictedFlows),
+            CloseReason::Denied(direction) => self.listener.port.count_denial(direction),
+            _ => {}
         }
     }
 
     /// Prepares the socket to be closed.
     pub(super) fn release_socket(&self, context: &Context) {
-        if self.listener.port.is_dns() {
+        if self.state.has_source_nat {
+            self.remove_source_nat(context);
+        } else if self.listener.port.is_dns() {
             self.quarantine_query(context);
         } else {
             quarantine_session(&self.socket, self.endpoint.address, self.state.last_active, &context.shared);
         }
         if context.others_have_copies {
             context.poll.forget(&self.socket);
+        }
+    }
+
+    /// The entry would outlive the socket, and the next one on its port would pass for this client.
+    pub(super) fn remove_source_nat(&self, context: &Context) {
+        if self.state.has_source_nat
+            && let Ok(tuple) = tuple_of(&self.socket, Protocol::Udp, self.endpoint.address)
+        {
+            context.dialer.source_nat.remove(tuple);
+        }
+    }
+
+    /// An answer shows that the entry is there, so this is due only at the first datagram of an interval.
+    fn renew_source_nat(&self, context: &Context) {
+        if self.state.has_source_nat && context.now / NAT_CHECK_INTERVAL != self.state.last_active / NAT_CHECK_INTERVAL
+        {
+            let tuple = tuple_of(&self.socket, Protocol::Udp, self.endpoint.address);
+            if tuple.and_then(|tuple| context.dialer.source_nat.renew(tuple, self.state.client)).is_err() {
+                self.listener.port.stats.count(Counter::AddressLost);
+            }
         }
     }
 
@@ -144,6 +174,7 @@ impl UdpFlow {
     /// Whether each datagram has had exactly one answer, and nothing more has come.
     pub(super) fn is_reusable(&self) -> bool {
         !self.state.retired
+            && !self.state.has_source_nat
             && self.answers.are_even()
             && recv(&self.socket, &mut [0], RecvFlags::PEEK).err() == Some(Errno::AGAIN)
     }
@@ -172,6 +203,7 @@ impl UdpFlow {
         if !self.has_answers_due(context.now) {
             self.answers.end_exchange();
         }
+        self.renew_source_nat(context);
         self.state.on_client_datagram(context.now);
         if context.now > self.burst_started + BURST_WINDOW {
             self.burst_started = context.now;
@@ -245,10 +277,10 @@ impl UdpFlow {
         if !self.refused_by.contains(&self.endpoint.address) {
             self.refused_by.push(self.endpoint.address);
         }
-        let next = port.pick(client, &self.refused_by, context.now);
+        let next = context.pick(port, client, &self.refused_by, context.now).ok();
         let moved =
             next.and_then(|next| connect_to_any(port, client, next, &mut self.refused_by, token(self.slot), context));
-        let Some((socket, endpoint)) = moved else {
+        let Some(Connected { socket, endpoint, has_source_nat }) = moved else {
             self.burst.clear();
             self.answers.end_exchange();
             port.stats.count(Counter::Undeliverable);
@@ -257,6 +289,7 @@ impl UdpFlow {
         port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         self.release_socket(context);
         self.socket = socket;
+        self.state.has_source_nat = has_source_nat;
         self.endpoint = endpoint;
         if let Err(error) = self.send_burst_again() {
             self.on_error(error, context);

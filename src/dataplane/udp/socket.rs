@@ -12,6 +12,7 @@ use crate::balance::{Backend, EndpointGuard, Millis};
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::DialError;
+use crate::dataplane::dialer::Dialled;
 use crate::dataplane::poll::Token;
 use crate::dataplane::port::ServedPort;
 use crate::dataplane::quarantine::SourcePort;
@@ -24,6 +25,14 @@ const MAX_DIALS: usize = 16;
 /// This is more than a socket's error queue holds by default.
 const MAX_QUEUED_ERRORS: usize = 1024;
 
+/// A socket that is connected to an endpoint.
+pub struct Connected {
+    pub socket: Socket,
+    pub endpoint: EndpointGuard,
+    /// The flow must look after the conntrack entry that gives the socket the client's address.
+    pub has_source_nat: bool,
+}
+
 /// Connects to `first`, or else to the next endpoint that works and is not in `tried`. Those that fail are added to it.
 pub fn connect_to_any(
     port: &ServedPort,
@@ -32,21 +41,25 @@ pub fn connect_to_any(
     tried: &mut Vec<SocketAddr>,
     token: Token,
     context: &mut Context,
-) -> Option<(Socket, EndpointGuard)> {
+) -> Option<Connected> {
     let mut endpoint = first;
     loop {
         if !tried.is_empty() {
             port.stats.count(Counter::DialRetries);
         }
         match connect(port, client, &endpoint, token, context) {
-            Ok(socket) => {
+            Ok(Dialled { socket, nat }) => {
                 endpoint.connections.fetch_add(1, Relaxed);
-                return Some((socket, endpoint));
+                let has_source_nat = nat.is_some();
+                if let Some(nat) = nat {
+                    nat.keep();
+                }
+                return Some(Connected { socket, endpoint, has_source_nat });
             }
             Err(error) => error.report(port, &endpoint, context.now),
         }
         tried.push(endpoint.address);
-        endpoint = port.pick(client, tried, context.now)?;
+        endpoint = context.pick(port, client, tried, context.now).ok()?;
     }
 }
 
@@ -56,15 +69,16 @@ fn connect(
     backend: &Backend,
     token: Token,
     context: &mut Context,
-) -> Result<Socket, DialError> {
+) -> Result<Dialled, DialError> {
     for _ in 0..MAX_DIALS {
-        let socket = context.dialer.dial(port, client, backend)?;
-        if !is_quarantined(&socket, backend.address, context) {
+        let dialled = context.dialer.dial(port, client, backend)?;
+        // The quarantine is of the node's ports, and the endpoint of a dial with source NAT sees none of those.
+        if dialled.nat.is_some() || !is_quarantined(&dialled.socket, backend.address, context) {
             context
                 .poll
-                .watch_input(&socket, token)
+                .watch_input(&dialled.socket, token)
                 .map_err(|error| context.dialer.classify(port, client, backend, error))?;
-            return Ok(socket);
+            return Ok(dialled);
         }
     }
     Err(context.dialer.classify(port, client, backend, Errno::ADDRINUSE.into()))

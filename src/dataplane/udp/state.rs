@@ -37,12 +37,24 @@ pub struct FlowState {
     pub client_spoke_last: bool,
     /// The flow takes no more datagrams from its client, and only passes on the answers that are under way.
     pub retired: bool,
+    /// A conntrack entry of ours gives the flow's socket the client's address.
+    #[serde(default, rename = "sourceNat", skip_serializing_if = "std::ops::Not::not")]
+    pub has_source_nat: bool,
 }
 
 impl FlowState {
     pub fn new(client: SocketAddr, local: Option<IpAddr>, dialled: Option<SocketAddr>, now: Millis) -> Self {
         let usage = Usage::starting_at(now);
-        Self { client, local, dialled, usage, last_active: now, client_spoke_last: false, retired: false }
+        Self {
+            client,
+            local,
+            dialled,
+            usage,
+            last_active: now,
+            client_spoke_last: false,
+            retired: false,
+            has_source_nat: false,
+        }
     }
 
     pub fn record<'a>(&self, port: &'a PortKey, endpoint: SocketAddr) -> Record<'a> {

@@ -39,6 +39,7 @@ impl Slice {
 pub struct SliceEndpoint {
     pub ip: IpAddr,
     pub local: bool,
+    pub has_node: bool,
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
@@ -149,6 +150,7 @@ impl EndpointObject {
         SliceEndpoint {
             ip,
             local: self.node_name.as_deref() == Some(node_name),
+            has_node: self.node_name.as_deref().is_some_and(|name| !name.is_empty()),
             ready: self.conditions.ready.unwrap_or(true),
             serving: self.conditions.serving.unwrap_or(true),
             terminating: self.conditions.terminating.unwrap_or(false),

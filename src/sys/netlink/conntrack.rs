@@ -1,54 +1,31 @@
 //! The kernel's table of tracked connections.
 
+mod source_nat;
+mod tuple;
+
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-use super::{ACK, DUMP, Message, NESTED, Netlink, address_family, find, ip, network_u16, network_u32};
+pub use source_nat::SocketTuple;
+use tuple::{CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, DESTINATION, IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET, SOURCE, SUBSYSTEM};
+
+use super::message::NETFILTER_HEADER_LENGTH as HEADER_LENGTH;
+use super::{ACK, DUMP, Message, NESTED, Netlink, address_family, find, network_u32};
 use crate::model::{Family, Protocol};
 
-const SUBSYSTEM: u16 = libc::NFNL_SUBSYS_CTNETLINK as u16;
 const ALL_FAMILIES: u8 = libc::AF_UNSPEC as u8;
-/// The size of `struct nfgenmsg`, which precedes the attributes of every message.
-const HEADER_LENGTH: usize = 4;
 
 // These are the names of `linux/netfilter/nfnetlink_conntrack.h`.
-const IPCTNL_MSG_CT_GET: u16 = 1;
-const IPCTNL_MSG_CT_DELETE: u16 = 2;
-
-const CTA_TUPLE_ORIG: u16 = 1;
-const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_MARK: u16 = 8;
 const CTA_ZONE: u16 = 18;
-
-const CTA_TUPLE_IP: u16 = 1;
-const CTA_TUPLE_PROTO: u16 = 2;
-
-const CTA_IP_V4_SRC: u16 = 1;
-const CTA_IP_V4_DST: u16 = 2;
-const CTA_IP_V6_SRC: u16 = 3;
-const CTA_IP_V6_DST: u16 = 4;
-
-const CTA_PROTO_NUM: u16 = 1;
-const CTA_PROTO_SRC_PORT: u16 = 2;
-const CTA_PROTO_DST_PORT: u16 = 3;
 
 /// This bit of an entry's status is set once a packet has come in the reply direction.
 pub const IPS_SEEN_REPLY: u32 = 1 << 1;
 /// This bit of an entry's status is set if its destination was translated.
 pub const IPS_DST_NAT: u32 = 1 << 5;
-
-/// The attributes that hold one end of a tuple.
-struct TupleEnd {
-    ipv4: u16,
-    ipv6: u16,
-    port: u16,
-}
-
-const SOURCE: TupleEnd = TupleEnd { ipv4: CTA_IP_V4_SRC, ipv6: CTA_IP_V6_SRC, port: CTA_PROTO_SRC_PORT };
-const DESTINATION: TupleEnd = TupleEnd { ipv4: CTA_IP_V4_DST, ipv6: CTA_IP_V6_DST, port: CTA_PROTO_DST_PORT };
 
 /// A tracked TCP connection or UDP flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,17 +101,11 @@ fn delete_request(entry: &ConntrackEntry, listed: &[u8]) -> Option<Message> {
 /// Returns `None` for an entry that is neither TCP nor UDP.
 fn parse_message(body: &[u8]) -> Option<ConntrackEntry> {
     let attribute = |path: &[u16]| find(body, HEADER_LENGTH, path);
-    let address = |tuple: u16, end: TupleEnd| {
-        let octets =
-            attribute(&[tuple, CTA_TUPLE_IP, end.ipv4]).or_else(|| attribute(&[tuple, CTA_TUPLE_IP, end.ipv6]))?;
-        let port = attribute(&[tuple, CTA_TUPLE_PROTO, end.port])?;
-        Some(SocketAddr::new(ip(octets)?, network_u16(port)?))
-    };
     Some(ConntrackEntry {
-        protocol: Protocol::from_number(*attribute(&[CTA_TUPLE_ORIG, CTA_TUPLE_PROTO, CTA_PROTO_NUM])?.first()?)?,
-        client: address(CTA_TUPLE_ORIG, SOURCE)?.ip(),
-        dialled: address(CTA_TUPLE_ORIG, DESTINATION)?,
-        reached: address(CTA_TUPLE_REPLY, SOURCE)?,
+        protocol: tuple::protocol(body)?,
+        client: tuple::address(body, CTA_TUPLE_ORIG, SOURCE)?.ip(),
+        dialled: tuple::address(body, CTA_TUPLE_ORIG, DESTINATION)?,
+        reached: tuple::address(body, CTA_TUPLE_REPLY, SOURCE)?,
         has_seen_reply: network_u32(attribute(&[CTA_STATUS])?)? & IPS_SEEN_REPLY != 0,
         mark: attribute(&[CTA_MARK]).and_then(network_u32).unwrap_or(0),
     })
