@@ -8,6 +8,7 @@ mod event;
 mod index;
 mod labels;
 mod network_policy;
+pub mod objects;
 mod pod;
 mod snapshot;
 mod table;

@@ -12,7 +12,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use entry::{Entry, Invalid, InvalidCause, Location};
+pub use entry::{Entry, Invalid, InvalidCause, Location, SelectorProblem};
 pub use event::Event;
 pub use host::HostRules;
 pub use notice::{Notice, ObjectKind};

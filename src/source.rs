@@ -3,5 +3,7 @@
 pub mod api;
 mod event;
 pub mod manifests;
+mod rights;
 
 pub use event::Event;
+pub use rights::MissingRights;

@@ -12,9 +12,10 @@ use super::supervise;
 use crate::admin;
 use crate::config::{Settings, Source};
 use crate::model::{Address, Family, Host, Node, PolicyMode, ServicePort};
+use crate::policy::objects::Intake;
 use crate::policy::{self, Affected, MissingNamespaces};
 use crate::services::{self, Changes, HostRules, Table};
-use crate::source::{Event, api, manifests};
+use crate::source::{Event, MissingRights, api, manifests};
 use crate::stats::{self, Registry};
 use crate::sys::netlink::{Netlink, Notifications, route};
 
@@ -24,6 +25,8 @@ const QUEUED_EVENTS: usize = 1024;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the main loop may wait for another thread before it counts as stuck. A handover's deadlines add up to less.
 const OFF_THREAD_TIMEOUT: Duration = Duration::from_secs(90);
+/// `audit` denies nothing, so it waits no longer than this for the lists that NetworkPolicy takes.
+const AUDIT_LISTS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct ClusterState {
     pub table: Table,
@@ -31,6 +34,10 @@ pub struct ClusterState {
     /// The latest snapshot of `policies`.
     pub policy_snapshot: Arc<policy::Snapshot>,
     policy_mode: PolicyMode,
+    policy_intake: Intake,
+    /// The first refusal of the rights that NetworkPolicy takes.
+    missing_rights: Option<MissingRights>,
+    source_started: Instant,
     pub host: Arc<Host>,
     pub admin: Arc<admin::State>,
     pub registry: Arc<Registry>,
@@ -72,6 +79,9 @@ impl ClusterState {
             policies: policy::Table::new(missing_namespaces),
             policy_snapshot: Arc::default(),
             policy_mode: settings.network_policy,
+            policy_intake: Intake::default(),
+            missing_rights: None,
+            source_started: Instant::now(),
             host: Arc::default(),
             admin: admin::State::start(settings, registry.clone()).map_err(Error::starting("the HTTP thread"))?.into(),
             registry,
@@ -96,10 +106,11 @@ impl ClusterState {
     /// Starts the watches, or reads the manifests, unless that has been done.
     pub fn start_source(&mut self, settings: &Settings) -> Result<(), Error> {
         let Some(sender) = self.event_sender.take() else { return Ok(()) };
+        self.source_started = Instant::now();
         let node_name = settings.node_name.clone();
         match settings.source.clone() {
-            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, sender)?,
-            Source::Manifests(path) => manifests::watch(path, node_name, sender)?,
+            Source::Api { kubeconfig, master } => api::watch(kubeconfig, master, node_name, self.policy_mode, sender)?,
+            Source::Manifests(path) => manifests::watch(path, node_name, self.policy_mode, sender)?,
         }
         Ok(())
     }
@@ -146,7 +157,20 @@ impl ClusterState {
 
     /// Whether everything is known that serving takes.
     pub fn is_complete(&self) -> bool {
-        self.table.is_complete() && (self.policy_mode == PolicyMode::Off || self.policies.is_complete())
+        let can_do_without_policies = match self.policy_mode {
+            PolicyMode::Off => true,
+            PolicyMode::Audit => self.missing_rights.is_some() || self.source_started.elapsed() >= AUDIT_LISTS_TIMEOUT,
+            PolicyMode::Enforce => false,
+        };
+        self.table.is_complete() && (can_do_without_policies || self.policies.is_complete())
+    }
+
+    /// Fails if the API server has refused a right without which the policies can't be enforced.
+    pub fn check_rights(&self) -> Result<(), Error> {
+        match &self.missing_rights {
+            Some(missing) if self.policy_mode == PolicyMode::Enforce => Err(Error::MissingRights(missing.clone())),
+            _ => Ok(()),
+        }
     }
 
     pub async fn follow_until_complete(&mut self, at_most: Duration) {
@@ -168,7 +192,25 @@ impl ClusterState {
     fn apply(&mut self, event: Event) {
         match event {
             Event::Services(event) => self.apply_to_services(event),
-            Event::Policies(event) => self.policies.apply(event),
+            Event::Policies(report) => {
+                for notice in self.policy_intake.apply(report, &mut self.policies) {
+                    tracing::warn!("{notice}");
+                }
+            }
+            Event::Together(events) => {
+                for event in events {
+                    self.apply(event);
+                }
+            }
+            Event::MissingRights(missing) => {
+                // Once the lists have come, they stay in force, and the watches log their own retries.
+                if self.missing_rights.is_none() && !self.policies.is_complete() {
+                    if self.policy_mode == PolicyMode::Audit {
+                        tracing::warn!("--network-policy=audit counts nothing for now: {missing}");
+                    }
+                    self.missing_rights = Some(missing);
+                }
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::source::{api, manifests};
+use crate::source::{MissingRights, api, manifests};
 use crate::{admin, handover, intercept};
 
 #[derive(Debug, thiserror::Error)]
@@ -11,6 +11,8 @@ pub enum Error {
     Api(#[from] api::Error),
     #[error(transparent)]
     Manifests(#[from] manifests::Error),
+    #[error("cannot start with --network-policy=enforce: {0}")]
+    MissingRights(MissingRights),
     #[error(transparent)]
     Intercept(#[from] intercept::Error),
     #[error(transparent)]

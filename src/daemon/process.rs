@@ -43,6 +43,7 @@ pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
         keeps_direct: Vec::new(),
         admin: None,
         early_queries: None,
+        has_synced: false,
     };
     let mut life_cycle = LifeCycle::new(Instant::now());
     let mut action = Action::ClaimLock;
@@ -84,6 +85,8 @@ struct Process<'a> {
     keeps_direct: Vec<Family>,
     /// The task that serves the control socket until the proxy does.
     early_queries: Option<JoinSet<()>>,
+    /// The lists have been complete. From then on, rights that are lost are waited for like a server that is away.
+    has_synced: bool,
 }
 
 impl<'a> Process<'a> {
@@ -96,7 +99,11 @@ impl<'a> Process<'a> {
         self.cluster.start_source(self.settings)?;
         let engine = self.take_engine(owner).await?;
         let modes = self.engine.insert(engine).modes();
+        if !self.has_synced {
+            self.cluster.check_rights()?;
+        }
         if self.cluster.is_complete() {
+            self.has_synced = true;
             return Ok(Event::ListsComplete);
         }
         if owner == Owner::Us && self.early_queries.is_none() {

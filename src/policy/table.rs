@@ -133,6 +133,14 @@ impl Table {
         self.pods.get(name).map(Arc::as_ref)
     }
 
+    pub fn has_policy(&self, name: &ObjectName) -> bool {
+        self.policies.get(&name.namespace).is_some_and(|policies| policies.contains_key(&name.name))
+    }
+
+    pub fn has_namespace(&self, name: &str) -> bool {
+        self.snapshot.namespaces.contains_key(name)
+    }
+
     pub fn apply(&mut self, event: Event) {
         self.events += 1;
         match event {

@@ -72,6 +72,12 @@ pub enum InvalidCause {
     TrafficPolicy { field: &'static str, value: String },
     #[error("addressType {0:?} can't be proxied; use IPv4 or IPv6")]
     AddressType(String),
+    #[error("its status has {0:?}, which is not the address of a host; correct podIP and podIPs")]
+    PodIp(String),
+    #[error("spec.podSelector: {0}")]
+    PodSelector(SelectorProblem),
+    #[error("spec.policyTypes has {0:?}; write Ingress or Egress")]
+    PolicyType(String),
 
     // Only manifests are checked for the causes below. `list` is `spec.ports` or `ports`.
     #[error("it needs the label kubernetes.io/service-name")]
@@ -88,6 +94,25 @@ pub enum InvalidCause {
     StrayKey { stray: String, missing: &'static str },
     #[error("no endpoint has a usable IP in `addresses`; one has {example:?}")]
     NoUsableEndpoint { example: Vec<String> },
+    #[error("{field:?} is not a known field; check its indentation, or write one of {}", known.join(", "))]
+    UnknownKey { field: String, known: Vec<&'static str> },
+    #[error("{field} is not a mapping; write its keys, or `{{}}` for none")]
+    NotAMapping { field: String },
+    #[error("{field} is not a list; start each entry with a dash")]
+    NotAList { field: String },
+}
+
+/// Why a label selector can't be used.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
+pub enum SelectorProblem {
+    #[error("{0:?} is not the key of a label; write one such as `app` or `example.com/tier`")]
+    Key(String),
+    #[error("{0:?} is not the value of a label; use at most 63 of A-Z, a-z, 0-9, `-`, `_` and `.`")]
+    Value(String),
+    #[error("the operator {0:?} is not known; write In, NotIn, Exists or DoesNotExist")]
+    Operator(String),
+    #[error("the `values` of {key:?} don't suit its operator; give In and NotIn some, and the others none")]
+    Values { key: String },
 }
 
 impl From<serde_path_to_error::Error<serde_json::Error>> for InvalidCause {

@@ -15,10 +15,14 @@ pub enum ObjectKind {
     Service,
     EndpointSlice,
     Node,
+    Pod,
+    Namespace,
+    NetworkPolicy,
 }
 
 impl ObjectKind {
-    pub const ALL: [Self; 3] = [Self::Service, Self::EndpointSlice, Self::Node];
+    pub const FOR_SERVICES: [Self; 3] = [Self::Service, Self::EndpointSlice, Self::Node];
+    pub const FOR_POLICIES: [Self; 3] = [Self::Pod, Self::Namespace, Self::NetworkPolicy];
 
     /// The value of the field `kind`.
     pub fn name(self) -> &'static str {
@@ -26,6 +30,9 @@ impl ObjectKind {
             Self::Service => "Service",
             Self::EndpointSlice => "EndpointSlice",
             Self::Node => "Node",
+            Self::Pod => "Pod",
+            Self::Namespace => "Namespace",
+            Self::NetworkPolicy => "NetworkPolicy",
         }
     }
 }

@@ -2,13 +2,15 @@
 //!
 //! k8s-openapi's types hold every field of every object, which would cost several times our whole memory.
 
-mod fields;
+pub mod fields;
 mod metadata;
+mod name_rule;
 mod node;
 mod service;
 mod slice;
 
-pub use metadata::{HEADLESS_LABEL, Metadata, PROXY_NAME_LABEL, SERVICE_NAME_LABEL};
+pub use metadata::{HEADLESS_LABEL, Metadata, PROXY_NAME_LABEL, SERVICE_NAME_LABEL, name_of};
+pub use name_rule::{MAX_SUBDOMAIN_LENGTH, NameRule};
 pub use node::NodeObject;
 pub use service::{PortSpec, Service, ServiceObject};
 pub use slice::{Slice, SliceEndpoint, SliceObject};

@@ -1,4 +1,5 @@
-//! Lists and watches Services, EndpointSlices and our Node, with nothing but kube-proxy's rights.
+//! Lists and watches Services, EndpointSlices and our Node, with nothing but kube-proxy's rights. `policies` adds
+//! what NetworkPolicy takes.
 //!
 //! A request passes from `watcher` (kube's list and watch of one kind) through `requests` (resource versions and
 //! retries) and `client` (credentials, shared by all kinds) to `transport` (connections). `access` tells the client
@@ -18,8 +19,11 @@ mod kubeconfig;
 mod message;
 mod object;
 mod plugin;
+mod policies;
+mod probe;
 mod requests;
 mod retry;
+mod review;
 mod setup_error;
 mod status;
 mod token;
@@ -32,19 +36,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
 
-use hyper::Request;
-use kube::Resource;
-use kube::core::params::{ListParams, WatchParams};
 use tokio::sync::mpsc::Sender;
 use tokio::time::timeout;
 
 pub use client::Client;
 pub use error::Error;
-use kinds::WatchedKind;
-use object::Compact;
+pub use probe::{Existence, any_exists, check_access, check_policy_access};
 use watcher::Watcher;
 
 use super::event::Event;
+use crate::model::PolicyMode;
 use crate::services::objects::{NodeObject, ServiceObject, SliceObject};
 
 /// The Node's zone decides between endpoints, so it should be known first; but Services wait no longer than this.
@@ -58,18 +59,19 @@ pub fn watch(
     kubeconfig: Option<PathBuf>,
     master: Option<String>,
     node_name: String,
+    policy_mode: PolicyMode,
     events: Sender<Event>,
 ) -> Result<(), Error> {
     let client = Arc::new(Client::new(kubeconfig, master)?);
     let no_thread = |error: io::Error| Error::Thread(error.into());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
-    let run = move || runtime.block_on(watch_all(&client, &node_name, events));
+    let run = move || runtime.block_on(watch_all(&client, &node_name, policy_mode, events));
     thread::Builder::new().name("api".into()).spawn(run).map_err(no_thread)?;
     Ok(())
 }
 
 /// Runs all watchers in one task, so that none can outlive another.
-async fn watch_all(client: &Arc<Client>, node_name: &str, events: Sender<Event>) {
+async fn watch_all(client: &Arc<Client>, node_name: &str, policy_mode: PolicyMode, events: Sender<Event>) {
     let node = Watcher::<NodeObject>::new(client, node_name, &events);
     let services = Watcher::<ServiceObject>::new(client, node_name, &events);
     let slices = Watcher::<SliceObject>::new(client, node_name, &events);
@@ -83,43 +85,9 @@ async fn watch_all(client: &Arc<Client>, node_name: &str, events: Sender<Event>)
     tokio::select! {
         () = node.run() => {}
         () = after_the_node => {}
+        () = policies::follow(client, node_name, &events), if policy_mode != PolicyMode::Off => {}
         () = events.closed() => {}
     }
-}
-
-/// Lists and watches each kind once, and says for each whether that worked.
-pub async fn check_access(client: &Client, node_name: &str) -> Vec<(&'static str, Result<(), Error>)> {
-    let results = tokio::join!(
-        check::<ServiceObject>(client, node_name),
-        check::<SliceObject>(client, node_name),
-        check::<NodeObject>(client, node_name),
-    );
-    <[_; _]>::from(results).into()
-}
-
-async fn check<K: WatchedKind>(client: &Client, node_name: &str) -> (&'static str, Result<(), Error>) {
-    let selectors = K::selectors(node_name);
-    let list = ListParams {
-        label_selector: selectors.label_selector.clone(),
-        field_selector: selectors.field_selector.clone(),
-        limit: Some(1),
-        ..Default::default()
-    };
-    let watch = WatchParams {
-        label_selector: selectors.label_selector,
-        field_selector: selectors.field_selector,
-        timeout: Some(1),
-        ..Default::default()
-    };
-    let resource = kube::core::Request::new(Compact::<K>::url_path(&(), None));
-    let attempt = async {
-        for request in [resource.list(&list), resource.watch(&watch, "0")] {
-            let request: Request<_> = request.map_err(|error| Error::Request(error.into()))?;
-            client.send(request.map(|_empty_body| ())).await?;
-        }
-        Ok(())
-    };
-    (K::NAME, attempt.await)
 }
 
 #[cfg(test)]
@@ -139,7 +107,7 @@ mod tests {
         std::fs::write(&kubeconfig, text).unwrap();
         let (sender, receiver) = tokio::sync::mpsc::channel(1);
         let senders = sender.downgrade();
-        watch(Some(kubeconfig.path().into()), Some(master), "node".into(), sender).unwrap();
+        watch(Some(kubeconfig.path().into()), Some(master), "node".into(), PolicyMode::Enforce, sender).unwrap();
         assert_eq!(senders.strong_count(), 1);
         drop(receiver);
         let all_dropped = async {

@@ -1,4 +1,4 @@
-//! Reads Services, EndpointSlices and the Node from files, for a proxy without a cluster.
+//! Reads objects from files, for a proxy without a cluster.
 //!
 //! `watcher` notices edits through `listing` and `activity`. `documents` splits a changed file, `visitor` takes each
 //! document apart into objects, and `collector` checks them and keeps their compact forms as the file's `contents`.
@@ -17,26 +17,27 @@ mod validate;
 mod visitor;
 mod watcher;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Instant;
 
 use tokio::sync::mpsc::Sender;
 
+use collector::Reader;
 pub use error::Error;
 use watcher::{TICK, Watcher};
 
-use super::event::Event as SourceEvent;
+use super::event::Event;
+use crate::config::yaml;
+use crate::model::PolicyMode;
 
 /// Reads the files, then sends what they hold and follows their edits until the receiver is dropped.
-pub fn watch(path: PathBuf, node_name: String, sender: Sender<SourceEvent>) -> Result<(), Error> {
-    let (mut watcher, mut events) = Watcher::start(path, node_name)?;
+pub fn watch(path: PathBuf, node_name: String, policy_mode: PolicyMode, sender: Sender<Event>) -> Result<(), Error> {
+    let (mut watcher, mut events) = Watcher::start(path, Reader { node_name, policy_mode })?;
     let follow = move || {
         while !sender.is_closed() {
-            for event in events {
-                if sender.blocking_send(SourceEvent::Services(event)).is_err() {
-                    return;
-                }
+            if !events.is_empty() && sender.blocking_send(Event::Together(events)).is_err() {
+                return;
             }
             thread::sleep(TICK);
             events = watcher.tick(Instant::now());
@@ -44,4 +45,14 @@ pub fn watch(path: PathBuf, node_name: String, sender: Sender<SourceEvent>) -> R
     };
     thread::Builder::new().name("manifests".into()).spawn(follow).map_err(Error::Thread)?;
     Ok(())
+}
+
+/// Counts the NetworkPolicies in the files, valid or not, as a proxy with `--network-policy=off` passes over them.
+pub fn count_policies(path: &Path) -> Result<usize, Error> {
+    let mut count = 0;
+    for file in listing::list(path)?.keys() {
+        let contents = documents::parse(file, &yaml::read(file, listing::MAX_BYTES)?, &Reader::default(), None)?;
+        count += contents.unread_policies;
+    }
+    Ok(count)
 }

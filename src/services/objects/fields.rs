@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::model::{Protocol, without_leading_zeros};
 
@@ -75,4 +76,9 @@ pub fn parse_port(Integer(number): Integer) -> Option<u16> {
 
 pub fn parse_time(text: Option<&str>) -> Option<jiff::Timestamp> {
     text?.parse().ok()
+}
+
+/// The entries of what should be a list.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::fields::nullable;
 use crate::model::ObjectName;
@@ -13,28 +14,38 @@ pub const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 /// This label ties an EndpointSlice to its Service.
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 
+type Strings = BTreeMap<String, Option<String>>;
+
+/// A kind whose annotations are not read has `IgnoredAny` for them, so that they are not even copied.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Metadata {
+#[serde(default, rename_all = "camelCase", bound = "Annotations: Default + Deserialize<'de>")]
+pub struct Metadata<Annotations = Strings> {
     #[serde(deserialize_with = "nullable")]
     pub name: String,
     #[serde(deserialize_with = "nullable")]
     pub namespace: String,
     #[serde(deserialize_with = "nullable")]
     pub resource_version: String,
-    pub(super) creation_timestamp: Option<String>,
-    pub(super) deletion_timestamp: Option<String>,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<String>,
     #[serde(deserialize_with = "nullable")]
-    labels: BTreeMap<String, Option<String>>,
+    labels: Strings,
     #[serde(deserialize_with = "nullable")]
-    annotations: BTreeMap<String, Option<String>>,
+    annotations: Annotations,
 }
 
-impl Metadata {
+impl<Annotations> Metadata<Annotations> {
     pub fn object_name(&self) -> ObjectName {
         ObjectName::new(if self.namespace.is_empty() { "default" } else { &self.namespace }, &self.name)
     }
 
+    /// As in the API server, a value of `null` is the empty string.
+    pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.labels.iter().map(|(key, value)| (key.as_str(), value.as_deref().unwrap_or_default()))
+    }
+}
+
+impl Metadata {
     pub(super) fn label(&self, key: &str) -> Option<&str> {
         self.labels.get(key)?.as_deref()
     }
@@ -47,4 +58,10 @@ impl Metadata {
     pub(super) fn is_hidden(&self) -> bool {
         [PROXY_NAME_LABEL, HEADLESS_LABEL].iter().any(|label| self.labels.contains_key(*label))
     }
+}
+
+/// The name of an object that may not parse.
+pub fn name_of(object: &Value) -> ObjectName {
+    let metadata = |key| object["metadata"][key].as_str().filter(|text: &&str| !text.is_empty());
+    ObjectName::new(metadata("namespace").unwrap_or("default"), metadata("name").unwrap_or_default())
 }

@@ -14,7 +14,7 @@ use super::transport::Body;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(120);
 /// etcd stores no object above 1.5 MiB, and JSON is a few times that.
-const MAX_EVENT_BYTES: usize = 32 << 20;
+pub const MAX_OBJECT_BYTES: usize = 32 << 20;
 /// kube replaces an ended watch at once, which would be a flood if the server ended each as it began.
 const MIN_WATCH_DURATION: Duration = Duration::from_secs(1);
 
@@ -103,8 +103,8 @@ impl WatchBody {
         loop {
             let newline = self.unread.iter().position(|byte| *byte == b'\n');
             line.extend_from_slice(&self.unread.split_to(newline.map_or(self.unread.len(), |at| at + 1)));
-            if line.len() > MAX_EVENT_BYTES {
-                return Err(AnswerError::EventTooLarge { limit: MAX_EVENT_BYTES }.into());
+            if line.len() > MAX_OBJECT_BYTES {
+                return Err(AnswerError::EventTooLarge { limit: MAX_OBJECT_BYTES }.into());
             }
             match newline {
                 Some(_) if line.trim_ascii().is_empty() => line.clear(),

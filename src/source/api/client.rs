@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, HeaderValue, RETRY_AFTER, USER_AGENT};
-use hyper::{Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode};
 use kube::core::Status;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
@@ -25,7 +26,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_STATUS_BYTES: usize = 1 << 16;
 const AGENT: &str = concat!("kube-splice/", env!("CARGO_PKG_VERSION"));
 
-/// An answer with status 200, whose body has yet to be read.
+/// An answer with status 200, or 201 to a POST, whose body has yet to be read.
 pub struct Answer {
     pub response: Response<Body>,
     pub record: RequestRecord,
@@ -106,7 +107,12 @@ impl Client {
     }
 
     /// Sends a GET once.
-    pub(super) async fn send(&self, mut request: Request<()>) -> Result<Answer, Error> {
+    pub(super) async fn send(&self, request: Request<()>) -> Result<Answer, Error> {
+        self.send_with_body(request.map(|()| Bytes::new())).await
+    }
+
+    pub(super) async fn send_with_body(&self, mut request: Request<Bytes>) -> Result<Answer, Error> {
+        let success = if request.method() == Method::POST { StatusCode::CREATED } else { StatusCode::OK };
         let session = self.session().await?;
         request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
         if let Some(authorization) = session.authorization() {
@@ -117,7 +123,9 @@ impl Client {
         let record = RequestRecord { host: session.access.host(), latency: started.elapsed() };
         record.count(response.as_ref().ok().map(|response| response.status().as_u16()));
         let error = match response {
-            Ok(response) if response.status() == StatusCode::OK => return Ok(Answer { response, record }),
+            Ok(response) if [StatusCode::OK, success].contains(&response.status()) => {
+                return Ok(Answer { response, record });
+            }
             Ok(response) => Error::Status(read_failure(response).await),
             Err(error) => error,
         };

@@ -1,15 +1,18 @@
 //! The kinds of object that we watch. A further kind takes an `impl WatchedKind`, and its lines in `watch_all`
-//! and `check_access`.
+//! and `probe`.
 
 use std::fmt::Debug;
 
-use k8s_openapi::api::{core, discovery};
+use k8s_openapi::api::{core, discovery, networking};
 use kube::runtime::watcher::Config;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::model::{Node, ObjectName};
+use crate::policy::objects::{NamespaceObject, PodObject, PolicyInput, PolicyObject, Reading, Report, Update};
 use crate::services::objects::{HEADLESS_LABEL, Metadata, NodeObject, PROXY_NAME_LABEL, ServiceObject, SliceObject};
-use crate::services::{Entry, Event, Service, Slice};
+use crate::services::{Entry, Event, Invalid, InvalidCause, Service, Slice};
+use crate::source::event::Event as SourceEvent;
 
 /// The few fields that we parse of one kind of object.
 pub trait WatchedKind: DeserializeOwned + 'static {
@@ -22,12 +25,16 @@ pub trait WatchedKind: DeserializeOwned + 'static {
 
     /// Gives the label and field selectors.
     fn selectors(node_name: &str) -> Config;
-    fn metadata(&self) -> &Metadata;
-    fn entry(self, node_name: &str) -> Entry<Self::Value>;
+    fn metadata(&self) -> &Metadata<impl Sized>;
+    fn entry(self, node_name: &str) -> Result<Entry<Self::Value>, InvalidCause>;
+    /// Makes the entry of an object that does not parse, or that `entry` refuses.
+    fn invalid(_object: &Value, _node_name: &str, cause: InvalidCause) -> Entry<Self::Value> {
+        Entry::invalid(cause)
+    }
     /// Makes the event for a change of one object.
-    fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<Event>;
+    fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<SourceEvent>;
     /// Makes the event for a complete list.
-    fn listed(list: Vec<(ObjectName, Entry<Self::Value>)>) -> Option<Event>;
+    fn listed(list: Vec<(ObjectName, Entry<Self::Value>)>) -> Option<SourceEvent>;
 }
 
 /// Leaves out what is headless or belongs to another proxy.
@@ -43,17 +50,17 @@ impl WatchedKind for ServiceObject {
     fn selectors(_: &str) -> Config {
         proxied()
     }
-    fn metadata(&self) -> &Metadata {
+    fn metadata(&self) -> &Metadata<impl Sized> {
         &self.metadata
     }
-    fn entry(self, _: &str) -> Entry<Service> {
-        self.into_entry()
+    fn entry(self, _: &str) -> Result<Entry<Service>, InvalidCause> {
+        Ok(self.into_entry())
     }
-    fn changed(name: ObjectName, entry: Entry<Service>) -> Option<Event> {
-        Some(Event::Service(name, entry))
+    fn changed(name: ObjectName, entry: Entry<Service>) -> Option<SourceEvent> {
+        Some(Event::Service(name, entry).into())
     }
-    fn listed(list: Vec<(ObjectName, Entry<Service>)>) -> Option<Event> {
-        Some(Event::Services(list))
+    fn listed(list: Vec<(ObjectName, Entry<Service>)>) -> Option<SourceEvent> {
+        Some(Event::Services(list).into())
     }
 }
 
@@ -65,17 +72,17 @@ impl WatchedKind for SliceObject {
     fn selectors(_: &str) -> Config {
         proxied()
     }
-    fn metadata(&self) -> &Metadata {
+    fn metadata(&self) -> &Metadata<impl Sized> {
         &self.metadata
     }
-    fn entry(self, node_name: &str) -> Entry<Slice> {
-        self.into_entry(node_name)
+    fn entry(self, node_name: &str) -> Result<Entry<Slice>, InvalidCause> {
+        Ok(self.into_entry(node_name))
     }
-    fn changed(name: ObjectName, entry: Entry<Slice>) -> Option<Event> {
-        Some(Event::Slice(name, entry))
+    fn changed(name: ObjectName, entry: Entry<Slice>) -> Option<SourceEvent> {
+        Some(Event::Slice(name, entry).into())
     }
-    fn listed(list: Vec<(ObjectName, Entry<Slice>)>) -> Option<Event> {
-        Some(Event::Slices(list))
+    fn listed(list: Vec<(ObjectName, Entry<Slice>)>) -> Option<SourceEvent> {
+        Some(Event::Slices(list).into())
     }
 }
 
@@ -87,26 +94,79 @@ impl WatchedKind for NodeObject {
     fn selectors(node_name: &str) -> Config {
         Config::default().fields(&format!("metadata.name={node_name}"))
     }
-    fn metadata(&self) -> &Metadata {
+    fn metadata(&self) -> &Metadata<impl Sized> {
         &self.metadata
     }
-    fn entry(self, _: &str) -> Entry<Node> {
-        Entry::Present(self.into_node())
+    fn entry(self, _: &str) -> Result<Entry<Node>, InvalidCause> {
+        Ok(Entry::Present(self.into_node()))
     }
     /// A Node that is gone leaves its addresses and zone in force.
-    fn changed(name: ObjectName, entry: Entry<Node>) -> Option<Event> {
+    fn changed(name: ObjectName, entry: Entry<Node>) -> Option<SourceEvent> {
         match entry {
-            Entry::Present(node) => return Some(Event::Node(node)),
+            Entry::Present(node) => return Some(Event::Node(node).into()),
             Entry::Absent => tracing::warn!("Node {} has been deleted", name.name.escape_debug()),
             Entry::Invalid(invalid) => tracing::warn!("Node {} is skipped: {invalid}", name.name.escape_debug()),
         }
         None
     }
-    fn listed(mut list: Vec<(ObjectName, Entry<Node>)>) -> Option<Event> {
+    fn listed(mut list: Vec<(ObjectName, Entry<Node>)>) -> Option<SourceEvent> {
         let Some((name, entry)) = list.pop() else {
             tracing::warn!("no Node has our name, so local endpoints may go unnoticed; check --hostname-override");
             return None;
         };
         Self::changed(name, entry)
+    }
+}
+
+/// The kinds that only NetworkPolicy takes differ in no more than this.
+pub trait PolicyKind: PolicyInput<Compact: Clone + Debug + Send> + 'static {
+    type Api: k8s_openapi::Resource;
+    const NAME: &str;
+    const FIELD_SELECTOR: Option<&str> = None;
+    const REPORT: fn(Update<Self::Compact>) -> Report;
+}
+
+impl PolicyKind for PolicyObject {
+    type Api = networking::v1::NetworkPolicy;
+    const NAME: &str = "NetworkPolicies";
+    const REPORT: fn(Update<Self::Compact>) -> Report = Report::Policies;
+}
+
+impl PolicyKind for PodObject {
+    type Api = core::v1::Pod;
+    const NAME: &str = "Pods";
+    /// Finished Pods have given their addresses back, and Jobs can leave more of them than there are running ones.
+    const FIELD_SELECTOR: Option<&str> = Some("status.phase!=Succeeded,status.phase!=Failed");
+    const REPORT: fn(Update<Self::Compact>) -> Report = Report::Pods;
+}
+
+impl PolicyKind for NamespaceObject {
+    type Api = core::v1::Namespace;
+    const NAME: &str = "Namespaces";
+    const REPORT: fn(Update<Self::Compact>) -> Report = Report::Namespaces;
+}
+
+impl<K: PolicyKind> WatchedKind for K {
+    type Api = K::Api;
+    type Value = Reading<K::Compact>;
+    const NAME: &str = K::NAME;
+
+    fn selectors(_: &str) -> Config {
+        Config { field_selector: K::FIELD_SELECTOR.map(Into::into), ..Config::default() }
+    }
+    fn metadata(&self) -> &Metadata<impl Sized> {
+        PolicyInput::metadata(self)
+    }
+    fn entry(self, node_name: &str) -> Result<Entry<Self::Value>, InvalidCause> {
+        self.read(node_name)
+    }
+    fn invalid(object: &Value, node_name: &str, cause: InvalidCause) -> Entry<Self::Value> {
+        <K as PolicyInput>::invalid(object, node_name, Invalid { cause, location: None })
+    }
+    fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<SourceEvent> {
+        Some(K::REPORT(Update::One(name, entry)).into())
+    }
+    fn listed(list: Vec<(ObjectName, Entry<Self::Value>)>) -> Option<SourceEvent> {
+        Some(K::REPORT(Update::All(list)).into())
     }
 }

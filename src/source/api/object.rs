@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use super::kinds::WatchedKind;
 use crate::model::ObjectName;
+use crate::services::objects::name_of;
 use crate::services::{Entry, InvalidCause};
 
 tokio::task_local! {
@@ -21,7 +22,7 @@ tokio::task_local! {
 
 /// An object that is reduced to its compact value as it is parsed, since kube holds a whole list at once.
 ///
-/// Any JSON value gives one. An object that does not parse becomes [`Entry::Invalid`], and so stops no other.
+/// Any JSON value gives one. An object that does not parse becomes an invalid entry, and so stops no other.
 pub struct Compact<K: WatchedKind> {
     pub name: ObjectName,
     pub entry: Entry<K::Value>,
@@ -34,32 +35,32 @@ impl<K: WatchedKind> Compact<K> {
         Self { name, entry, metadata: ObjectMeta { resource_version: Some(version.into()), ..Default::default() } }
     }
 
-    fn valid(object: K) -> Self {
+    fn parse(json: &str, node_name: &str) -> Self {
+        let Ok(object) = serde_json::from_str::<K>(json) else { return Self::invalid(json, node_name, None) };
         let name = object.metadata().object_name();
         let version = object.metadata().resource_version.clone();
-        Self::new(name, &version, NODE_NAME.with(|node_name| object.entry(node_name)))
+        match object.entry(node_name) {
+            Ok(entry) => Self::new(name, &version, entry),
+            Err(cause) => Self::invalid(json, node_name, Some(cause)),
+        }
     }
 
     /// Parses again to name the bad field. A line and column would move with every edit and make the fault look new.
-    fn invalid(json: &str) -> Self {
+    fn invalid(json: &str, node_name: &str, cause: Option<InvalidCause>) -> Self {
         let object: Value = serde_json::from_str(json).unwrap_or_default();
-        let metadata = |key| object["metadata"][key].as_str().unwrap_or_default();
-        let cause = match serde_path_to_error::deserialize::<_, K>(&object) {
+        let cause = cause.unwrap_or_else(|| match serde_path_to_error::deserialize::<_, K>(&object) {
             Err(error) => error.into(),
             Ok(_) => InvalidCause::RepeatedField,
-        };
-        let name = ObjectName::new(metadata("namespace"), metadata("name"));
-        Self::new(name, metadata("resourceVersion"), Entry::invalid(cause))
+        });
+        let version = object["metadata"]["resourceVersion"].as_str().unwrap_or_default();
+        Self::new(name_of(&object), version, K::invalid(&object, node_name, cause))
     }
 }
 
 impl<'de, K: WatchedKind> Deserialize<'de> for Compact<K> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let json = <&RawValue>::deserialize(deserializer)?.get();
-        Ok(match serde_json::from_str(json) {
-            Ok(object) => Self::valid(object),
-            Err(_) => Self::invalid(json),
-        })
+        Ok(NODE_NAME.with(|node_name| Self::parse(json, node_name)))
     }
 }
 

@@ -194,7 +194,7 @@ impl Requests {
 }
 
 /// Whether the same request may succeed later. A 401 may, as the client renews its credentials.
-fn is_worth_repeating(error: &Error) -> bool {
+pub fn is_worth_repeating(error: &Error) -> bool {
     match error {
         Error::Status(failure) => matches!(failure.code, 401 | 429 | 500..) && !error.is_version_unavailable(),
         Error::Unreadable(_) => false,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::header::HeaderValue;
 use hyper::rt::{Read, Write};
@@ -41,11 +41,11 @@ const PING_TIMEOUT: Duration = Duration::from_secs(15);
 const KEEPALIVE_PROBES: u32 = 3;
 
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
-type Pool = BoxCloneSyncService<Request<Empty<Bytes>>, Response<Incoming>, BoxError>;
+type Pool = BoxCloneSyncService<Request<Full<Bytes>>, Response<Incoming>, BoxError>;
 
 /// A pool of connections. Under HTTP/2, all lists and watches share one.
 pub struct Transport {
-    service: BoxCloneSyncService<Request<Empty<Bytes>>, Response<Body>, BoxError>,
+    service: BoxCloneSyncService<Request<Full<Bytes>>, Response<Body>, BoxError>,
     /// The host and any proxy, as errors name them.
     route: String,
 }
@@ -69,8 +69,8 @@ impl Transport {
         Ok(Self { service: BoxCloneSyncService::new(service), route })
     }
 
-    pub async fn send(&self, request: Request<()>) -> Result<Response<Body>, Error> {
-        let sending = ServiceExt::oneshot(self.service.clone(), request.map(|()| Empty::new()));
+    pub async fn send(&self, request: Request<Bytes>) -> Result<Response<Body>, Error> {
+        let sending = ServiceExt::oneshot(self.service.clone(), request.map(Full::new));
         sending.await.map_err(|error| Error::of_connection(&self.route, error))
     }
 }

@@ -7,6 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use k8s_openapi::Resource;
 use kube::runtime::watcher::{self, Event as Change, watcher};
 use kube::{Api, ResourceExt};
 use tokio::sync::Notify;
@@ -17,8 +18,9 @@ use super::error::{AnswerError, Error};
 use super::kinds::WatchedKind;
 use super::object::{Compact, NODE_NAME};
 use super::requests::{self, Requests};
-use crate::services::{Entry, Event};
-use crate::source::event::Event as SourceEvent;
+use crate::services::Entry;
+use crate::source::event::Event;
+use crate::source::rights::{MissingRights, Right};
 
 /// How long the server is asked to keep a watch open. The range is client-go's, and keeps nodes out of step.
 const WATCH_SECONDS: Range<u32> = 300..600;
@@ -26,13 +28,13 @@ const WATCH_SECONDS: Range<u32> = 300..600;
 pub struct Watcher<'a, K> {
     requests: Arc<Requests>,
     node_name: &'a str,
-    events: &'a Sender<SourceEvent>,
+    events: &'a Sender<Event>,
     attempted: Notify,
     kind: PhantomData<K>,
 }
 
 impl<'a, K: WatchedKind> Watcher<'a, K> {
-    pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<SourceEvent>) -> Self {
+    pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<Event>) -> Self {
         let requests = Arc::new(Requests::new(client.clone(), K::NAME));
         Self { requests, node_name, events, attempted: Notify::new(), kind: PhantomData }
     }
@@ -70,7 +72,11 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
                 }
                 Err(error) => {
                     self.attempted.notify_one();
+                    let verb = if matches!(error, watcher::Error::InitialListFailed(_)) { "list" } else { "watch" };
                     let error = self.classify(error);
+                    if error.code() == Some(403) {
+                        self.report_refusal(verb).await;
+                    }
                     self.requests.back_off(&error).await;
                     // What we could not read may have been a change.
                     if error.is_version_unavailable() || matches!(error, Error::Unreadable(_)) {
@@ -95,6 +101,12 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
         error
     }
 
+    /// Reports a missing right, if it is one of those that NetworkPolicy takes.
+    async fn report_refusal(&self, verb: &str) {
+        let right = Right::all().find(|right| right.verb == verb && right.resource == K::Api::URL_PATH_SEGMENT);
+        self.send(right.map(|right| Event::MissingRights(MissingRights(vec![right])))).await;
+    }
+
     async fn send_change(&self, object: Compact<K>) {
         self.requests.saw_change(object.resource_version());
         self.send(K::changed(object.name, object.entry)).await;
@@ -103,7 +115,7 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
     async fn send(&self, event: Option<Event>) {
         if let Some(event) = event {
             // `watch_all` ends once the receiver has gone.
-            let _ = self.events.send(SourceEvent::Services(event)).await;
+            let _ = self.events.send(event).await;
         }
     }
 }

@@ -9,15 +9,23 @@ use super::contents::{Body, Contents, Object, ParsedDocument};
 use super::error::{ContentError, Warning};
 use super::kinds::{Treatment, treatment};
 use super::{names, validate};
-use crate::model::ObjectName;
-use crate::services::objects::NodeObject;
-use crate::services::{Entry, Location, ObjectKind};
+use crate::model::PolicyMode;
+use crate::policy::objects::{NamespaceObject, PodObject, PolicyInput, PolicyObject, Reading, check_policy_keys};
+use crate::services::objects::{NodeObject, name_of};
+use crate::services::{Entry, Invalid, InvalidCause, Location, ObjectKind};
+
+/// The settings that decide what a file means.
+#[derive(Default)]
+pub struct Reader {
+    pub node_name: String,
+    pub policy_mode: PolicyMode,
+}
 
 pub struct Collector<'a> {
     pub path: &'a Path,
     /// The line on which the present document starts.
     pub line: usize,
-    node_name: &'a str,
+    reader: &'a Reader,
     contents: Contents,
 }
 
@@ -26,11 +34,12 @@ pub struct Collector<'a> {
 pub struct Checkpoint {
     objects: usize,
     warnings: usize,
+    unread_policies: usize,
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(path: &'a Path, node_name: &'a str) -> Self {
-        Self { path, line: 1, node_name, contents: Contents::default() }
+    pub fn new(path: &'a Path, reader: &'a Reader) -> Self {
+        Self { path, line: 1, reader, contents: Contents::default() }
     }
 
     pub fn finish(mut self) -> Contents {
@@ -43,12 +52,14 @@ impl<'a> Collector<'a> {
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint { objects: self.contents.objects.len(), warnings: self.contents.warnings.len() }
+        let Contents { objects, warnings, unread_policies, .. } = &self.contents;
+        Checkpoint { objects: objects.len(), warnings: warnings.len(), unread_policies: *unread_policies }
     }
 
     pub fn roll_back(&mut self, checkpoint: Checkpoint) {
         self.contents.objects.truncate(checkpoint.objects);
         self.contents.warnings.truncate(checkpoint.warnings);
+        self.contents.unread_policies = checkpoint.unread_policies;
     }
 
     /// Takes the objects of the present document from an earlier version of the file. Returns false if that version
@@ -59,23 +70,31 @@ impl<'a> Collector<'a> {
             let line = object.line - document.first_line + self.line;
             self.contents.objects.push(Object { line, ..object.clone() });
         }
+        self.contents.unread_policies += document.unread_policies;
         true
     }
 
     /// Notes that everything since `start` came from one document, so that the next version of the file can reuse it.
     pub fn remember(&mut self, hash: u64, first_line: usize, start: Checkpoint) {
-        let Contents { objects, warnings, reusable } = &mut self.contents;
+        let Contents { objects, warnings, unread_policies, reusable } = &mut self.contents;
         if warnings.len() == start.warnings && !objects[start.objects..].iter().any(|object| object.body.is_invalid()) {
-            reusable.insert(hash, ParsedDocument { first_line, objects: start.objects..objects.len() });
+            let unread_policies = *unread_policies - start.unread_policies;
+            reusable
+                .insert(hash, ParsedDocument { first_line, objects: start.objects..objects.len(), unread_policies });
         }
     }
 
     /// Adds an object of this `apiVersion` and `kind`. They are its own, or follow from those of its list.
     pub fn add(&mut self, api_version: Option<&str>, kind: &str, object: &Value) -> Result<(), ContentError> {
-        match treatment(api_version, kind) {
+        match treatment(api_version, kind, self.reader.policy_mode) {
             Treatment::Read(kind) => self.read(kind, object)?,
             Treatment::Ignore => {}
             Treatment::WarnOfEndpoints => self.contents.warnings.push(Warning::Endpoints(self.location())),
+            Treatment::CountAsUnreadPolicy => self.contents.unread_policies += 1,
+            Treatment::WarnOfOtherPolicy => {
+                let (api_version, kind) = (api_version.unwrap_or_default().into(), kind.into());
+                self.contents.warnings.push(Warning::OtherPolicy { location: self.location(), api_version, kind });
+            }
             Treatment::Refuse => return Err(ContentError::UnknownKind(kind.into())),
         }
         Ok(())
@@ -83,25 +102,48 @@ impl<'a> Collector<'a> {
 
     fn read(&mut self, kind: ObjectKind, object: &Value) -> Result<(), ContentError> {
         // The name is read first, so that an object that is otherwise unusable can keep its last good version.
-        let metadata = |key| object["metadata"][key].as_str().filter(|text: &&str| !text.is_empty());
-        let Some(name) = metadata("name") else {
+        let mut name = name_of(object);
+        if name.name.is_empty() {
+            // To skip a policy would leave its pods open.
+            if kind == ObjectKind::NetworkPolicy {
+                return Err(ContentError::NamelessPolicy);
+            }
             self.contents.warnings.push(Warning::Nameless { location: self.location(), kind });
             return Ok(());
-        };
+        }
         names::check(kind, object)?;
+        let node_name = self.reader.node_name.as_str();
         let body = match kind {
             ObjectKind::Service => Body::Service(self.entry(object, |parsed| validate::service(object, parsed))),
             ObjectKind::EndpointSlice => {
-                Body::Slice(self.entry(object, |parsed| validate::slice(object, parsed, self.node_name)))
+                Body::Slice(self.entry(object, |parsed| validate::slice(object, parsed, node_name)))
             }
-            ObjectKind::Node if name == self.node_name => {
+            ObjectKind::Node if *name.name == *node_name => {
                 Body::Node(self.entry(object, |parsed: NodeObject| Entry::Present(parsed.into_node())))
             }
             ObjectKind::Node => return Ok(()),
+            ObjectKind::Pod => Body::Pod(self.reading::<PodObject>(object, Ok(()))),
+            ObjectKind::Namespace => {
+                // A Namespace is in no namespace, whatever a tool has written there.
+                name.namespace = "default".into();
+                Body::Namespace(self.reading::<NamespaceObject>(object, Ok(())))
+            }
+            ObjectKind::NetworkPolicy => Body::Policy(self.reading::<PolicyObject>(object, check_policy_keys(object))),
         };
-        let name = ObjectName::new(metadata("namespace").unwrap_or("default"), name);
+        if let Body::Pod(Entry::Present(pod)) = &body
+            && pod.value.ips.is_empty()
+        {
+            self.contents.warnings.push(Warning::PodWithoutAddress { location: self.location(), name: name.clone() });
+        }
         self.contents.objects.push(Object { line: self.line, name, body });
         Ok(())
+    }
+
+    /// Reads a Pod, a Namespace or a NetworkPolicy. It is invalid if it has failed the `checks`.
+    fn reading<O: PolicyInput>(&self, object: &Value, checks: Result<(), InvalidCause>) -> Entry<Reading<O::Compact>> {
+        let node_name = &self.reader.node_name;
+        let read = checks.and_then(|()| serde_path_to_error::deserialize::<_, O>(object)?.read(node_name));
+        read.unwrap_or_else(|cause| O::invalid(object, node_name, Invalid { cause, location: Some(self.location()) }))
     }
 
     /// Parses and converts an object. An invalid one gets its location.

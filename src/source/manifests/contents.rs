@@ -2,15 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::error::Warning;
 use crate::model::{Node, ObjectName};
+use crate::policy::objects::Reading;
+use crate::policy::{Labels, NetworkPolicy, Pod};
 use crate::services::{Entry, ObjectKind, Service, Slice};
 
 #[derive(Debug, Default)]
 pub struct Contents {
     pub objects: Vec<Object>,
     pub warnings: Vec<Warning>,
+    /// The number of NetworkPolicies that were passed over, as `--network-policy` is `off`.
+    pub unread_policies: usize,
     /// The documents that need not be parsed again, by the hash of their text. A document with a warning or an invalid
     /// object is not among them, as those hold a line number.
     pub reusable: HashMap<u64, ParsedDocument>,
@@ -38,6 +43,7 @@ pub struct ParsedDocument {
     pub first_line: usize,
     /// The document's part of [`Contents::objects`].
     pub objects: Range<usize>,
+    pub unread_policies: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +65,9 @@ pub enum Body {
     Service(Entry<Service>),
     Slice(Entry<Slice>),
     Node(Entry<Node>),
+    Pod(Entry<Reading<Arc<Pod>>>),
+    Namespace(Entry<Reading<Labels>>),
+    Policy(Entry<Reading<Arc<NetworkPolicy>>>),
 }
 
 impl Body {
@@ -67,13 +76,19 @@ impl Body {
             Self::Service(_) => ObjectKind::Service,
             Self::Slice(_) => ObjectKind::EndpointSlice,
             Self::Node(_) => ObjectKind::Node,
+            Self::Pod(_) => ObjectKind::Pod,
+            Self::Namespace(_) => ObjectKind::Namespace,
+            Self::Policy(_) => ObjectKind::NetworkPolicy,
         }
     }
 
     pub fn is_invalid(&self) -> bool {
-        matches!(
-            self,
-            Self::Service(Entry::Invalid(_)) | Self::Slice(Entry::Invalid(_)) | Self::Node(Entry::Invalid(_))
-        )
+        match self {
+            Self::Service(Entry::Invalid(_)) | Self::Slice(Entry::Invalid(_)) | Self::Node(Entry::Invalid(_)) => true,
+            Self::Pod(Entry::Present(pod)) => pod.is_invalid(),
+            Self::Namespace(Entry::Present(namespace)) => namespace.is_invalid(),
+            Self::Policy(Entry::Present(policy)) => policy.is_invalid(),
+            _ => false,
+        }
     }
 }

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use serde_saphyr::granit_parser::{Event, Parser};
 use serde_saphyr::{DuplicateKeyPolicy, Options};
 
-use super::collector::Collector;
+use super::collector::{Collector, Reader};
 use super::contents::Contents;
 use super::error::{ContentError, Error};
 use super::visitor::DocumentVisitor;
@@ -39,9 +39,9 @@ impl Document<'_> {
 }
 
 /// Documents that are also in `earlier` are not parsed again, as 10,000 Services in YAML take over a second.
-pub fn parse(path: &Path, text: &str, node_name: &str, earlier: Option<&Contents>) -> Result<Contents, Error> {
+pub fn parse(path: &Path, text: &str, reader: &Reader, earlier: Option<&Contents>) -> Result<Contents, Error> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    let mut collector = Collector::new(path, node_name);
+    let mut collector = Collector::new(path, reader);
     for document in split(Document { first_line: 1, text }) {
         let hash = HASHER.hash_one(document.text);
         let start = collector.checkpoint();

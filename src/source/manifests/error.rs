@@ -35,9 +35,12 @@ pub enum ContentError {
     #[error("`items` is not a list; start each item with a dash")]
     ItemsNotAList,
     #[error(
-        "kind {0:?} is not known; write Service, EndpointSlice, Node or List, or give another kind its own apiVersion"
+        "kind {0:?} is not known; write Service, EndpointSlice, Node, Pod, Namespace, NetworkPolicy or List, or give \
+         another kind its own apiVersion"
     )]
     UnknownKind(String),
+    #[error("this NetworkPolicy needs a metadata.name, as a string")]
+    NamelessPolicy,
     #[error(transparent)]
     Name(#[from] InvalidName),
 }
@@ -47,6 +50,12 @@ pub enum ContentError {
 pub enum Warning {
     #[error("{0}: kind Endpoints is not read; write an EndpointSlice")]
     Endpoints(Location),
+    #[error(
+        "{location}: kind {kind:?} of {api_version:?} has no effect; write a NetworkPolicy of networking.k8s.io/v1"
+    )]
+    OtherPolicy { location: Location, api_version: String, kind: String },
+    #[error("{location}: no policy applies to Pod {name}, as it has no address; give it status.podIP or status.podIPs")]
+    PodWithoutAddress { location: Location, name: ObjectName },
     #[error(
         "{location}: this {kind} is skipped, and no {kind} of this file is removed: \
          it needs a metadata.name, as a string"

@@ -32,8 +32,12 @@ fn web(pod: &str) -> String {
     to_yaml(&[service("web", "10.96.0.1"), slice("web", pod)])
 }
 
+fn reader(policy_mode: PolicyMode) -> Reader {
+    Reader { node_name: "node1".into(), policy_mode }
+}
+
 fn parse(text: &str) -> Result<Contents, String> {
-    documents::parse(Path::new("f"), text, "node1", None).map_err(|error| error.to_string())
+    documents::parse(Path::new("f"), text, &reader(PolicyMode::Off), None).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -102,7 +106,7 @@ fn reusing_documents_gives_what_parsing_them_gives() {
     let parts = [web("10.0.0.1"), stream, to_yaml(&[service("bad", "?"), service("", "10.96.0.4")])];
     let earlier = parse(&parts.concat()).unwrap();
     let text = format!("# moved\n{}{}{}{}", parts[2], web("10.0.0.2"), parts[1], parts[0]);
-    let reused = documents::parse(Path::new("f"), &text, "node1", Some(&earlier)).unwrap();
+    let reused = documents::parse(Path::new("f"), &text, &reader(PolicyMode::Off), Some(&earlier)).unwrap();
     let [reused, fresh] = [reused, parse(&text).unwrap()].map(|all| format!("{:?}", (all.objects, all.warnings)));
     assert_eq!(reused, fresh);
 }
@@ -127,7 +131,8 @@ fn a_list_may_exceed_the_parsers_default_limits() {
 #[test]
 fn a_broken_start_is_an_error() {
     let directory = tempfile::tempdir().unwrap();
-    let start = |path: &Path| watch(path.into(), "node1".into(), tokio::sync::mpsc::channel(1).0).unwrap_err();
+    let start =
+        |path: &Path| watch(path.into(), "node1".into(), PolicyMode::Off, tokio::sync::mpsc::channel(1).0).unwrap_err();
     let file = directory.path().join("a.yaml");
     assert!(start(&file).to_string().contains("a.yaml: No such file"));
     fs::write(&file, "kind: [").unwrap();

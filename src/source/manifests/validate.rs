@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::services::objects::fields::items;
 use crate::services::objects::{SERVICE_NAME_LABEL, ServiceObject, SliceObject};
 use crate::services::{Entry, InvalidCause, Service, Slice};
 
@@ -82,8 +83,4 @@ fn check_ports(list: &'static str, ports: &[Value]) -> Result<(), InvalidCause> 
         }
     }
     Ok(())
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }

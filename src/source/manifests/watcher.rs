@@ -8,13 +8,16 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 use super::activity::Activity;
+use super::collector::Reader;
 use super::contents::{Body, Contents};
 use super::documents;
 use super::error::{Error, Warning};
 use super::listing::{self, Listing, MAX_BYTES, Stamp};
 use crate::config::yaml;
-use crate::model::Node;
-use crate::services::{Entry, Event, Location};
+use crate::model::{Node, PolicyMode};
+use crate::policy::objects::{Report, Update};
+use crate::services::{self, Entry, Location};
+use crate::source::event::Event;
 
 /// Files are read once they have stayed the same for this long, so that a save in several steps counts as one.
 pub const TICK: Duration = Duration::from_millis(200);
@@ -39,7 +42,7 @@ enum ReadOutcome {
 
 pub struct Watcher {
     path: PathBuf,
-    node_name: String,
+    reader: Reader,
     activity: Activity,
     /// The last good version of each file, so that an edit costs the parsing of one.
     files: BTreeMap<PathBuf, File>,
@@ -58,19 +61,19 @@ pub struct Watcher {
 
 impl Watcher {
     /// Reads all files, and returns the events for what they hold.
-    pub fn start(path: PathBuf, node_name: String) -> Result<(Self, Vec<Event>), Error> {
+    pub fn start(path: PathBuf, reader: Reader) -> Result<(Self, Vec<Event>), Error> {
         let mut activity = Activity::new();
         activity.follow(&path);
         let listing = listing::list(&path)?;
         thread::sleep(STAMP_RESOLUTION);
         let mut files = BTreeMap::new();
         for (file, stamp) in &listing {
-            let contents = documents::parse(file, &yaml::read(file, MAX_BYTES)?, &node_name, None)?;
+            let contents = documents::parse(file, &yaml::read(file, MAX_BYTES)?, &reader, None)?;
             files.insert(file.clone(), File { stamp: *stamp, contents });
         }
         let mut watcher = Self {
             path,
-            node_name,
+            reader,
             activity,
             files,
             node: Node::default(),
@@ -152,7 +155,7 @@ impl Watcher {
                 return Ok(ReadOutcome::Unfinished);
             }
             let earlier = self.files.get(path).map(|file| &file.contents);
-            let mut contents = documents::parse(path, &text?, &self.node_name, earlier)?;
+            let mut contents = documents::parse(path, &text?, &self.reader, earlier)?;
             if let Some(earlier) = earlier {
                 contents.keep_for_the_nameless(earlier);
             }
@@ -166,6 +169,7 @@ impl Watcher {
     fn publish(&mut self) -> Vec<Event> {
         let mut services = Vec::new();
         let mut slices = Vec::new();
+        let (mut pods, mut namespaces, mut policies) = (Vec::new(), Vec::new(), Vec::new());
         let mut node = &Entry::Absent;
         let mut warnings = Vec::new();
         let mut defined_at = HashMap::new();
@@ -186,6 +190,9 @@ impl Watcher {
                     Body::Service(entry) => services.push((object.name.clone(), entry.clone())),
                     Body::Slice(entry) => slices.push((object.name.clone(), entry.clone())),
                     Body::Node(entry) => node = entry,
+                    Body::Pod(entry) => pods.push((object.name.clone(), entry.clone())),
+                    Body::Namespace(entry) => namespaces.push((object.name.clone(), entry.clone())),
+                    Body::Policy(entry) => policies.push((object.name.clone(), entry.clone())),
                 }
             }
             warnings.extend(contents.warnings.iter().rev().cloned());
@@ -194,7 +201,7 @@ impl Watcher {
             Entry::Present(node) => self.node = node.clone(),
             Entry::Absent => self.node = Node::default(),
             Entry::Invalid(invalid) => {
-                warnings.push(Warning::InvalidNode { name: self.node_name.clone(), invalid: invalid.clone() });
+                warnings.push(Warning::InvalidNode { name: self.reader.node_name.clone(), invalid: invalid.clone() });
             }
         }
         for warning in warnings.iter().rev() {
@@ -204,8 +211,17 @@ impl Watcher {
         }
         self.warnings = warnings.into_iter().collect();
         info!("read {} Services and {} EndpointSlices from {}", services.len(), slices.len(), self.path.display());
-        // The slices go first, so that a new Service never refuses a client for want of them.
-        vec![Event::Node(self.node.clone()), Event::Slices(slices), Event::Services(services)]
+        let mut events = Vec::new();
+        if self.reader.policy_mode != PolicyMode::Off {
+            info!("read {} NetworkPolicies, {} Pods and {} Namespaces", policies.len(), pods.len(), namespaces.len());
+            events.push(Report::Namespaces(Update::All(namespaces)).into());
+            events.push(Report::Pods(Update::All(pods)).into());
+            events.push(Report::Policies(Update::All(policies)).into());
+        }
+        events.push(services::Event::Node(self.node.clone()).into());
+        events.push(services::Event::Slices(slices).into());
+        events.push(services::Event::Services(services).into());
+        events
     }
 }
 

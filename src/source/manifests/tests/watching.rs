@@ -1,6 +1,5 @@
 //! Tests of the watcher, on real files that are written, replaced and removed.
 
-use crate::services::Event;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;
@@ -10,7 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::model::Node;
-use crate::services::Table;
+use crate::services::{self, Table};
 use crate::source::manifests::activity::WRITER_TIMEOUT;
 use crate::source::manifests::watcher::STAMP_RESOLUTION;
 
@@ -28,7 +27,7 @@ impl Rig {
     fn new(name: &str, text: impl AsRef<[u8]>) -> Self {
         let directory = tempfile::tempdir().unwrap();
         fs::write(directory.path().join("a.yaml"), text).unwrap();
-        let (watcher, events) = Watcher::start(directory.path().join(name), "node1".into()).unwrap();
+        let (watcher, events) = Watcher::start(directory.path().join(name), reader(PolicyMode::Off)).unwrap();
         let mut rig = Self { directory, watcher, now: Instant::now(), table: Table::default(), notices: Vec::new() };
         rig.apply(events);
         rig
@@ -60,6 +59,7 @@ impl Rig {
 
     fn apply(&mut self, events: Vec<Event>) {
         for event in events {
+            let Event::Services(event) = event else { panic!("{event:?} is not for the Services") };
             self.table.apply(event);
         }
         self.notices.extend(self.table.take_changes().unwrap().notices.iter().map(ToString::to_string));
@@ -293,11 +293,12 @@ async fn sends_edits_until_the_receiver_is_dropped() {
     let rig = Rig::new("a.yaml", "");
     let (sender, mut events) = tokio::sync::mpsc::channel(1);
     let alive = sender.downgrade();
-    watch(rig.path("a.yaml"), "node1".into(), sender).unwrap();
+    watch(rig.path("a.yaml"), "node1".into(), PolicyMode::Off, sender).unwrap();
     rig.replace("a.yaml", &web("10.0.0.1"));
     let story = async move {
-        while !matches!(events.recv().await.unwrap(), SourceEvent::Services(Event::Services(list)) if list.len() == 1) {
-        }
+        let has_service =
+            |event: &Event| matches!(event, Event::Services(services::Event::Services(list)) if list.len() == 1);
+        while !matches!(events.recv().await.unwrap(), Event::Together(edit) if edit.iter().any(has_service)) {}
         drop(events);
         while alive.strong_count() > 0 {
             tokio::time::sleep(TICK / 10).await;
