@@ -23,6 +23,7 @@ mod foreign_rules;
 mod frontends;
 mod handover;
 mod handover_faults;
+mod kept_address;
 mod kernels;
 mod kube_proxy;
 mod kubeconfig;
