@@ -167,3 +167,47 @@ fn an_endpoint_on_trial_loses_no_sticky_client() {
     fail(&balancer, 1, 2);
     assert_eq!([2_000, 2_001].map(|now| pick(&balancer, request(1, now))), [1, 1]);
 }
+
+fn pick_among(balancer: &Balancer, client: u32, candidates: &Candidates) -> u16 {
+    pick(balancer, Request { candidates: Some(candidates), ..request(client, 1) })
+}
+
+fn only(balancer: &Balancer, ports: &[u16]) -> Candidates {
+    balancer.candidates(TrafficPolicy::Cluster, |backend| ports.contains(&backend.address.port()))
+}
+
+#[test]
+fn clients_with_different_candidates_each_get_an_exact_round_robin() {
+    let balancer = balancer(4, Policies::default());
+    let allowed: [&[u16]; 4] = [&[1], &[1, 2], &[2, 3, 4], &[1, 2, 3, 4]];
+    let mut picks = [const { Vec::new() }; 4];
+    for _ in 0..12 {
+        for (ports, picks) in allowed.iter().zip(&mut picks) {
+            picks.push(pick_among(&balancer, 1, &only(&balancer, ports)));
+        }
+    }
+    for (ports, picks) in allowed.iter().zip(picks) {
+        for port in *ports {
+            assert_eq!(picks.iter().filter(|pick| *pick == port).count(), 12 / ports.len(), "{picks:?}");
+        }
+    }
+}
+
+#[test]
+fn a_sticky_client_moves_for_good_when_its_endpoint_is_no_candidate() {
+    let balancer = balancer(3, STICKY);
+    assert_eq!(pick(&balancer, request(7, 1)), 1);
+    assert_eq!(pick_among(&balancer, 7, &only(&balancer, &[3])), 3);
+    assert_eq!(pick(&balancer, request(7, 1)), 3);
+}
+
+#[test]
+fn an_endpoint_that_comes_after_the_candidates_were_chosen_is_not_picked() {
+    let balancer = balancer(1, Policies::default());
+    let candidates = only(&balancer, &[1]);
+    assert!(balancer.is_current(&candidates) && !candidates.are_all_excluded());
+    balancer.update(&endpoints(1..=2), Policies::default(), 1);
+    assert!(!balancer.is_current(&candidates));
+    assert_eq!([(); 3].map(|()| pick_among(&balancer, 1, &candidates)), [1; 3]);
+    assert!(only(&balancer, &[]).are_all_excluded());
+}

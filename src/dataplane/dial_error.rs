@@ -27,6 +27,15 @@ pub enum DialError {
     Local(io::Error),
 }
 
+/// Whose fault it is if a dial is refused or gets no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blame {
+    Endpoint,
+    /// A plugin may have blocked it for having the node's address. Ejecting the endpoint would then take it from the
+    /// clients that keep their own.
+    Unclear,
+}
+
 impl DialError {
     /// Interprets the kernel's error for a dial that took this path.
     pub fn classify(path: DialPath, error: io::Error) -> Self {
@@ -60,11 +69,11 @@ impl DialError {
     }
 
     /// Counts and logs the failure, and ejects the endpoint if it is to blame.
-    pub fn report(&self, port: &ServedPort, backend: &Backend, now: Millis) {
+    pub fn report(&self, port: &ServedPort, backend: &Backend, blame: Blame, now: Millis) {
         port.stats.count(self.counter());
         backend.errors.fetch_add(1, Relaxed);
         tracing::debug!("{}: endpoint {} failed: {self}", port.key, backend.address);
-        if self.ejects_endpoint() {
+        if self.ejects_endpoint() && blame == Blame::Endpoint {
             backend.eject(now);
         }
     }

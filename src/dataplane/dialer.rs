@@ -11,7 +11,7 @@ use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::client::Client;
-use super::dial_error::DialError;
+use super::dial_error::{Blame, DialError};
 use super::loops::DialPath;
 use super::network::DialCapabilities;
 use super::port::ServedPort;
@@ -30,6 +30,7 @@ pub struct Dialled {
     pub socket: Socket,
     /// The entry that gives it the client's address. It is dropped after the socket, whose RST needs it.
     pub nat: Option<NatEntry>,
+    pub blame: Blame,
 }
 
 pub struct Dialer {
@@ -63,12 +64,12 @@ impl Dialer {
         if plan.by_source_nat {
             let socket = open(&port.key, source, mark).map_err(failed)?;
             if let Some(nat) = self.connect_as(client, &socket, &port.key, endpoint).map_err(failed)? {
-                return Ok(Dialled { socket, nat: Some(nat) });
+                return Ok(Dialled { socket, nat: Some(nat), blame: Blame::Endpoint });
             }
         }
         if plan.by_binding {
             match connect(&port.key, endpoint, SourceAddress::Client(client.ip), Some(network.capabilities.dial_mark)) {
-                Ok(socket) => return Ok(Dialled { socket, nat: None }),
+                Ok(socket) => return Ok(Dialled { socket, nat: None, blame: Blame::Endpoint }),
                 Err(error) => self.warn_of_failed_binding(port, &error),
             }
         }
@@ -76,7 +77,8 @@ impl Dialer {
         if plan.loss_for_policy.is_some() || plan.keeps_client_address() {
             port.stats.count(Counter::AddressLost);
         }
-        Ok(Dialled { socket, nat: None })
+        let blame = if plan.loss_for_policy.is_some() { Blame::Unclear } else { Blame::Endpoint };
+        Ok(Dialled { socket, nat: None, blame })
     }
 
     /// Whether a dial for this client would try to keep its address.

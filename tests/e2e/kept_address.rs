@@ -237,6 +237,21 @@ fn an_address_that_cannot_be_kept_is_counted() {
 }
 
 #[test]
+fn a_client_that_a_plugin_blocks_for_the_nodes_address_ejects_no_endpoint() {
+    let c = Cluster::new();
+    c.add_pods(&[&c.pod, &c.red, &c.blue]);
+    protect(&c, &c.blue, json!([selecting(&[&c.pod]), {"ipBlock": {"cidr": "192.0.2.100/32"}}]));
+    let rule = format!("ip saddr {} reject", c.node.ip);
+    c.peer.nft(&format!("table ip plugin {{ chain out {{ type filter hook forward priority 0; {rule}; }}; }}"));
+    let web = c.service("web").with_node_ports().to(&[&c.red, &c.blue]).apply();
+    let _proxy = c.policy_proxy("enforce").start();
+    for (outside, inside) in web.node_ports(&[c.node.ip]).into_iter().zip(web.ipv4()) {
+        assert_eq!(c.outside.tally(outside, 4), [("red".into(), 4)].into());
+        assert_eq!(c.pod.tally(inside, 4), [("blue".into(), 2), ("red".into(), 2)].into());
+    }
+}
+
+#[test]
 fn without_fast_open_a_local_policy_binds_to_the_client_and_a_network_policy_counts_the_loss() {
     let c = Cluster::new();
     c.node.sysctl("ipv4/tcp_fastopen", 0);
@@ -257,11 +272,14 @@ fn without_fast_open_a_local_policy_binds_to_the_client_and_a_network_policy_cou
 fn a_client_with_routes_of_its_own_is_not_sent_down_the_nodes() {
     let c = Cluster::new();
     let far = c.service("far").to(&[&c.blue]).apply();
-    c.node.configure("link add link eth0 name second up type macvlan mode bridge");
-    c.peer.configure("link add link eth0 name second up type macvlan mode bridge");
-    c.node.configure("address add 198.18.0.1/24 dev second");
-    c.peer.configure("address add 198.18.0.2/24 dev second");
-    c.node.configure(&format!("route add default via 198.18.0.2 table 7\nrule add from {} to {} lookup 7", c.pod.ip, c.blue.ip));
+    for (host, address) in [(&c.node, "198.18.0.1/24"), (&c.peer, "198.18.0.2/24")] {
+        host.sysctl("ipv4/conf/all/arp_ignore", 1);
+        host.configure(&format!("link add link eth0 name second up type macvlan\naddress add {address} dev second"));
+    }
+    c.node.configure(&format!(
+        "route add default via 198.18.0.2 table 7\nrule add from {} to {} lookup 7",
+        c.pod.ip, c.blue.ip
+    ));
     c.peer.configure(&format!("route add {} via 198.18.0.1", c.pod.ip));
     c.peer.nft(&format!(
         "table ip cloud {{ chain in {{ type filter hook prerouting priority 0; iifname eth0 ip saddr {} drop; }}; }}",

@@ -12,7 +12,7 @@ use crate::balance::{Backend, EndpointGuard, Millis};
 use crate::dataplane::budget::ExtraFd;
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
-use crate::dataplane::dial_error::DialError;
+use crate::dataplane::dial_error::{Blame, DialError};
 use crate::dataplane::dialer::Dialled;
 use crate::dataplane::gate::NoPick;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
@@ -66,7 +66,7 @@ impl Dial {
     ) -> Result<(), CloseReason> {
         if context.now >= self.started_micros / 1000 + DIAL_TIMEOUT {
             for silent in &self.attempts {
-                report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
+                report_failure(port, client, &silent.endpoint, silent.dialled.blame, Errno::TIMEDOUT, context);
             }
             return Err(CloseReason::DialFailed);
         }
@@ -109,7 +109,7 @@ impl Dial {
             // The first attempt always runs on: its backend may be merely slow.
             if self.attempts.len() >= MAX_RACING {
                 let silent = self.attempts.remove(1);
-                report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
+                report_failure(port, client, &silent.endpoint, silent.dialled.blame, Errno::TIMEDOUT, context);
             }
             let leg = self.tried.len() as u8;
             match connect(port, client, &endpoint, Token { kind: TokenKind::Connection, slot, leg }, context) {
@@ -118,7 +118,7 @@ impl Dial {
                     self.attempts.push(Attempt { dialled, endpoint, leg, started: context.now, _fd });
                     return Ok(());
                 }
-                Err(error) => error.report(port, &endpoint, context.now),
+                Err(error) => error.report(port, &endpoint, Blame::Endpoint, context.now),
             }
         }
     }
@@ -141,7 +141,7 @@ impl Dial {
         context: &Context,
     ) -> Option<Upstream> {
         let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
-        let Attempt { dialled: Dialled { socket, nat }, endpoint, started, .. } = self.attempts.remove(index);
+        let Attempt { dialled: Dialled { socket, nat, blame }, endpoint, started, .. } = self.attempts.remove(index);
         let mut side = Side { leg, ..Side::new(socket, StreamState::default(), None) };
         side.stream.on_event(flags);
         if flags.contains(EventFlags::ERR)
@@ -149,14 +149,14 @@ impl Dial {
         {
             // These two come only after a handshake, and the backend may have answered before it hung up.
             if !matches!(error, Errno::CONNRESET | Errno::PIPE) {
-                report_failure(port, client, &endpoint, error, context);
+                report_failure(port, client, &endpoint, blame, error, context);
                 self.next_attempt_at = context.now;
                 return None;
             }
             side.stream.on_error(error);
         }
         for silent in self.attempts.iter().filter(|other| other.started < started) {
-            report_failure(port, client, &silent.endpoint, Errno::TIMEDOUT, context);
+            report_failure(port, client, &silent.endpoint, silent.dialled.blame, Errno::TIMEDOUT, context);
         }
         if let Some(nat) = nat {
             nat.keep();
@@ -186,6 +186,6 @@ fn connect(
     Ok(dialled)
 }
 
-fn report_failure(port: &ServedPort, client: Client, backend: &Backend, error: Errno, context: &Context) {
-    context.dialer.classify(port, client, backend, error.into()).report(port, backend, context.now);
+fn report_failure(port: &ServedPort, client: Client, backend: &Backend, blame: Blame, error: Errno, context: &Context) {
+    context.dialer.classify(port, client, backend, error.into()).report(port, backend, blame, context.now);
 }

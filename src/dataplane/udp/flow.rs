@@ -16,6 +16,7 @@ use super::state::{AnswerCounts, FlowState};
 use crate::balance::{EndpointGuard, Millis};
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
+use crate::dataplane::dial_error::Blame;
 use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::QuotaPermit;
@@ -49,6 +50,7 @@ pub struct UdpFlow {
     pub socket: Socket,
     pub endpoint: EndpointGuard,
     pub state: FlowState,
+    blame: Blame,
     answers: AnswerCounts,
     burst: Burst,
     burst_started: Millis,
@@ -77,6 +79,7 @@ impl UdpFlow {
             socket,
             endpoint,
             state,
+            blame: Blame::Endpoint,
             answers: AnswerCounts::NEW,
             burst: Burst::default(),
             burst_started: state.last_active,
@@ -94,10 +97,10 @@ impl UdpFlow {
         first: EndpointGuard,
         context: &mut Context,
     ) -> Option<Self> {
-        let Connected { socket, endpoint, has_source_nat } =
+        let Connected { socket, endpoint, has_source_nat, blame } =
             connect_to_any(&listener.port, client, first, &mut Vec::new(), token(slot), context)?;
         let state = FlowState { has_source_nat, ..new_state(listener, key, context.now) };
-        Some(Self::new(slot, listener, socket, endpoint, state))
+        Some(Self { blame, ..Self::new(slot, listener, socket, endpoint, state) })
     }
 
     /// Takes on a flow of the previous process.
@@ -273,14 +276,19 @@ impl UdpFlow {
         }
         let port = &self.listener.port;
         let client = Client::new(self.state.client, &self.listener.admission.load().scope);
-        context.dialer.classify(port, client, &self.endpoint, error.into()).report(port, &self.endpoint, context.now);
+        context.dialer.classify(port, client, &self.endpoint, error.into()).report(
+            port,
+            &self.endpoint,
+            self.blame,
+            context.now,
+        );
         if !self.refused_by.contains(&self.endpoint.address) {
             self.refused_by.push(self.endpoint.address);
         }
         let next = context.pick(port, client, &self.refused_by, context.now).ok();
         let moved =
             next.and_then(|next| connect_to_any(port, client, next, &mut self.refused_by, token(self.slot), context));
-        let Some(Connected { socket, endpoint, has_source_nat }) = moved else {
+        let Some(Connected { socket, endpoint, has_source_nat, blame }) = moved else {
             self.burst.clear();
             self.answers.end_exchange();
             port.stats.count(Counter::Undeliverable);
@@ -289,6 +297,7 @@ impl UdpFlow {
         port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         self.release_socket(context);
         self.socket = socket;
+        self.blame = blame;
         self.state.has_source_nat = has_source_nat;
         self.endpoint = endpoint;
         if let Err(error) = self.send_burst_again() {

@@ -11,7 +11,7 @@ use super::state::ANSWER_TIMEOUT_MILLIS;
 use crate::balance::{Backend, EndpointGuard, Millis};
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
-use crate::dataplane::dial_error::DialError;
+use crate::dataplane::dial_error::{Blame, DialError};
 use crate::dataplane::dialer::Dialled;
 use crate::dataplane::poll::Token;
 use crate::dataplane::port::ServedPort;
@@ -31,6 +31,7 @@ pub struct Connected {
     pub endpoint: EndpointGuard,
     /// The flow must look after the conntrack entry that gives the socket the client's address.
     pub has_source_nat: bool,
+    pub blame: Blame,
 }
 
 /// Connects to `first`, or else to the next endpoint that works and is not in `tried`. Those that fail are added to it.
@@ -48,15 +49,15 @@ pub fn connect_to_any(
             port.stats.count(Counter::DialRetries);
         }
         match connect(port, client, &endpoint, token, context) {
-            Ok(Dialled { socket, nat }) => {
+            Ok(Dialled { socket, nat, blame }) => {
                 endpoint.connections.fetch_add(1, Relaxed);
                 let has_source_nat = nat.is_some();
                 if let Some(nat) = nat {
                     nat.keep();
                 }
-                return Some(Connected { socket, endpoint, has_source_nat });
+                return Some(Connected { socket, endpoint, has_source_nat, blame });
             }
-            Err(error) => error.report(port, &endpoint, context.now),
+            Err(error) => error.report(port, &endpoint, Blame::Endpoint, context.now),
         }
         tried.push(endpoint.address);
         endpoint = context.pick(port, client, tried, context.now).ok()?;
