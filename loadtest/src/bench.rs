@@ -1,6 +1,7 @@
 //! Carries out a `Plan` inside the sandbox.
 
 mod compare;
+mod network_policy;
 mod scale;
 mod upgrade;
 
@@ -51,6 +52,11 @@ fn run_workload(workload: Workload, plan: &Plan, cores: Cores, results: &mut Res
         Workload::Upgrade => {
             for _ in 0..plan.rounds {
                 results.upgrades.push(upgrade::run(plan, cores)?);
+            }
+        }
+        Workload::NetworkPolicy => {
+            for cluster in network_policy::clusters(plan) {
+                results.network_policy.push(network_policy::run(cluster, plan, cores)?);
             }
         }
         _ => results.workloads.push(compare::run(workload, plan, cores)?),

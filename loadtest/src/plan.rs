@@ -21,6 +21,7 @@ pub enum Workload {
     BesideBulk,
     Scale,
     Upgrade,
+    NetworkPolicy,
 }
 
 impl Workload {
@@ -36,6 +37,7 @@ impl Workload {
             Self::BesideBulk => "Small beside bulk",
             Self::Scale => "Scale",
             Self::Upgrade => "Upgrade",
+            Self::NetworkPolicy => "NetworkPolicy",
         }
     }
 
@@ -51,6 +53,7 @@ impl Workload {
             Self::BesideBulk => "requests beside one download",
             Self::Scale => "Services of five endpoints each, from manifests",
             Self::Upgrade => "a second process takes over 5,000 connections in use",
+            Self::NetworkPolicy => "what enforce costs beyond off, with a real API server",
         }
     }
 
@@ -66,6 +69,7 @@ impl Workload {
             Self::BesideBulk | Self::Scale => Load::new(Shape::Requests, 4, 100).paced(Duration::from_millis(1)),
             // Staggered, so a request leaves in every millisecond and the slowest one spans the whole pause.
             Self::Upgrade => Load::new(Shape::Requests, 5000, 100).paced(Duration::from_millis(500)),
+            Self::NetworkPolicy => Load::new(Shape::Requests, 3000, 100),
         }
     }
 }
@@ -99,7 +103,7 @@ impl Subject {
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct Plan {
-    /// Workloads to run, separated by commas [default: all]
+    /// Workloads to run, separated by commas [default: all but network-policy]
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     workloads: Vec<Workload>,
     /// What carries them, separated by commas [default: all]
@@ -117,6 +121,10 @@ pub struct Plan {
     /// Numbers of Services in the scale test
     #[arg(long, default_value = "1000,2000,10000", value_delimiter = ',', value_name = "LIST")]
     pub services: Vec<std::num::NonZeroU16>,
+    /// Numbers of Pods in the network-policy test, which has a tenth as many policies
+    #[arg(long, default_value = "1000,10000", value_delimiter = ',', value_name = "LIST")]
+    #[arg(value_parser = clap::value_parser!(u16).range(100..))]
+    pub pods: Vec<u16>,
     /// The kube-splice to measure [default: the one built beside this program]
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
@@ -128,7 +136,11 @@ pub struct Plan {
 impl Plan {
     /// The chosen workloads that a chosen subject can carry.
     pub fn workloads(&self) -> Vec<Workload> {
-        let chosen = |workload: &Workload| self.workloads.is_empty() || self.workloads.contains(workload);
+        let chosen = |workload: &Workload| match &self.workloads[..] {
+            // That one needs an API server, and takes as long as all the others.
+            [] => *workload != Workload::NetworkPolicy,
+            named => named.contains(workload),
+        };
         let carried = |workload: &Workload| !self.subjects(*workload).is_empty();
         Workload::value_variants().iter().copied().filter(chosen).filter(carried).collect()
     }
@@ -140,7 +152,7 @@ impl Plan {
         subjects.dedup();
         subjects.retain(|subject| match subject {
             Subject::KubeSplice => true,
-            _ if matches!(workload, Workload::Scale | Workload::Upgrade) => false,
+            _ if matches!(workload, Workload::Scale | Workload::Upgrade | Workload::NetworkPolicy) => false,
             Subject::Haproxy | Subject::SpliceOff => !workload.load().shape.is_udp(),
             Subject::Nginx | Subject::Dnat => true,
         });

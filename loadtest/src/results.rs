@@ -1,6 +1,7 @@
 //! The figures of one run, as written to results.json. Times are in seconds and sizes in bytes.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,7 @@ pub struct Results {
     pub workloads: Vec<Comparison>,
     pub scale: Vec<Scale>,
     pub upgrades: Vec<Upgrade>,
+    pub network_policy: Vec<PolicyCost>,
     /// Why a workload has no figures.
     pub errors: Vec<String>,
 }
@@ -98,6 +100,51 @@ pub struct Upgrade {
     pub failures: Failures,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PolicyCost {
+    pub cluster: ClusterSize,
+    pub rounds: Vec<PolicyFigures>,
+    pub failures: Failures,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ClusterSize {
+    pub pods: u32,
+    pub policies: u32,
+    pub namespaces: u32,
+}
+
+/// A cluster without a policy has only some of the figures.
+pub type PolicyFigures = BTreeMap<PolicyFigure, f64>;
+
+/// What `--network-policy=enforce` costs beyond `off`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PolicyFigure {
+    /// The lists and watches of Pods in the API server's audit log.
+    PodRequests,
+    Memory,
+    PeakMemory,
+    /// The CPU for a new connection, as a multiple of that under `off`.
+    Connection,
+    ConnectionWithKeptAddress,
+    /// The CPU for a change of one Pod's labels.
+    PodChange,
+    PodChangeBesideConnections,
+}
+
+impl PolicyCost {
+    pub fn median(&self, figure: PolicyFigure) -> Option<f64> {
+        median(self.rounds.iter().filter_map(|round| round.get(&figure).copied()))
+    }
+}
+
+impl fmt::Display for ClusterSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pods {}, policies {}, namespaces {}", self.pods, self.policies, self.namespaces)
+    }
+}
+
 impl Row {
     pub fn new(subject: Subject, rounds: Vec<Figures>, failures: Failures) -> Self {
         let of = |figure: Figure| median(rounds.iter().filter_map(|round| round.get(&figure).copied()));
@@ -139,7 +186,8 @@ impl Results {
         });
         let scale = self.scale.iter().map(|scale| (format!("{} Services", scale.services), &scale.failures));
         let upgrades = self.upgrades.iter().map(|upgrade| ("Upgrade".to_owned(), &upgrade.failures));
-        let failed = rows.chain(scale).chain(upgrades).filter(|(_, failures)| failures.total() > 0);
+        let policies = self.network_policy.iter().map(|cost| (cost.cluster.to_string(), &cost.failures));
+        let failed = rows.chain(scale).chain(upgrades).chain(policies).filter(|(_, failures)| failures.total() > 0);
         failed.map(|(place, failures)| format!("{place}: {failures}")).chain(self.errors.iter().cloned()).collect()
     }
 }

@@ -6,7 +6,9 @@
 //!
 //! Each subject gets a testbed of its own, so none pays for another's rules.
 
+pub mod api_server;
 pub mod host;
+pub mod http;
 pub mod machine;
 pub mod manifests;
 pub mod process;
@@ -29,6 +31,8 @@ use process::Process;
 
 /// Only on port 53 may kube-splice reuse source ports fast enough for the DNS workload. The others take any port.
 pub const SERVICE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 96, 0, 1), 53);
+pub const NODE_NAME: &str = "node";
+pub const CLIENT: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 2);
 pub const BACKEND: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(10, 2, 0, 2), 7000);
 /// The client owns this /16.
 pub const SOURCES: Ipv4Addr = Ipv4Addr::new(10, 3, 0, 0);
@@ -65,9 +69,9 @@ impl Testbed {
                  route add local {owned} dev lo"
             )
         };
-        client.ip(&uplink("10.1.0.2", "10.1.0.1", format!("{SOURCES}/16")))?;
+        client.ip(&uplink(&CLIENT.to_string(), "10.1.0.1", format!("{SOURCES}/16")))?;
         backend.ip(&uplink(&backend_ip.to_string(), "10.2.0.1", format!("{ENDPOINTS}/9")))?;
-        node.ip(&format!("route add {SOURCES}/16 via 10.1.0.2\nroute add {ENDPOINTS}/9 via {backend_ip}"))?;
+        node.ip(&format!("route add {SOURCES}/16 via {CLIENT}\nroute add {ENDPOINTS}/9 via {backend_ip}"))?;
         node.sysctl("ipv4/ip_forward", "1")?;
 
         let mut command = Command::new(std::env::current_exe()?);

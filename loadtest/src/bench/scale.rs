@@ -1,11 +1,10 @@
 //! kube-splice with many Services: what they cost, how soon a change applies, and whether traffic notices.
 
-use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::Probe;
 use crate::plan::{Plan, Workload};
@@ -14,7 +13,7 @@ use crate::results::{Scale, median};
 use crate::testbed::machine::Cores;
 use crate::testbed::manifests::Service;
 use crate::testbed::process::Process;
-use crate::testbed::{BACKEND, ENDPOINTS, Testbed};
+use crate::testbed::{BACKEND, ENDPOINTS, Testbed, http};
 use crate::traffic::Shape;
 
 const SERVICES_PER_FILE: u32 = 100;
@@ -117,12 +116,8 @@ fn delay_of_change(testbed: &Testbed, proxy: &Process, number: u32) -> Result<f6
 
 /// The seconds and bytes of one scrape.
 fn scrape() -> Result<(f64, f64)> {
-    let (began, mut response) = (Instant::now(), Vec::new());
-    let mut stream = TcpStream::connect(METRICS).context("cannot reach /metrics")?;
-    stream.set_read_timeout(Some(Duration::from_secs(30)))?;
-    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
-    stream.read_to_end(&mut response).context("cannot read /metrics")?;
-    ensure!(response.starts_with(b"HTTP/1.1 200"), "/metrics did not answer with status 200");
+    let began = Instant::now();
+    let response = http::request(METRICS, "GET /metrics", "")?;
     Ok((began.elapsed().as_secs_f64(), response.len() as f64))
 }
 

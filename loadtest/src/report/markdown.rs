@@ -3,7 +3,7 @@
 use super::units::{self, bytes, time};
 use super::{DNAT_NOTE, hardware_and_versions, headline, method, noise_warning};
 use crate::plan::{Subject, Workload};
-use crate::results::{Comparison, Figure, Results, Scale, Upgrade};
+use crate::results::{Comparison, Figure, PolicyCost, PolicyFigure, Results, Scale, Upgrade};
 
 const COLUMNS: [(Figure, &str); 11] = [
     (Figure::Rate, "Rate"),
@@ -19,6 +19,16 @@ const COLUMNS: [(Figure, &str); 11] = [
     (Figure::FilesPerConnection, "File descriptors each"),
 ];
 
+const POLICY_ROWS: [(PolicyFigure, &str); 7] = [
+    (PolicyFigure::PodRequests, "Requests for Pods"),
+    (PolicyFigure::Memory, "More memory"),
+    (PolicyFigure::PeakMemory, "More memory at the peak"),
+    (PolicyFigure::Connection, "CPU for a new connection"),
+    (PolicyFigure::ConnectionWithKeptAddress, "The same, with the client's address kept"),
+    (PolicyFigure::PodChange, "CPU for one Pod's change"),
+    (PolicyFigure::PodChangeBesideConnections, "The same, with 3,000 idle connections"),
+];
+
 const LEGEND: &str = "CPU is per operation. Machine CPU includes the client, the server and the kernel. \
 Duel is kube-splice's CPU per operation over that row's, while both carry the load on one core.";
 
@@ -32,6 +42,7 @@ pub fn render(results: &Results) -> String {
     parts.extend(results.workloads.iter().map(comparison));
     parts.extend((!results.scale.is_empty()).then(|| scale(&results.scale)));
     parts.extend((!results.upgrades.is_empty()).then(|| upgrades(&results.upgrades)));
+    parts.extend((!results.network_policy.is_empty()).then(|| network_policy(&results.network_policy)));
     parts.push(match results.problems().join("\n") {
         problems if problems.is_empty() => "No operation failed, timed out or returned wrong bytes.\n".to_owned(),
         problems => format!("## Failures\n\n```text\n{problems}\n```\n"),
@@ -85,6 +96,19 @@ fn upgrades(runs: &[Upgrade]) -> String {
         row("New process ready after", |run| run.takeover),
     ];
     section(Workload::Upgrade, &lines)
+}
+
+fn network_policy(runs: &[PolicyCost]) -> String {
+    let mut lines = vec![
+        line("Pods", runs.iter().map(|run| run.cluster.pods.to_string())),
+        line("Policies", runs.iter().map(|run| run.cluster.policies.to_string())),
+        line("Namespaces", runs.iter().map(|run| run.cluster.namespaces.to_string())),
+    ];
+    for (figure, title) in POLICY_ROWS {
+        let cell = |run: &PolicyCost| run.median(figure).map(|value| units::policy_figure(figure, value));
+        lines.push(line(title, runs.iter().map(|run| cell(run).unwrap_or_default())));
+    }
+    section(Workload::NetworkPolicy, &lines)
 }
 
 fn line(title: &str, cells: impl Iterator<Item = String>) -> Vec<String> {

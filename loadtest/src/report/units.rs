@@ -1,7 +1,7 @@
 //! Numbers with three significant digits and a unit.
 
 use crate::plan::Workload;
-use crate::results::Figure;
+use crate::results::{Figure, PolicyFigure};
 
 pub fn figure(workload: Workload, figure: Figure, value: f64) -> String {
     match figure {
@@ -12,6 +12,15 @@ pub fn figure(workload: Workload, figure: Figure, value: f64) -> String {
         Figure::ProxyBusy => format!("{:.0}%", value * 100.0),
         Figure::Memory | Figure::MemoryPerConnection => bytes(value),
         Figure::FilesPerConnection => format!("{value:.2}"),
+    }
+}
+
+pub fn policy_figure(figure: PolicyFigure, value: f64) -> String {
+    match figure {
+        PolicyFigure::PodRequests => value.to_string(),
+        PolicyFigure::Memory | PolicyFigure::PeakMemory => bytes(value),
+        PolicyFigure::Connection | PolicyFigure::ConnectionWithKeptAddress => format!("{value:.2} ×"),
+        PolicyFigure::PodChange | PolicyFigure::PodChangeBesideConnections => time(value),
     }
 }
 

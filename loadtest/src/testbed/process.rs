@@ -76,6 +76,11 @@ impl Process {
         kibibytes(&self.read("smaps_rollup")?, "Rss").with_context(|| format!("{} has exited", self.name))
     }
 
+    /// The most bytes that were ever resident.
+    pub fn peak_memory(&self) -> Result<f64> {
+        kibibytes(&self.read("status")?, "VmHWM").with_context(|| format!("{} has exited", self.name))
+    }
+
     pub fn files(&self) -> Result<usize> {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.pid()))?.count())
     }

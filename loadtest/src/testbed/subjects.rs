@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use super::manifests::Service;
 use super::process::Process;
-use super::{BACKEND, SERVICE, Testbed};
+use super::{BACKEND, NODE_NAME, SERVICE, Testbed};
 use crate::plan::{Subject, Workload};
 
 const PEER_PORT: u16 = 9000;
@@ -43,15 +43,20 @@ impl Testbed {
         self.write_manifest("service", &service.yaml())
     }
 
-    /// Returns once it says that it is ready. If another one runs on this node, the new one has then taken over.
+    /// Starts it on this testbed's manifests.
     pub fn kube_splice(&self, binary: &Path, flags: &[&str], cores: &[usize]) -> Result<Process> {
+        let mut command = Command::new(binary);
+        command.arg("--manifests").arg(self.folder.join("manifests")).args(flags);
+        self.start_kube_splice(command, cores)
+    }
+
+    /// Returns once it says that it is ready. If another one runs on this node, the new one has then taken over.
+    pub fn start_kube_splice(&self, mut command: Command, cores: &[usize]) -> Result<Process> {
         static STARTED: AtomicUsize = AtomicUsize::new(0);
         let ready = self.folder.join(format!("kube-splice-{}", STARTED.fetch_add(1, Ordering::Relaxed)));
-        let mut command = Command::new(binary);
-        command.arg("--manifests").arg(self.folder.join("manifests"));
         command.arg("--state-dir").arg(self.folder.join("state")).arg("--ready-file").arg(&ready);
         // The size of the conntrack table is a setting of the whole machine.
-        command.args(["--conntrack-max-per-core=0", "--hostname-override=node"]).args(flags);
+        command.args(["--conntrack-max-per-core=0", "--hostname-override", NODE_NAME]);
         let process = self.node.run(cores, || Process::spawn(command, ready.with_extension("log")))?;
         process.wait_until("become ready", || Ok(ready.exists()))?;
         Ok(process)
