@@ -27,6 +27,13 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # Only --network-policy needs these.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -204,6 +211,7 @@ spec:
             - --conntrack-max-per-core=0
             - --conntrack-tcp-timeout-established=0
             - --conntrack-tcp-timeout-close-wait=0
+            - --network-policy=enforce
           env:
             - name: NODE_NAME
               valueFrom:
@@ -226,7 +234,7 @@ spec:
           resources:
             requests:
               cpu: 100m
-              memory: 32Mi
+              memory: 64Mi
           securityContext:
             # Kubernetes gives added capabilities to root only.
             runAsUser: 0

@@ -13,6 +13,10 @@ apiServer:
 # for `externalTrafficPolicy: Local`.
 clusterCIDR: ""
 
+# Apply NetworkPolicy to the traffic of Services: `enforce`, `audit` (count what would be denied, and serve it) or `off`.
+# The first two may read all Pods, Namespaces and NetworkPolicies. See docs/network-policy.md.
+networkPolicy: enforce
+
 # More flags, such as [--preserve-client-ip, --workers=2].
 extraArgs: []
 
@@ -34,11 +38,11 @@ shutdownTimeoutSeconds: 20
 maxSurge: 1
 
 # Every Service connection of the node passes through this pod. A CPU limit would slow them all, and reaching a memory
-# limit would end them all.
+# limit would end them all. The request has room for about 2,000 Services, and for the policies of 10,000 Pods.
 resources:
   requests:
     cpu: 100m
-    memory: 32Mi
+    memory: 64Mi
 
 monitoring:
   # Serve /metrics on the node's address, not on 127.0.0.1. It has no authentication. `podMonitor` implies it.

@@ -17,3 +17,5 @@ spec:
       containers:
         - name: kube-proxy
           image: KUBE_PROXY_IMAGE
+          # This undoes network-policy.yaml. kubeadm's own flags are in `command`.
+          args: null

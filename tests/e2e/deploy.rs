@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Mode, enter_sandbox, eventually, program};
+use crate::harness::{API_ADDRESS, Cluster, Host, Launch, Mode, enter_sandbox, eventually, program, selecting};
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 const MANIFEST: &str = include_str!("../../deploy/kube-splice.yaml");
@@ -121,6 +121,9 @@ fn a_bad_value_is_named() {
         ("image=a,apiServer.host=b,shutdownTimeoutSeconds=null", "shutdownTimeoutSeconds"),
         ("image=a,apiServer.host=b,apiServer.port=null", "port"),
         ("image=a,apiServer.host=b,clusterCidr=10.0.0.0/8", "clusterCidr"),
+        ("image=a,apiServer.host=b,networkPolicy=on", "networkPolicy"),
+        ("image=a,apiServer.host=b,networkPolicy=true", "networkPolicy"),
+        ("image=a,apiServer.host=b,extraArgs={--network-policy=on}", "give off, audit or enforce"),
     ] {
         let output = helm(&["template", CHART, "--set", values]);
         let errors = String::from_utf8_lossy(&output.stderr);
@@ -152,6 +155,10 @@ fn values_reach_the_pod_as_text() {
 #[test]
 fn the_manifest_gives_the_proxy_all_that_it_needs() {
     let cluster = Cluster::with_api();
+    cluster.add_pods(&[&cluster.pod, &cluster.red, &cluster.green]);
+    let mut policy = selecting(&[&cluster.red]);
+    policy["ingress"] = json!([{"from": [selecting(&[&cluster.pod])]}]);
+    cluster.set_policy("only-pod", policy);
     let objects =
         objects(&MANIFEST.replace("KUBE_SPLICE_IMAGE", "kube-splice").replace("API_SERVER_HOST", API_ADDRESS));
     cluster.publish("manifest", objects.clone());
@@ -159,9 +166,15 @@ fn the_manifest_gives_the_proxy_all_that_it_needs() {
 
     for mode in [Mode::Nftables, Mode::IptablesLegacy, Mode::IptablesNft, Mode::Direct] {
         let proxy = launch.clone().mode(mode).start();
-        let web = cluster.service(&format!("{mode:?}").to_lowercase()).to(&[&cluster.red]).apply();
+        let name = format!("{mode:?}").to_lowercase();
+        let web = cluster.service(&name).to(&[&cluster.red]).apply();
         proxy.settle();
         cluster.pod.assert_reaches(web.cluster_ips(), &[&cluster.red]);
+        cluster.green.probe(web.tcp());
+        proxy.await_metric(
+            &format!("kube_splice_policy_denied_total namespace={} service={name}", cluster.namespace()),
+            1,
+        );
 
         // Only a watch of the Node can show this.
         let taint = json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"});
@@ -172,4 +185,103 @@ fn the_manifest_gives_the_proxy_all_that_it_needs() {
         assert_eq!(proxy.metric("rest_client_requests_total code=403"), 0);
         proxy.stop();
     }
+}
+
+/// The value of the last `--network-policy`, which is the one that counts.
+fn policy_mode(daemon_set: &Value) -> Option<&str> {
+    let arguments = items(&daemon_set["spec"]["template"]["spec"]["containers"][0]["args"]).filter_map(Value::as_str);
+    arguments.filter_map(|argument| argument.strip_prefix("--network-policy=")).last()
+}
+
+fn readable(role: &Value) -> Vec<&str> {
+    items(&role["rules"]).flat_map(|rule| items(&rule["resources"])).filter_map(Value::as_str).collect()
+}
+
+/// Without a mode there must be no flag either, as the image of release 0.1.0 does not know it.
+#[track_caller]
+fn assert_mode_and_rights(daemon_set: &Value, role: &Value, mode: Option<&str>) {
+    let mut resources = vec!["services", "nodes", "endpointslices"];
+    if mode.is_some() {
+        resources.extend(["pods", "namespaces", "networkpolicies"]);
+    }
+    assert_eq!((policy_mode(daemon_set), readable(role)), (mode, resources));
+}
+
+#[test]
+fn the_rights_follow_the_policy_mode() {
+    enter_sandbox();
+    for (values, mode) in [
+        ("", Some("enforce")),
+        ("networkPolicy=audit", Some("audit")),
+        ("networkPolicy=off", None),
+        ("networkPolicy=off,extraArgs={--network-policy=enforce,--network-policy=audit}", Some("audit")),
+        ("networkPolicy=off,extraArgs={--network_policy,audit}", Some("audit")),
+        ("extraArgs={--network-policy,off}", None),
+    ] {
+        let objects = render("default", values);
+        assert_mode_and_rights(find(&objects, "DaemonSet"), find(&objects, "ClusterRole"), mode);
+    }
+}
+
+/// The chart as a release in the test's namespace.
+struct Release<'a>(&'a Cluster);
+
+impl Release<'_> {
+    /// Runs `helm install` or `helm upgrade` as the administrator, and returns the notes.
+    #[track_caller]
+    fn helm(&self, verb: &str, chart: &str, options: &str) -> String {
+        let (name, kubeconfig) = (self.0.namespace(), self.0.kubeconfig());
+        self.0.set_token("admin");
+        let helm = format!("{} --kubeconfig {kubeconfig} --namespace {name}", program("helm").display());
+        self.0.node.sh(&format!("KUBECACHEDIR=/run/kube-cache {helm} {verb} {name} {chart} {options}"))
+    }
+
+    /// Returns the DaemonSet that the API server has.
+    #[track_caller]
+    fn assert_mode(&self, mode: Option<&str>) -> Value {
+        let name = self.0.namespace();
+        let get = |path: String| self.0.api().call(&format!("GET /apis/{path}/{name}"), &Value::Null);
+        let daemon_set = get(format!("apps/v1/namespaces/{name}/daemonsets"));
+        assert_mode_and_rights(&daemon_set, &get("rbac.authorization.k8s.io/v1/clusterroles".into()), mode);
+        daemon_set
+    }
+}
+
+#[test]
+fn an_upgrade_that_reuses_values_without_the_policy_mode_stays_off() {
+    let cluster = Cluster::with_api();
+    let release = Release(&cluster);
+    cluster.node.sh(&format!("cp -r {CHART} /run/old-chart && sed -i /^networkPolicy:/d /run/old-chart/values.yaml"));
+    release.helm("install", "/run/old-chart", &format!("--set image=old,apiServer.host={API_ADDRESS}"));
+
+    // The second upgrade starts from a release of the chart that has the default.
+    for image in ["new", "newer"] {
+        let notes = release.helm("upgrade", CHART, &format!("--reuse-values --set image={image}"));
+        assert!(notes.contains("NetworkPolicy is off"), "{notes}");
+        release.assert_mode(None);
+    }
+    let proxy = as_pod(&cluster, &cluster.node, &cluster.node.ip.to_string(), &release.assert_mode(None)).start();
+    assert_eq!(proxy.metric("rest_client_requests_total code=403"), 0);
+
+    let notes = release.helm("upgrade", CHART, "");
+    assert!(notes.contains("NetworkPolicy is enforced") && !notes.contains("clusterrolebinding"), "{notes}");
+    release.assert_mode(Some("enforce"));
+
+    let notes = release.helm("upgrade", CHART, "--reuse-values --set networkPolicy=audit,extraArgs[0]=--kubeconfig=/a");
+    assert!(notes.contains("only audited") && notes.contains("create clusterrolebinding"), "{notes}");
+    release.assert_mode(Some("audit"));
+
+    // YAML reads this as false.
+    fs::write("/run/values.yaml", "networkPolicy: off").unwrap();
+    release.helm("upgrade", CHART, "--reuse-values --values /run/values.yaml");
+    release.assert_mode(None);
+}
+
+#[test]
+fn the_role_for_kube_proxys_identities_has_what_the_chart_adds() {
+    enter_sandbox();
+    let rules = |values| items(&find(&render("default", values), "ClusterRole")["rules"]).cloned().collect::<Vec<_>>();
+    let role = objects(include_str!("../../deploy/network-policy-rbac.yaml")).remove(0);
+    let added = items(&role["rules"]).cloned().collect();
+    assert_eq!([rules("networkPolicy=off"), added].concat(), rules("networkPolicy=enforce"));
 }

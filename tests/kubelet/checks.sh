@@ -25,6 +25,18 @@ expect_services() {
   step "the Service answers the node and a pod, over TCP and UDP, on its node port, and its own backend"
 }
 
+# The kubelet's network plugin knows nothing of NetworkPolicy, so only the proxy can keep the client out.
+expect_network_policy() {
+  kubectl apply --filename "$here/network-policy.yaml" >/dev/null
+  eventually keeps_client_out
+  echoes TCP:10.96.0.7:7 || fail "the policy keeps out the pod's own node"
+  kubectl delete --filename "$here/network-policy.yaml" >/dev/null
+  eventually echoes TCP:10.96.0.7:7 "${in_pod[@]}" client --
+  step "a NetworkPolicy kept the client pod out until it was deleted"
+}
+
+keeps_client_out() { ! echoes TCP:10.96.0.7:7 "${in_pod[@]}" client -- 2>/dev/null; }
+
 # One connection from the client pod that echoes random bytes until `expect_whole_stream`, or for ten minutes.
 open_stream() {
   kubectl exec client -- rm -f /tmp/sent /tmp/received /tmp/stop

@@ -36,6 +36,7 @@ scenario_manifest() {
   system exec daemonset/kube-splice -- kube-splice explain default/echo >/var/log/explain.log
   system exec daemonset/kube-splice -- kube-splice doctor >/var/log/doctor.log
   step "explain and doctor find no fault in the pod"
+  expect_network_policy
   kubectl delete service echo >/dev/null
   eventually is_unserved
   kubectl apply --filename "$here/workloads.yaml" >/dev/null
@@ -134,6 +135,11 @@ scenario_kubeadm() {
   step "changed only the image of kubeadm's DaemonSet"
   expect_takeover
 
+  kubectl apply --filename "$repo/deploy/network-policy-rbac.yaml" >/dev/null
+  system patch daemonset kube-proxy --patch-file "$repo/deploy/kubeadm/network-policy.yaml" >/dev/null
+  rolled_out kube-proxy
+  expect_network_policy
+
   sed "s|KUBE_SPLICE_IMAGE|$image:1|; s|KUBE_PROXY_IMAGE|localhost/kube-proxy:v1.34.3|" \
     "$repo/deploy/kubeadm/roll-back.yaml" | system patch daemonset kube-proxy --patch-file /dev/stdin >/dev/null
   expect_kube_proxy
@@ -141,6 +147,7 @@ scenario_kubeadm() {
     --patch '[{"op": "remove", "path": "/spec/template/spec/initContainers"}]' >/dev/null
   expect_kube_proxy
   step "rolled back: kube-proxy serves the node, and nothing of kube-splice is left"
+  kubectl delete --filename "$repo/deploy/network-policy-rbac.yaml" >/dev/null
   remove_kube_proxy
 }
 

@@ -31,6 +31,27 @@ imagePullPolicy: {{ .Values.imagePullPolicy }}
 {{- trimAll "[]" $host | quote }}
 {{- end }}
 
+{{/*
+The mode that the proxy runs in, which the rights must follow. YAML reads a bare `off` as false, and `--reuse-values`
+brings no value from a release that had none. A flag in `extraArgs` wins, as it comes last on the command line.
+*/}}
+{{- define "kube-splice.networkPolicy" -}}
+{{- $mode := .Values.networkPolicy | default "off" }}
+{{- $previous := "" }}
+{{- range .Values.extraArgs }}
+{{- if regexMatch "^--network[-_]policy=" . }}
+{{- $mode = splitList "=" . | last }}
+{{- else if regexMatch "^--network[-_]policy$" $previous }}
+{{- $mode = . }}
+{{- end }}
+{{- $previous = . }}
+{{- end }}
+{{- if not (has $mode (list "off" "audit" "enforce")) }}
+{{- fail (printf "`extraArgs` sets --network-policy to %q; give off, audit or enforce, or use `networkPolicy`" $mode) }}
+{{- end }}
+{{- $mode }}
+{{- end }}
+
 {{/* What the pods of both DaemonSets have. */}}
 {{- define "kube-splice.pod" -}}
 hostNetwork: true

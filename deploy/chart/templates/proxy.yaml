@@ -63,6 +63,11 @@ spec:
             - --conntrack-max-per-core=0
             - --conntrack-tcp-timeout-established=0
             - --conntrack-tcp-timeout-close-wait=0
+            {{- /* Off is the default, and the image of release 0.1.0 does not know the flag. */}}
+            {{- $networkPolicy := include "kube-splice.networkPolicy" . }}
+            {{- if ne $networkPolicy "off" }}
+            - --network-policy={{ $networkPolicy }}
+            {{- end }}
             {{- with .Values.clusterCIDR }}
             - {{ printf "--cluster-cidr=%s" . | quote }}
             {{- end }}
