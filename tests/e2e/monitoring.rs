@@ -6,7 +6,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::deploy::{CHART, as_pod, find, items, render, succeeded};
-use crate::harness::{Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program};
+use crate::harness::{
+    Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program, selecting,
+};
 
 const EVERYTHING: &str = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
 
@@ -96,6 +98,7 @@ struct Workload {
     healthy: Service,
     degraded: Service,
     dead: Service,
+    guarded: Service,
 }
 
 impl Workload {
@@ -105,8 +108,14 @@ impl Workload {
         let degraded = cluster.service("degraded").to(&[&cluster.red, &cluster.pod]).apply();
         let dead = cluster.service("dead").to(&[&cluster.pod]).apply();
         cluster.service("elsewhere").with_node_ports().external_local().to(&[&cluster.blue]).apply();
+        // Only `cluster.outside` may reach `cluster.blue`, and its address can't be kept on the way there.
+        let guarded = cluster.service("guarded").with_node_ports().to(&[&cluster.blue]).apply();
+        cluster.add_pods(&[&cluster.red, &cluster.blue, &cluster.pod, &cluster.peer_pod]);
+        let mut policy = selecting(&[&cluster.blue]);
+        policy["ingress"] = json!([{"from": [{"ipBlock": {"cidr": format!("{}/32", cluster.outside.ip)}}]}]);
+        cluster.set_policy("guard", policy);
         proxy.settle();
-        Self { healthy, degraded, dead }
+        Self { healthy, degraded, dead, guarded }
     }
 
     fn run(&self, client: &Host) {
@@ -115,6 +124,7 @@ impl Workload {
         client.tally(self.degraded.tcp(), 2);
         client.probe(self.dead.tcp());
         client.probe(self.dead.udp());
+        client.probe(self.guarded.tcp());
     }
 }
 
@@ -124,13 +134,14 @@ fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
     // The chart goes into another namespace than the Services, to show that their series keep their own `namespace`.
     let objects = render("kube-public", EVERYTHING);
     let daemon_set = find(&objects, "DaemonSet");
-    // Another test owns the chart's ClusterRole in the shared API server, so this one binds a built-in role.
-    let binding = json!({
-        "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "monitored"},
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "system:node-proxier"},
-        "subjects": find(&objects, "ClusterRoleBinding")["subjects"],
-    });
-    cluster.publish("rbac", vec![find(&objects, "ServiceAccount").clone(), binding]);
+    // Another test has the chart's names for these two in the shared API server.
+    let [mut role, mut binding] = ["ClusterRole", "ClusterRoleBinding"].map(|kind| find(&objects, kind).clone());
+    for name in [&mut role["metadata"]["name"], &mut binding["metadata"]["name"]] {
+        *name = json!("monitored");
+    }
+    binding["roleRef"]["name"] = json!("monitored");
+    cluster.publish("rbac", vec![find(&objects, "ServiceAccount").clone(), role, binding]);
+    cluster.reserve_workloads();
 
     // One node is in the middle of an upgrade, and the other has an IPv6 address.
     let node_ip = cluster.node.ip.to_string();
@@ -162,6 +173,7 @@ fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
             if !has_data {
                 workload.run(&cluster.peer_pod);
                 workload.run(&cluster.node);
+                cluster.outside.ask(workload.guarded.node_ports(&[cluster.node.ip])[0]);
                 proxy.settle();
             }
             has_data
@@ -190,7 +202,7 @@ fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
 #[test]
 fn the_metrics_pass_promtool_and_are_all_in_the_manual() {
     let cluster = Cluster::with_api();
-    let proxy = cluster.start();
+    let proxy = cluster.policy_proxy("enforce").start();
     Workload::apply(&cluster, &proxy).run(&cluster.node);
     assert_eq!([proxy.health("/healthz"), proxy.health("/livez")], [200, 200]);
     let metrics = proxy.scrape();
