@@ -15,6 +15,7 @@ mod iptables;
 mod iptables_stores;
 mod keep_source;
 mod kube_proxy;
+mod landing;
 mod mesh;
 mod modes;
 mod names;

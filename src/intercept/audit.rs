@@ -6,6 +6,8 @@
 mod bypass;
 mod clients;
 mod connections;
+mod kept_address;
+mod landing;
 mod mark_users;
 mod obstruction;
 mod packet;
@@ -21,6 +23,8 @@ pub use clients::Client;
 use clients::Routes;
 use connections::Follower;
 pub use connections::Leg;
+use kept_address::KeptAddress;
+use landing::FoundLanding;
 use mark_users::MarkUsers;
 pub use mark_users::{MarkUser, Overlap};
 pub use obstruction::Obstruction;
@@ -66,21 +70,26 @@ pub struct BypassedMesh {
 /// `netfilter` is `None` on a kernel without nf_tables.
 pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Result<Audit> {
     let chains = tables::read_chains(netfilter.as_deref_mut())?;
-    let ruleset = Ruleset::read(netfilter, &chains, Scope::Everything)?;
-    let mut follower = Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), steps_left: 0 };
+    let ruleset = Ruleset::read(netfilter.as_deref_mut(), &chains, Scope::Everything)?;
+    let mut follower =
+        Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), landing: None, steps_left: 0 };
     let mut results = Results::default();
     let has_foreign_rules = ruleset.tables.iter().any(|table| table.id.name != TABLE);
-    if has_foreign_rules {
-        for capabilities in subject.modes.all() {
+    let mut outranked = Vec::new();
+    for capabilities in subject.modes.all() {
+        let kept_address = KeptAddress::probe(capabilities.family, netfilter.as_deref_mut());
+        outranked.extend(routing_rules::find(subject, capabilities, kept_address));
+        if has_foreign_rules {
+            follower.landing = FoundLanding::read(&ruleset, capabilities.family);
             follow_clients(&mut follower, capabilities.family, &mut results);
-            follow_dials(&mut follower, capabilities, &mut results);
+            follow_dials(&mut follower, capabilities, kept_address, &mut results);
         }
     }
     Ok(Audit {
         blocks_all_clients: results.blocks_all_clients(),
         blocks_all_dials: results.blocks_all_dials(),
         obstructions: results.into_obstructions(),
-        outranked: subject.modes.all().filter_map(|capabilities| routing_rules::find(subject, capabilities)).collect(),
+        outranked,
         bypassed_meshes: bypassed_meshes(&ruleset, &subject.modes),
         mark_users: mark_users::find(&ruleset, subject.marks),
     })
@@ -112,16 +121,21 @@ fn follow_clients(follower: &mut Follower, family: Family, results: &mut Results
     }
 }
 
-fn follow_dials(follower: &mut Follower, capabilities: &Capabilities, results: &mut Results) {
+fn follow_dials(
+    follower: &mut Follower,
+    capabilities: &Capabilities,
+    kept_address: KeptAddress,
+    results: &mut Results,
+) {
     follower.steps_left = MAX_AUDITED * STEPS_PER_CONNECTION;
     let endpoints = follower.subject.endpoints.iter();
     for endpoint in endpoints.filter(|endpoint| Family::of(endpoint.address.ip()) == capabilities.family) {
-        let Some((connection, stops)) = follower.dial(Leg::Dial, endpoint) else { continue };
+        let Some((connection, stops)) = follower.dial(endpoint, None) else { continue };
         results.add(connection, &stops);
         if endpoint.sees_clients
             && capabilities.keep_source
             && !stops.iter().any(|stop| stop.is_certain)
-            && let Some((connection, stops)) = follower.dial(Leg::DialAsClient, endpoint)
+            && let Some((connection, stops)) = follower.dial(endpoint, Some(kept_address.method(endpoint.protocol)))
         {
             results.add(connection, &stops);
         }

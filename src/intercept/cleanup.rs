@@ -8,7 +8,7 @@ use super::names::{CHAIN_PREFIX, MARK_RULE_COMMENT, NFTABLES_FIREWALL_CHAIN, TAB
 use super::nftables::Elements;
 use super::policy_routing::Routing;
 use super::xtables::Script;
-use super::{iptables, iptables_stores, stale_flows, tables};
+use super::{iptables, iptables_stores, landing, stale_flows, tables};
 use crate::listeners::ProxyPort;
 use crate::model::{Family, InterceptMode};
 use crate::sys::netlink::Netlink;
@@ -58,6 +58,9 @@ pub fn remove_other_modes(modes: &InterceptModes) {
     };
     for family in Family::ALL {
         let mode = modes.of(family).map(|capabilities| capabilities.mode);
+        if !modes.uses_nat(family) {
+            report("an earlier kube-splice", landing::remove_routes(family).map(|()| false));
+        }
         if mode != Some(InterceptMode::Nftables) {
             report("kube-splice's nftables mode", tables::delete(family, TABLE));
         }
@@ -86,7 +89,8 @@ pub fn remove_other_modes(modes: &InterceptModes) {
 
 /// Removes everything that any of our modes installs. It goes on after a failure, and returns the first.
 pub fn cleanup() -> Result<(), Error> {
-    let mut results = Vec::new();
+    // A landing address must not outlast its guard.
+    let mut results = Vec::from(Family::ALL.map(landing::remove_routes));
     let mut redirects = Vec::new();
     for family in Family::ALL {
         if let Ok(elements) = Netlink::netfilter().and_then(|mut netlink| Elements::read(&mut netlink, family)) {

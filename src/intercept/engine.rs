@@ -6,6 +6,7 @@
 mod conntrack;
 mod interface;
 mod kernel;
+mod landing_routes;
 mod machine;
 mod neighbours;
 mod no_rules;

@@ -106,7 +106,7 @@ impl NatRules for Iptables {
     /// It reports no transaction, as we can't know how many iptables-nft makes of a script.
     fn update(&mut self, wanted: &Wanted, _: &Delta) -> Result<u32, Error> {
         let layout = Layout::new(self.tool.family, self.features, wanted);
-        if layout.jumps == self.written.jumps {
+        if layout.can_update(&self.written) {
             self.tool.restore(&layout.update_script(&self.written))?;
             self.written = layout;
         } else {

@@ -18,5 +18,10 @@ pub fn is_iptables_mode(table: &str, chain: &str) -> bool {
     chain.starts_with(CHAIN_PREFIX) && table != "filter"
 }
 
+/// The chains that lead pods to the landing address, in the `nftables` and the `iptables` mode. They exist only while
+/// that address is in use.
+pub const NFTABLES_LANDING_CHAIN: &str = "to-landing-address";
+pub const IPTABLES_LANDING_CHAIN: &str = "KUBE-SPLICE-PODS";
+
 /// The two NAT chains of the `nftables` mode that come ahead of host ports.
 pub const BEFORE_HOST_PORTS: [&str; 2] = ["prerouting-before-host-ports", "output-before-host-ports"];

@@ -4,8 +4,9 @@
 //! would keep its old destination for ever.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
+use super::landing;
 use super::modes::InterceptModes;
 use super::wanted::{Rank, Wanted};
 use crate::listeners::ProxyPort;
@@ -67,7 +68,7 @@ fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &PendingConntrackC
     if is_our_dial || !depends_on_listener(entry) {
         return false;
     }
-    let reaches_node = wanted.host.owns(entry.reached.ip());
+    let reaches_node = wanted.is_local(entry.reached.ip());
     let reaches_port_in_use = reaches_node && wanted.proxy_ports.contains_key(&reached_port(entry));
     let reaches_retired_port = reaches_node && changes.retired_ports.contains(&reached_port(entry));
     let leads_to_us = uses_nat && (reaches_port_in_use || reaches_retired_port);
@@ -78,10 +79,23 @@ fn is_stale(entry: &ConntrackEntry, wanted: &Wanted, changes: &PendingConntrackC
     match redirect_for(entry, wanted) {
         // The listener is bound to the frontend itself, so any translation is left from other rules.
         Some(_) if !uses_nat => entry.is_translated(),
-        Some(redirect) => !reaches_node || reaches_wrong_listener(entry, &redirect, wanted, changes),
+        Some(redirect) => {
+            !reaches_node
+                || reaches_wrong_address(entry, wanted)
+                || reaches_wrong_listener(entry, &redirect, wanted, changes)
+        }
         // The client has dialled no Service of ours, so it must not get to one.
         None => (uses_nat && reaches_port_in_use) || (entry.is_translated() && reaches_retired_port),
     }
+}
+
+/// A plugin judges each packet of a flow that has had no reply, so such a flow must follow the rules to the landing
+/// address and away from it. Any other passes the plugin as established, and keeps its endpoint by staying as it is.
+fn reaches_wrong_address(entry: &ConntrackEntry, wanted: &Wanted) -> bool {
+    let family = Family::of(entry.reached.ip());
+    let Some(address) = wanted.landing_address(family).filter(|_| !entry.has_seen_reply) else { return false };
+    let should_land = wanted.landing_in_use(family).is_some() && landing::takes_client(&wanted.host, entry.client);
+    should_land != (entry.reached.ip() == address)
 }
 
 fn reaches_wrong_listener(
@@ -116,7 +130,7 @@ pub fn delete_stale(
     let deleted = conntrack::delete_where(|entry| {
         let family = Family::of(entry.dialled.ip());
         let stale = !behind.contains(&family) && is_stale(entry, wanted, changes, modes.uses_nat(family));
-        if !stale && pins_port(entry) && wanted.host.owns(entry.reached.ip()) {
+        if !stale && pins_port(entry) && wanted.is_local(entry.reached.ip()) {
             pinned.insert(reached_port(entry));
         }
         stale
@@ -146,6 +160,11 @@ pub fn delete_flows_to(ports: &BTreeSet<ProxyPort>) {
     if !ports.is_empty() {
         let _ = conntrack::delete_where(|entry| pins_port(entry) && ports.contains(&reached_port(entry)));
     }
+}
+
+/// Deletes the entries that lead to an address which is no longer local, as their packets would leave the node.
+pub fn delete_flows_to_address(address: IpAddr) {
+    let _ = conntrack::delete_where(|entry| pins_port(entry) && entry.reached.ip() == address);
 }
 
 #[cfg(test)]
@@ -187,6 +206,25 @@ mod tests {
             assert_eq!(is_stale_with(0), stale, "{what}");
             assert_eq!(is_stale_with(u32::MAX), stale, "{what}, marked");
             assert!(!is_stale_with(wanted.marks.dial()), "{what}, as our dial");
+        }
+    }
+
+    #[test]
+    fn only_a_flow_without_replies_moves_to_the_landing_address_or_back() {
+        for (judges_egress, client, reached, is_misplaced) in [
+            (true, POD, "10.96.0.0:61000", false),
+            (true, POD, "10.244.1.1:61000", true),
+            (true, [10, 244, 1, 1], "127.0.0.1:61000", false),
+            (true, [198, 51, 100, 1], "192.0.2.1:61000", false),
+            (false, POD, "10.96.0.0:61000", true),
+            (false, POD, "10.244.1.1:61000", false),
+        ] {
+            let wanted = Wanted { judges_egress, ..Wanted::example_with_landing() };
+            for has_seen_reply in [false, true] {
+                let entry = ConntrackEntry { has_seen_reply, ..udp_entry(client, "10.96.0.10:53", reached) };
+                let stale = is_stale(&entry, &wanted, &PendingConntrackCleanup::default(), true);
+                assert_eq!(stale, is_misplaced && !has_seen_reply, "{entry:?}, {judges_egress}");
+            }
         }
     }
 

@@ -1,9 +1,11 @@
 //! The kernel state that we want, as a value. It holds only addresses and numbers: no name reaches a rule.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::landing::{self, Landing};
 use crate::listeners::{Batch, ProxyPort, RedirectTarget};
 use crate::model::{Family, Host, Marks, Protocol, RedirectMatch};
 
@@ -30,6 +32,10 @@ pub struct Wanted {
     pub keep_source: bool,
     /// There has been a frontend other than a cluster IP, whose address an endpoint may have too.
     pub may_shadow_endpoints: bool,
+    /// We judge pods' egress, so their traffic may pass a plugin's filter by way of a landing address. Once set, it stays.
+    pub judges_egress: bool,
+    /// A family keeps its landing address, also one that it has inherited and does not use, as connections depend on it.
+    pub landings: BTreeMap<Family, Landing>,
     pub marks: Marks,
     /// A predecessor's marks, where they differ from ours, while sockets or conntrack entries may bear them.
     pub earlier_dial_marks: BTreeSet<u32>,
@@ -62,6 +68,7 @@ impl Wanted {
             self.insert(redirect, target, delta);
         }
         self.keep_source |= batch.keep_source;
+        self.judges_egress |= batch.judges_egress;
         if let Some(marks) = batch.earlier_dial_marks {
             self.earlier_dial_marks = marks;
         }
@@ -91,6 +98,38 @@ impl Wanted {
         *self.proxy_ports.entry(port).or_default() += 1;
         self.keep_source |= redirect.outside;
         self.may_shadow_endpoints |= !target.is_cluster_ip;
+    }
+
+    /// Gives the family a landing address, if it needs one and has a cluster IP to take it from.
+    pub fn choose_landing(&mut self, family: Family) {
+        if !self.judges_egress || self.has_stopped || self.landings.contains_key(&family) {
+            return;
+        }
+        let cluster_ips =
+            self.redirects.iter().filter(|(redirect, target)| target.is_cluster_ip && redirect.family() == family);
+        if let Some(address) =
+            landing::choose_address(cluster_ips.map(|(redirect, _)| redirect.address.ip()), &self.host)
+        {
+            self.landings.insert(family, Landing { address, has_route: false });
+        }
+    }
+
+    /// The family's landing address, which needs a guard whether or not it is in use.
+    pub fn landing_address(&self, family: Family) -> Option<IpAddr> {
+        self.landings.get(&family).map(|landing| landing.address)
+    }
+
+    /// The landing address to which pods' new connections go.
+    pub fn landing_in_use(&self, family: Family) -> Option<IpAddr> {
+        self.landings
+            .get(&family)
+            .filter(|landing| self.judges_egress && landing.has_route)
+            .map(|landing| landing.address)
+    }
+
+    /// Whether packets to `ip` are delivered to this node.
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.host.owns(ip) || self.landing_address(Family::of(ip)) == Some(ip)
     }
 
     pub fn has_marked_dials(&self) -> bool {
@@ -132,7 +171,7 @@ impl Wanted {
     pub fn example() -> Self {
         use crate::model::Address;
         let address = |ip: &str, interface| {
-            let ip: std::net::IpAddr = ip.parse().unwrap();
+            let ip: IpAddr = ip.parse().unwrap();
             Address { ip, subnet: ip.into(), interface, routable: true }
         };
         let nets = |nets: &[&str]| nets.iter().map(|net| net.parse().unwrap()).collect();
@@ -166,5 +205,11 @@ impl Wanted {
         let mut wanted = Self::default();
         wanted.apply(batch, &mut Delta::default());
         wanted
+    }
+
+    /// The same node with the landing address 10.96.0.0 in use.
+    pub fn example_with_landing() -> Self {
+        let landing = Landing { address: [10, 96, 0, 0].into(), has_route: true };
+        Self { judges_egress: true, landings: [(Family::V4, landing)].into(), ..Self::example() }
     }
 }

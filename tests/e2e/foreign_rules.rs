@@ -187,6 +187,8 @@ fn a_routing_rule_above_ours_is_named(c: &Cluster) {
     let local =
         c.service("local").ipv4_only().load_balancer(&c.external_ips(1)[..1]).external_local().to(&[&c.red]).apply();
     let target = local.at(&c.external_ips(1))[0];
+    // Without Fast Open a dial is bound to its client's address, and only then do replies need our routing rules.
+    c.node.sysctl("ipv4/tcp_fastopen", 0);
     c.node.configure("rule add fwmark 0x200/0xf00 lookup 2004 priority 9");
     let proxy = start(c);
     c.outside.assert_reaches([target], &[&c.red]);

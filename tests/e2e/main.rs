@@ -33,6 +33,7 @@ mod mesh;
 mod monitoring;
 mod netlink;
 mod overload;
+mod plugins;
 mod quotas;
 mod repair;
 mod restart;

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::clients::{Client, Routes, outsider_address};
+use super::kept_address::KeptBy;
+use super::landing::FoundLanding;
 use super::packet::{End, Interface, Packet};
 use super::stop::Stop;
 use super::subject::{AuditedEndpoint, AuditedFrontend, Subject};
@@ -36,6 +38,8 @@ pub struct Follower<'a> {
     pub ruleset: &'a Ruleset,
     pub subject: &'a Subject,
     pub routes: Routes,
+    /// The landing address of the family that is being followed.
+    pub landing: Option<FoundLanding>,
     /// This many more rules may be looked at. No further connection is followed after that.
     pub steps_left: usize,
 }
@@ -90,10 +94,11 @@ impl<'a> Follower<'a> {
         Some(SocketAddr::new(ip, redirect.address.port()))
     }
 
-    /// `redirected_to` is the node's address that our rule would choose.
+    /// `redirected_to` is the local address that our rule would choose.
     fn start(&self, frontend: &AuditedFrontend, from: End, to: SocketAddr, redirected_to: Option<IpAddr>) -> Trace<'a> {
         let family = frontend.redirect.family();
-        let destination = End { ip: Some(to.ip()), is_local: self.subject.host.owns(to.ip()) };
+        let is_landing_address = self.landing.is_some_and(|landing| landing.address == to.ip());
+        let destination = End { ip: Some(to.ip()), is_local: is_landing_address || self.subject.host.owns(to.ip()) };
         let packet = Packet::first(family, frontend.redirect.protocol, from, destination, to.port());
         let is_for_own_address = destination.is_local && !frontend.redirect.is_node_port();
         let redirect = Goal::Redirect { ip: redirected_to, port: frontend.listener_port, is_for_own_address };
@@ -110,7 +115,12 @@ impl<'a> Follower<'a> {
         interface: Option<Interface>,
     ) -> Vec<Stop<'a>> {
         let index = interface.as_ref().map(|interface| interface.index);
-        let redirected_to = self.subject.modes.redirect_address(&self.subject.host, frontend.redirect, to.ip(), index);
+        let host = &self.subject.host;
+        let source = client.unwrap_or(outsider_address(frontend.redirect.family()));
+        let redirected_to = match self.landing {
+            Some(landing) if landing.takes(host, source) => Some(landing.address),
+            _ => self.subject.modes.redirect_address(host, frontend.redirect, to.ip(), index),
+        };
         let mut trace = self.start(frontend, End { ip: client, is_local: false }, to, redirected_to);
         receive(&mut trace, interface.as_ref());
         trace.turn_around();
@@ -141,9 +151,9 @@ impl<'a> Follower<'a> {
         self.finish(trace)
     }
 
-    /// Follows the proxy's connection to an endpoint. Returns `None` if it has no route or can't be followed, or no
-    /// steps are left.
-    pub fn dial(&mut self, leg: Leg, endpoint: &AuditedEndpoint) -> Option<(Connection, Vec<Stop<'a>>)> {
+    /// Follows the proxy's connection to an endpoint. `kept_by` is given if that has a client's address. Returns `None`
+    /// if it has no route or can't be followed, or no steps are left.
+    pub fn dial(&mut self, endpoint: &AuditedEndpoint, kept_by: Option<KeptBy>) -> Option<(Connection, Vec<Stop<'a>>)> {
         let AuditedEndpoint { protocol, address: to, .. } = *endpoint;
         if self.steps_left == 0 {
             return None;
@@ -152,17 +162,18 @@ impl<'a> Follower<'a> {
         let marks = self.subject.marks;
         let hop = self.routes.next_hop(to.ip())?;
         let interface = self.routes.interface(hop.interface);
-        let (source, goal) = match leg {
-            Leg::DialAsClient if hop.is_local() => return None,
-            Leg::DialAsClient => {
-                (End { ip: Some(outsider_address(family)), is_local: false }, Goal::MarkReply(marks.reply()))
-            }
-            _ => (End { ip: hop.source, is_local: true }, Goal::Pass),
+        let node = End { ip: hop.source, is_local: true };
+        let client = End { ip: Some(outsider_address(family)), is_local: false };
+        let (leg, source, goal) = match kept_by {
+            None => (Leg::Dial, node, Goal::Pass),
+            Some(_) if hop.is_local() => return None,
+            Some(KeptBy::SourceNat) => (Leg::DialAsClient, node, Goal::SourceNat { node, client }),
+            Some(KeptBy::Binding) => (Leg::DialAsClient, client, Goal::MarkReply(marks.reply())),
         };
         let destination = End { ip: Some(to.ip()), is_local: hop.is_local() };
         let mut packet = Packet::first(family, protocol, source, destination, to.port());
         packet.set(Field::User, own_user());
-        if leg == Leg::DialAsClient {
+        if kept_by == Some(KeptBy::Binding) {
             packet.set(Field::Mark, marks.dial().into());
         }
         let mut trace = Trace::new(self.ruleset, family, packet, goal);

@@ -120,6 +120,16 @@ impl Packet {
         self.add_flags(Field::Status, IPS_DST_NAT.into());
     }
 
+    /// Gives the packet the address that it has on one side of source NAT: its source, or a reply's destination.
+    pub fn set_translated_end(&mut self, end: End) {
+        if self.get(Field::Direction) == Some(0) {
+            self.set_end(Field::Source, Field::SourceType, end);
+        } else {
+            self.set_end(Field::Destination, Field::DestinationType, end);
+        }
+        self.add_flags(Field::State, state::SNAT);
+    }
+
     pub fn is_redirected(&self) -> bool {
         self.0[Field::Status as usize].value & u128::from(IPS_DST_NAT) != 0
     }

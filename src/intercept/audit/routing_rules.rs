@@ -3,11 +3,12 @@
 use std::io::{self, ErrorKind};
 
 use super::clients::outsider_address;
+use super::kept_address::{KeptAddress, KeptBy};
 use super::subject::{AuditedEndpoint, Subject};
 use crate::intercept::modes::Capabilities;
 use crate::intercept::policy_routing::Routing;
 use crate::intercept::{direct, keep_source};
-use crate::model::Family;
+use crate::model::{Family, Protocol};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{self, NextHop, Origin};
 
@@ -24,7 +25,7 @@ pub struct Outranked {
     pub loses_services: bool,
 }
 
-pub fn find(subject: &Subject, capabilities: &Capabilities) -> Option<Outranked> {
+pub fn find(subject: &Subject, capabilities: &Capabilities, kept_address: KeptAddress) -> Option<Outranked> {
     let family = capabilities.family;
     let mut netlink = Netlink::route().ok()?;
     let foreign = route::foreign_rules(&mut netlink, family).ok()?;
@@ -37,7 +38,10 @@ pub fn find(subject: &Subject, capabilities: &Capabilities) -> Option<Outranked>
     }
     let routing = Routing::read(family).ok()?;
     let is_lost = if capabilities.uses_nat() {
-        keep_source::is_in(&routing) && loses_replies(&mut netlink, subject, family)
+        // TCP is the first to do without source NAT, and only then do replies need our routing rules.
+        kept_address.method(Protocol::Tcp) == KeptBy::Binding
+            && keep_source::is_in(&routing)
+            && loses_replies(&mut netlink, subject, family)
     } else {
         loses_frontends(&mut netlink, subject, family, &routing)
     };

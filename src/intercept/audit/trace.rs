@@ -5,7 +5,7 @@
 
 use std::net::IpAddr;
 
-use super::packet::{Met, Packet};
+use super::packet::{End, Met, Packet};
 use super::stop::{Effect, Stop};
 use crate::intercept::kube_proxy;
 use crate::intercept::names::{
@@ -38,6 +38,8 @@ pub enum Goal {
     },
     /// The connection's reply must have this mark when it is routed.
     MarkReply(u32),
+    /// The connection's conntrack entry gives it the client's address for the node's, and must get to see the reply.
+    SourceNat { node: End, client: End },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,7 +98,7 @@ impl<'a> Trace<'a> {
             family,
             goal,
             packet,
-            runs_nat_chains: true,
+            runs_nat_chains: !matches!(goal, Goal::SourceNat { .. }),
             is_reply: false,
             last_mark_change: None,
             steps: 0,
@@ -134,6 +136,7 @@ impl<'a> Trace<'a> {
             if self.is_blocked() {
                 return;
             }
+            self.apply_source_nat(hook, base.priority);
             if base.is_nat && !self.runs_nat_chains {
                 continue;
             }
@@ -149,6 +152,7 @@ impl<'a> Trace<'a> {
                 _ => self.walk_base_chain(table, name, chain, base),
             }
         }
+        self.apply_source_nat(hook, i32::MAX);
         self.runs_nat_chains = false;
         if let Goal::MarkReply(mark) = self.goal
             && hook == Hook::Prerouting
@@ -179,6 +183,16 @@ impl<'a> Trace<'a> {
             (if base.is_nat { libc::NF_IP_PRI_NAT_DST } else { base.priority }, base.priority)
         });
         found
+    }
+
+    /// Does what the connection's entry has done to the packet by this priority, if that entry has source NAT.
+    fn apply_source_nat(&mut self, hook: Hook, priority: i32) {
+        let Goal::SourceNat { node, client } = self.goal else { return };
+        match hook {
+            Hook::Postrouting if priority > libc::NF_IP_PRI_NAT_SRC => self.packet.set_translated_end(client),
+            Hook::Prerouting if priority > libc::NF_IP_PRI_NAT_DST => self.packet.set_translated_end(node),
+            _ => {}
+        }
     }
 
     /// Does what our own NAT rule would do.
@@ -261,7 +275,9 @@ impl<'a> Trace<'a> {
                 // A packet that has come round through loopback keeps the entry that it got on its way out.
                 let is_looped_back = walk.base.hook == Hook::Prerouting
                     && self.packet.get(Field::InIndex) == Some(LOOPBACK_INDEX.into());
-                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_)) && !is_looped_back {
+                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_) | Goal::SourceNat { .. })
+                    && !is_looped_back
+                {
                     self.note_stop(walk, Effect::Untracks, applies);
                 }
                 None
@@ -312,7 +328,7 @@ impl<'a> Trace<'a> {
         let needs_our_chain = match self.goal {
             Goal::Redirect { .. } => walk.base.is_nat,
             Goal::MarkReply(_) => !walk.base.is_nat && walk.base.hook != Hook::Input,
-            Goal::Pass | Goal::Arrive => false,
+            Goal::Pass | Goal::Arrive | Goal::SourceNat { .. } => false,
         };
         if needs_our_chain && walk.ahead_of.is_some() {
             self.note_stop(walk, Effect::SkipsOurRule, applies);

@@ -1,6 +1,7 @@
 //! The engine that writes real rules. It carries out the actions of the state machine, and feeds back their outcomes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Instant;
 
 use super::conntrack::ConntrackCleaner;
@@ -13,10 +14,11 @@ use crate::config::{Intercept, Settings};
 use crate::intercept::choice::Choice;
 use crate::intercept::interceptor::CheckDepth;
 use crate::intercept::kube_proxy::{self, Detector};
+use crate::intercept::landing::{self, Landing};
 use crate::intercept::modes::InterceptModes;
 use crate::intercept::policy_routing::Routing;
 use crate::intercept::wanted::{Delta, Rank};
-use crate::intercept::{cleanup, keep_source};
+use crate::intercept::{cleanup, keep_source, stale_flows};
 use crate::listeners::{AddressSupport, Batch, BatchId, ListenMode, ProxyPort};
 use crate::model::{Family, RedirectMatch};
 
@@ -142,6 +144,17 @@ impl KernelEngine {
         Event::FlowsMayBeStale
     }
 
+    /// Removes the route to the landing address, which would be in the way of the next proxy, and returns that address.
+    /// Where the route stays, so does its guard.
+    fn give_up_landing(&mut self, family: Family) -> Option<IpAddr> {
+        self.writer.wanted.landing_address(family)?;
+        if let Err(error) = landing::remove_routes(family) {
+            tracing::warn!("{error}; if kube-proxy is to serve, run `kube-splice --cleanup`");
+            return None;
+        }
+        self.writer.wanted.landings.remove(&family).map(|landing| landing.address)
+    }
+
     /// Without the right to add a rule or a route, we serve too little to remove what others have left.
     fn can_replace_others(&self) -> bool {
         self.modes().first().listen_mode != ListenMode::Frontend(AddressSupport::None)
@@ -159,6 +172,11 @@ impl Engine for KernelEngine {
             let mut inherited = interceptor.inherit();
             proxy_ports.append(&mut inherited.proxy_ports);
             self.writer.wanted.keep_source |= inherited.keep_source;
+        }
+        for family in self.modes().families() {
+            if let Some(address) = landing::routed_address(family) {
+                self.writer.wanted.landings.insert(family, Landing { address, has_route: true });
+            }
         }
         self.conntrack.retire(proxy_ports.iter().map(|(redirect, port)| ProxyPort::of(redirect, *port)));
         proxy_ports
@@ -193,6 +211,7 @@ impl Engine for KernelEngine {
     fn apply(&mut self, batches: Vec<Batch>, report: &dyn Fn(Report)) {
         let Writer { wanted, delta, choice, .. } = &mut self.writer;
         let old_host = wanted.host.clone();
+        let begins_to_judge_egress = !wanted.judges_egress && batches.iter().any(|batch| batch.judges_egress);
         let follows_new_modes = batches.iter().any(|batch| batch.follows_new_modes);
         for batch in batches {
             self.last_batch = batch.id;
@@ -200,7 +219,9 @@ impl Engine for KernelEngine {
         }
         let in_use = choice.modes().families_with(|mode| wanted.has_redirects(mode.family));
         // Everything is new in the first batch, and the takeover judges every conntrack entry anyway.
-        if self.machine.has_had_a_batch() && self.conntrack.note(wanted, choice.modes(), delta, &old_host) {
+        if self.machine.has_had_a_batch()
+            && (self.conntrack.note(wanted, choice.modes(), delta, &old_host) || begins_to_judge_egress)
+        {
             self.handle(Event::FlowsMayBeStale, report);
         }
         self.handle(Event::Batch { in_use, follows_new_modes }, report);
@@ -223,7 +244,11 @@ impl Engine for KernelEngine {
         self.writer.wanted.has_stopped = true;
         self.writer.wanted.rank = Rank::Usual;
         for family in self.machine.families_in_sync() {
+            let landing_address = self.give_up_landing(family);
             self.writer.write_family(family, WriteKind::Incremental, &Delta::default());
+            if let Some(address) = landing_address {
+                stale_flows::delete_flows_to_address(address);
+            }
         }
         if !self.writer.choice.caveats().is_empty() {
             tracing::info!(

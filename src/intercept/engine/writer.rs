@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::landing_routes::LandingRoutes;
 use super::machine::{WriteKind, WriteOutcome};
 use super::report::{Report, RuleFailures};
 use crate::intercept::choice::Choice;
@@ -22,6 +23,7 @@ pub struct Writer {
     pub delta: Delta,
     pub failures: RuleFailures,
     pub firewall: Firewall,
+    landing_routes: LandingRoutes,
     /// This socket stays open, because closing one waits for the kernel to finish with every deleted rule. A kernel
     /// without nf_tables gives none.
     pub netfilter: Option<Netlink>,
@@ -37,6 +39,7 @@ impl Writer {
             delta: Delta::default(),
             failures: RuleFailures::new(),
             firewall: Firewall::default(),
+            landing_routes: LandingRoutes::default(),
             netfilter: Netlink::netfilter().ok(),
             fingerprint: None,
         }
@@ -55,7 +58,21 @@ impl Writer {
         self.expect_own(transactions);
     }
 
+    /// A new landing address takes three steps: the rules with its guard, its route, and the rules that lead to it.
     pub fn write_family(&mut self, family: Family, kind: WriteKind, delta: &Delta) -> WriteOutcome {
+        if self.choice.modes().uses_nat(family) {
+            self.wanted.choose_landing(family);
+        } else {
+            self.wanted.landings.remove(&family);
+        }
+        let outcome = self.write_rules(family, kind, delta);
+        if outcome == WriteOutcome::Failed || !self.landing_routes.write(&mut self.wanted, family) {
+            return outcome;
+        }
+        self.write_rules(family, WriteKind::Full, &Delta::default())
+    }
+
+    fn write_rules(&mut self, family: Family, kind: WriteKind, delta: &Delta) -> WriteOutcome {
         let Some(interceptor) = self.choice.interceptor(family) else { return WriteOutcome::Failed };
         if kind == WriteKind::Incremental {
             match interceptor.update(&self.wanted, delta) {
@@ -120,7 +137,11 @@ impl Writer {
         let mut is_damaged = false;
         for &family in families {
             let Some(interceptor) = self.choice.interceptor(family) else { continue };
-            match interceptor.check(&self.wanted, depth) {
+            let condition = match interceptor.check(&self.wanted, depth) {
+                Condition::Intact => self.landing_routes.check(&self.wanted, family, depth),
+                condition => condition,
+            };
+            match condition {
                 Condition::Intact => {}
                 Condition::Damaged => {
                     is_damaged = true;

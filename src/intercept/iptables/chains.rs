@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use crate::intercept::names::CHAIN_PREFIX;
 use crate::model::{Family, RedirectMatch};
 
 /// This chain is empty, and its name is the version of the layout.
@@ -22,6 +23,26 @@ pub const OUTSIDE_NODE_PORTS: &str = "KUBE-SPLICE-OUTSIDE-NODEPORT";
 
 /// This chain turns away clients that dial a proxy port directly.
 pub const GUARD: &str = "KUBE-SPLICE-GUARD";
+/// This chain turns away what is sent to the landing address and is for no Service.
+pub const LANDING_GUARD: &str = "KUBE-SPLICE-LANDING-GUARD";
+
+/// The chains that hold redirects exist once for each address that they lead to.
+#[derive(Clone, Copy)]
+pub enum LeadsTo {
+    /// Only these chains are read back.
+    Node,
+    Landing(IpAddr),
+}
+
+impl LeadsTo {
+    /// Returns the name of this set's copy of `chain`. A name has at most 28 characters.
+    pub fn name(self, chain: &str) -> String {
+        match self {
+            Self::Node => chain.into(),
+            Self::Landing(_) => chain.replace(CHAIN_PREFIX, "KUBE-SPLICE-POD-").replace("OUTSIDE", "OUT"),
+        }
+    }
+}
 
 /// Frontends are spread over this many chains by the last bits of their addresses, so that a packet walks only one of
 /// them, and a change rewrites only one.

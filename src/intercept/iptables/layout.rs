@@ -1,17 +1,18 @@
 //! Our iptables chains as values. The basics need only DNAT and matches on address, protocol and port.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::chains::{
-    BUCKETS, FORMAT, GUARD, NODE_PORTS, OUTPUT, OUTSIDE_NODE_PORTS, OUTSIDE_SERVICES, POSTROUTING, PREROUTING,
-    SERVICES, bucket_chain, bucket_test, chain_of,
+    BUCKETS, FORMAT, GUARD, LANDING_GUARD, LeadsTo, NODE_PORTS, OUTPUT, OUTSIDE_NODE_PORTS, OUTSIDE_SERVICES,
+    POSTROUTING, PREROUTING, SERVICES, bucket_chain, bucket_test, chain_of,
 };
 use super::read_back::mean_the_same;
 use super::{marks, position};
-use crate::intercept::names::is_iptables_mode;
+use crate::intercept::landing;
+use crate::intercept::names::{IPTABLES_LANDING_CHAIN, is_iptables_mode};
 use crate::intercept::wanted::{Rank, Wanted};
 use crate::intercept::xtables::{Chains, Jump, Script};
-use crate::model::{Family, Host};
+use crate::model::{Family, Host, Protocol};
 
 /// The table `nat` can't reject, so the guard sends a client to this port, where nothing is expected to listen.
 const CLOSED_PORT: u16 = 1;
@@ -83,12 +84,36 @@ fn jump_if_any(tests: &[String], target: &str) -> Vec<String> {
     tests.iter().map(|test| format!("{test} -j {target}")).collect()
 }
 
+/// Returns the jumps that take a packet from another host through one set of the chains that hold redirects.
+fn incoming_lookups(family: Family, host: &Host, leads_to: LeadsTo) -> Vec<String> {
+    let mut rules = Vec::from([OUTSIDE_SERVICES, SERVICES].map(|chain| format!("-j {}", leads_to.name(chain))));
+    for chain in [OUTSIDE_NODE_PORTS, NODE_PORTS] {
+        rules.extend(jump_if_any(&node_port_tests(family, host), &leads_to.name(chain)));
+    }
+    rules
+}
+
+/// The node's most stable address also works for a packet that comes in on an interface without an address.
+fn node_address(family: Family, host: &Host) -> IpAddr {
+    host.stable_ip(family).unwrap_or(family.loopback())
+}
+
+fn dnat(address: IpAddr, port: u16) -> String {
+    format!("-j DNAT --to-destination {}", SocketAddr::new(address, port))
+}
+
 impl Layout {
     pub fn new(family: Family, features: Features, wanted: &Wanted) -> Self {
         let mut layout = Self::default();
         layout.add_entry_points(family, features, wanted);
-        layout.add_service_chains(family, &wanted.host);
-        layout.add_redirects(family, wanted);
+        layout.nat_chain(FORMAT);
+        layout.add_redirects(family, wanted, LeadsTo::Node);
+        if let Some(address) = wanted.landing_in_use(family) {
+            let leads_to = LeadsTo::Landing(address);
+            *layout.nat_chain(IPTABLES_LANDING_CHAIN) = incoming_lookups(family, &wanted.host, leads_to);
+            layout.add_redirects(family, wanted, leads_to);
+        }
+        layout.add_guards(family, wanted);
         let keep_source = wanted.keep_source && features.keep_source;
         if keep_source {
             let rules = marks::incoming_rules(features.socket, wanted);
@@ -123,64 +148,89 @@ impl Layout {
         // Once the proxy has stopped, what is addressed to the node itself is left to whichever proxy comes next.
         let first_rules = if wanted.has_stopped { jump_if_any(&is_local, "RETURN") } else { Vec::new() };
 
+        let is_landing_address = Vec::from_iter(wanted.landing_address(family).map(|address| format!("-d {address}")));
+
         let mut prerouting = first_rules.clone();
         prerouting.push(format!("-d {} -j RETURN", family.loopback_net()));
-        prerouting.push(format!("-j {OUTSIDE_SERVICES}"));
-        prerouting.push(format!("-j {SERVICES}"));
-        prerouting.extend(jump_if_any(&serves_node_ports, OUTSIDE_NODE_PORTS));
-        prerouting.extend(jump_if_any(&serves_node_ports, NODE_PORTS));
+        if wanted.landing_in_use(family).is_some() {
+            let pods = landing::sources(&wanted.host, family);
+            prerouting.extend(pods.iter().map(|net| match net.prefix_len() {
+                // iptables drops a test that every address passes, and the rule must read back as it was written.
+                0 => format!("-j {IPTABLES_LANDING_CHAIN}"),
+                _ => format!("-s {net} -j {IPTABLES_LANDING_CHAIN}"),
+            }));
+        }
+        prerouting.extend(incoming_lookups(family, &wanted.host, LeadsTo::Node));
+        prerouting.extend(jump_if_any(&is_landing_address, LANDING_GUARD));
         prerouting.extend(jump_if_any(&is_local, GUARD));
         self.add_hooked_chain(Jump { table: "nat", from: "PREROUTING", to: PREROUTING }, prerouting);
 
         let mut output = first_rules;
-        output.extend(jump_if_any(&dial_tests(features, wanted), "RETURN"));
+        for is_dial in dial_tests(features, wanted) {
+            // A dial to a proxy port on the landing address would come back to us for ever.
+            output.extend(is_landing_address.iter().map(|test| format!("{test} {is_dial} -j {LANDING_GUARD}")));
+            output.push(format!("{is_dial} -j RETURN"));
+        }
         output.push(format!("-j {SERVICES}"));
         output.extend(jump_if_any(&serves_node_ports, NODE_PORTS));
+        output.extend(jump_if_any(&is_landing_address, LANDING_GUARD));
         output.extend(jump_if_any(&is_local, GUARD));
         self.add_hooked_chain(Jump { table: "nat", from: "OUTPUT", to: OUTPUT }, output);
     }
 
     /// Adds the chains that are there even while they hold no redirect.
-    fn add_service_chains(&mut self, family: Family, host: &Host) {
+    fn add_service_chains(&mut self, family: Family, host: &Host, leads_to: LeadsTo) {
         for chain in [OUTSIDE_SERVICES, OUTSIDE_NODE_PORTS] {
-            *self.nat_chain(chain) = jump_if_any(&pod_tests(family, host), "RETURN");
+            *self.nat_chain(&leads_to.name(chain)) = jump_if_any(&pod_tests(family, host), "RETURN");
         }
-        self.nat_chain(NODE_PORTS);
-        self.nat_chain(FORMAT);
+        self.nat_chain(&leads_to.name(NODE_PORTS));
         for bucket in 0..BUCKETS {
-            self.nat_chain(SERVICES).push(format!("{} -j {}", bucket_test(family, bucket), bucket_chain(bucket)));
-            self.nat_chain(&bucket_chain(bucket));
+            let chain = leads_to.name(&bucket_chain(bucket));
+            self.nat_chain(&leads_to.name(SERVICES)).push(format!("{} -j {chain}", bucket_test(family, bucket)));
+            self.nat_chain(&chain);
         }
     }
 
-    /// A connection lives only as long as the address that it is translated to. A node port keeps the address that its
-    /// client dialled. Any other frontend goes to the node's most stable address, which also works for a packet that
-    /// comes in on an interface without an address.
-    fn add_redirects(&mut self, family: Family, wanted: &Wanted) {
-        let stable_ip = wanted.host.stable_ip(family).unwrap_or(family.loopback());
-        let dnat = |port| format!("-j DNAT --to-destination {}", SocketAddr::new(stable_ip, port));
+    /// A connection lives only as long as the address that it is translated to. So among the node's addresses, a node
+    /// port keeps the one that its client dialled.
+    fn add_redirects(&mut self, family: Family, wanted: &Wanted, leads_to: LeadsTo) {
+        self.add_service_chains(family, &wanted.host, leads_to);
+        let node_address = node_address(family, &wanted.host);
         for (redirect, target) in wanted.redirects.iter().filter(|(redirect, _)| redirect.family() == family) {
-            let port_test = format!("-p {} --dport {}", redirect.protocol.keyword(), redirect.address.port());
-            let rule = if redirect.is_node_port() {
-                format!("{port_test} -j DNAT --to-destination :{}", target.port)
-            } else {
-                format!("-d {} {port_test} {}", redirect.address.ip(), dnat(target.port))
+            let mut test = format!("-p {} --dport {}", redirect.protocol.keyword(), redirect.address.port());
+            if !redirect.is_node_port() {
+                test = format!("-d {} {test}", redirect.address.ip());
+            }
+            let translation = match leads_to {
+                LeadsTo::Landing(address) => dnat(address, target.port),
+                LeadsTo::Node if redirect.is_node_port() => format!("-j DNAT --to-destination :{}", target.port),
+                LeadsTo::Node => dnat(node_address, target.port),
             };
-            self.nat_chain(&chain_of(redirect)).push(rule);
+            self.nat_chain(&leads_to.name(&chain_of(redirect))).push(format!("{test} {translation}"));
         }
+    }
+
+    fn add_guards(&mut self, family: Family, wanted: &Wanted) {
+        let node_address = node_address(family, &wanted.host);
+        let turn_away = dnat(node_address, CLOSED_PORT);
         let guard = self.nat_chain(GUARD);
         for (protocol, ports) in wanted.proxy_port_ranges(family) {
-            guard.push(format!(
-                "-p {} --dport {}:{} {}",
-                protocol.keyword(),
-                ports.start(),
-                ports.end(),
-                dnat(CLOSED_PORT)
-            ));
+            guard.push(format!("-p {} --dport {}:{} {turn_away}", protocol.keyword(), ports.start(), ports.end()));
+        }
+        if wanted.landing_address(family).is_some() {
+            let guard = self.nat_chain(LANDING_GUARD);
+            guard.extend(Protocol::ALL.map(|protocol| format!("-p {} {turn_away}", protocol.keyword())));
+            // Any other protocol meets the filters as if its client had dialled the node.
+            guard.push(format!("-j DNAT --to-destination {node_address}"));
         }
     }
 
-    /// Returns a script that writes the chains which differ from those of `written`. The jumps must be the same.
+    /// Whether [`Self::update_script`] can get here from `written`: it moves no jump and removes no chain.
+    pub fn can_update(&self, written: &Self) -> bool {
+        self.jumps == written.jumps && written.chains.keys().all(|key| self.chains.contains_key(key))
+    }
+
+    /// Returns a script that writes the chains which differ from those of `written`.
     pub fn update_script(&self, written: &Self) -> Script {
         let mut script = Script::default();
         for (key @ (table, chain), rules) in &self.chains {
@@ -207,7 +257,10 @@ impl Layout {
                 Some(_) => {}
             }
         }
-        script.remove(found, |table, chain| {
+        // A chain can be deleted once none of ours refers to it any more.
+        let mut rewritten = found.clone();
+        rewritten.retain(|key, _| !self.chains.contains_key(key));
+        script.remove(&rewritten, |table, chain| {
             is_iptables_mode(table, chain) && !self.chains.contains_key(&(table.into(), chain.into()))
         });
         script
@@ -246,6 +299,18 @@ mod tests {
         let text = whole(Family::V6, Features::default());
         assert!(!text.contains("-m "));
         insta::assert_snapshot!(text);
+    }
+
+    #[test]
+    fn with_a_landing_address() {
+        let wanted = Wanted::example_with_landing();
+        let text = Layout::new(Family::V4, ALL, &wanted).full_sync_script(&Chains::new(), wanted.rank).text();
+        let read_back = |text: &str| redirects_in(Family::V4, &parse(text).chains);
+        assert_eq!(read_back(&text), read_back(&whole(Family::V4, ALL)));
+        // The other golden files have the jumps to the buckets.
+        let is_shown = |line: &&str| line.starts_with("-A") && !line.contains("/0.0.0.15");
+        let nat_rules = text.lines().skip_while(|line| *line != "*nat").filter(is_shown);
+        insta::assert_snapshot!(nat_rules.collect::<Vec<_>>().join("\n"));
     }
 
     #[test]

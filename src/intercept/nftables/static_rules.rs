@@ -3,10 +3,13 @@
 //! Services are elements of maps, and not rules. The rules change with the node and its other programs, and with the
 //! first Service that needs marks. The chains for those then stay.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 
 use super::layout::{FORMAT_CHAIN, OUTPUT_CHAIN, PREROUTING_CHAIN, PROXY_PORTS, SERVICE_MAPS, ServiceMap};
-use crate::intercept::names::BEFORE_HOST_PORTS;
+use crate::intercept::landing;
+use crate::intercept::names::{BEFORE_HOST_PORTS, NFTABLES_LANDING_CHAIN};
 use crate::intercept::wanted::{Rank, Wanted};
 use crate::model::{Family, Protocol};
 use crate::sys::netlink::nftables::{
@@ -55,12 +58,13 @@ impl StaticRules {
     pub fn new(family: Family, features: Features, wanted: &Wanted) -> Self {
         let builder = ChainBuilder { family, features, wanted };
         let mut chains = vec![ChainSpec::regular(FORMAT_CHAIN, Vec::new())];
+        chains.extend(builder.landing_chain());
         chains.extend(builder.nat_chains());
         // These chains come ahead of kube-proxy too, so they go when it comes or we stop.
         if wanted.has_host_ports && wanted.rank == Rank::Usual && !wanted.has_stopped {
             chains.extend(builder.host_port_chains());
         }
-        chains.extend(guard_chains());
+        chains.extend(guard_chains(wanted.landing_address(family)));
         if features.connection_marks && wanted.has_marked_dials() {
             chains.push(builder.dial_chain());
         }
@@ -127,14 +131,17 @@ fn redirect(port_map: SetSpec) -> Action {
     Action::Redirect { port_map }
 }
 
-/// Drops what is sent straight to a proxy port, so that those ports are no second entrance to a Service.
-fn guard_chains() -> [ChainSpec; 2] {
+/// Drops what is sent straight to a proxy port, so that those ports are no second entrance to a Service. The same
+/// goes for any port of the landing address.
+fn guard_chains(landing_address: Option<IpAddr>) -> [ChainSpec; 2] {
     let to_proxy_port = vec![
         RuleSpec::new([Match::DestinationWasTranslated], Verdict::Accept),
         RuleSpec::new([Match::Direction(Direction::Reply)], Verdict::Accept),
         RuleSpec::new([], Verdict::Drop),
     ];
-    let input = vec![RuleSpec::new([Match::InSet(PROXY_PORTS)], Verdict::Goto(TO_PROXY_PORT.into()))];
+    let mut guarded = vec![Match::InSet(PROXY_PORTS)];
+    guarded.extend(landing_address.map(|address| Match::DestinationIn(AnyOf::one(address.into()))));
+    let input = guarded.into_iter().map(|test| RuleSpec::new([test], Verdict::Goto(TO_PROXY_PORT.into()))).collect();
     [
         ChainSpec::regular(TO_PROXY_PORT, to_proxy_port),
         ChainSpec::base("input", ChainType::Filter, Hook::Input, BEFORE_FIREWALLS, input),
@@ -171,7 +178,9 @@ impl ChainBuilder<'_> {
         }
 
         prerouting.push(RuleSpec::new([Match::DestinationIn(AnyOf::one(family.loopback_net()))], Verdict::Return));
+        prerouting.extend(self.jump_for_pods());
         prerouting.extend(self.jumps_by_interface());
+        prerouting.extend(self.landing_node_ports().unwrap_or_default());
         prerouting
             .extend(self.lookups(|map| map.node_ports, |port_map| Action::Dnat { family, address: None, port_map }));
 
@@ -187,14 +196,47 @@ impl ChainBuilder<'_> {
         ]
     }
 
-    /// Takes the external addresses that the node has itself before a host port can. See `host_ports`.
+    /// Leads the frontends that have an address to the landing address, if one is in use. See `landing`.
+    fn landing_chain(&self) -> Option<ChainSpec> {
+        Some(ChainSpec::regular(NFTABLES_LANDING_CHAIN, self.landing_lookups(|map| !map.node_ports)?))
+    }
+
+    /// Node ports are not in that chain, as it also runs ahead of host ports.
+    fn landing_node_ports(&self) -> Option<Vec<RuleSpec>> {
+        let mut rules = self.landing_lookups(|map| map.node_ports)?;
+        for rule in &mut rules {
+            rule.matches.insert(0, self.client_lands()?);
+        }
+        Some(rules)
+    }
+
+    fn landing_lookups(&self, is_used: impl Fn(ServiceMap) -> bool) -> Option<Vec<RuleSpec>> {
+        let family = self.family;
+        let address = self.wanted.landing_in_use(family)?;
+        Some(self.lookups(is_used, |port_map| Action::Dnat { family, address: Some(address), port_map }))
+    }
+
+    fn jump_for_pods(&self) -> Option<RuleSpec> {
+        Some(RuleSpec::new([self.client_lands()?], Verdict::Jump(NFTABLES_LANDING_CHAIN.into())))
+    }
+
+    /// Returns `None` if no landing address is in use.
+    fn client_lands(&self) -> Option<Match> {
+        self.wanted.landing_in_use(self.family)?;
+        AnyOf::new(landing::sources(&self.wanted.host, self.family)).map(Match::SourceIn)
+    }
+
+    /// Takes the external addresses that the node has itself before a host port can. See `host_ports`. The landing
+    /// address is local too, and may be a Service's.
     fn host_port_chains(&self) -> Vec<ChainSpec> {
         let addresses = self.wanted.host.addresses.iter();
         let own = addresses.filter(|address| address.routable && Family::of(address.ip) == self.family);
-        let Some(own) = AnyOf::new(own.map(|address| address.ip)) else { return Vec::new() };
+        let own = own.map(|address| address.ip).chain(self.wanted.landing_address(self.family));
+        let Some(own) = AnyOf::new(own) else { return Vec::new() };
         let only_own = RuleSpec::new([Match::DestinationIsNot(own)], Verdict::Return);
 
         let mut prerouting = vec![only_own.clone()];
+        prerouting.extend(self.jump_for_pods());
         prerouting.extend(self.jumps_by_interface());
 
         let mut output = vec![only_own];
@@ -352,6 +394,12 @@ mod tests {
             ..Wanted::example()
         };
         insta::assert_snapshot!(listing(Family::V4, Features::ALL, wanted));
+    }
+
+    #[test]
+    fn with_a_landing_address() {
+        let wanted = Wanted { has_host_ports: true, keep_source: false, ..Wanted::example_with_landing() };
+        insta::assert_snapshot!(listing(Family::V4, Features::NONE, wanted));
     }
 
     #[test]

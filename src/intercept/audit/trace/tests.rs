@@ -1,23 +1,52 @@
 use super::*;
-use crate::intercept::audit::packet::{End, Interface};
+use crate::intercept::audit::packet::Interface;
 use crate::intercept::xtables::{Flavour, Xtables, parse};
 use crate::model::Protocol;
 
-/// Lists what stops a pod's connection to 10.96.0.1:80, given these rules above ours in one table.
-fn stops(table: &str, rules: &str) -> Vec<String> {
+/// Puts these rules above ours in one table.
+fn ruleset(table: &str, rules: &str) -> Ruleset {
     let ours =
         "*nat\n-A PREROUTING -j KUBE-SPLICE-PREROUTING\n*filter\n-A INPUT -j KUBE-SPLICE-INPUT\n-A INPUT -j DROP";
     let saved = parse(&format!("*{table}\n{}\n{ours}", rules.replace("; ", "\n")));
     let tool = Xtables { flavour: Flavour::Nft, family: Family::V4 };
     let tables = ["raw", "mangle", "nat", "filter"].map(|name| Table::from_saved(tool, &saved, name));
-    let ruleset = Ruleset { tables: tables.into() };
-    let end = |ip: &str| End { ip: ip.parse().ok(), is_local: false };
+    Ruleset { tables: tables.into() }
+}
+
+fn end(ip: &str) -> End {
+    End { ip: ip.parse().ok(), is_local: false }
+}
+
+/// Lists what stops a pod's connection to 10.96.0.1:80.
+fn stops(table: &str, rules: &str) -> Vec<String> {
+    stops_on_the_way_to("10.244.1.1", table, rules)
+}
+
+fn stops_on_the_way_to(local_address: &str, table: &str, rules: &str) -> Vec<String> {
+    let ruleset = ruleset(table, rules);
     let mut packet = Packet::first(Family::V4, Protocol::Tcp, end("10.244.1.4"), end("10.96.0.1"), 80);
     packet.arrives_on(Some(&Interface { index: 3, name: "cni0".into() }));
-    let goal = Goal::Redirect { ip: "10.244.1.1".parse().ok(), port: 61000, is_for_own_address: false };
+    let goal = Goal::Redirect { ip: local_address.parse().ok(), port: 61000, is_for_own_address: false };
     let mut trace = Trace::new(&ruleset, Family::V4, packet, goal);
     trace.cross(Hook::Prerouting);
     trace.cross(Hook::Input);
+    list(trace)
+}
+
+/// Lists what stops a dial to 10.244.1.4:8080 that has source NAT to an outsider's address, or its reply.
+fn stops_of_a_dial(table: &str, rules: &str) -> Vec<String> {
+    let ruleset = ruleset(table, rules);
+    let node = End { is_local: true, ..end("10.244.1.1") };
+    let packet = Packet::first(Family::V4, Protocol::Tcp, node, end("10.244.1.4"), 8080);
+    let mut trace = Trace::new(&ruleset, Family::V4, packet, Goal::SourceNat { node, client: end("198.51.100.1") });
+    trace.cross(Hook::Output);
+    trace.cross(Hook::Postrouting);
+    trace.turn_around();
+    trace.cross(Hook::Prerouting);
+    list(trace)
+}
+
+fn list(trace: Trace) -> Vec<String> {
     let describe =
         |stop: Stop| format!("{}{:?} {}", if stop.is_certain { "" } else { "?" }, stop.effect, stop.path.join(">"));
     trace.into_stops().into_iter().map(describe).collect()
@@ -78,6 +107,30 @@ fn a_stop_is_certain_only_if_every_condition_before_it_is_known() {
     ] {
         assert_eq!(stops(table, rules), [expected], "{rules}");
     }
+}
+
+/// The rules have the shape of kube-router's for a pod that is isolated in both directions.
+const KUBE_ROUTER: &str = "-A INPUT -j IN; -A IN -d 10.96.0.0/16 -j RETURN; -A IN -s 10.244.1.4 -j POD; \
+    -A OUTPUT -d 10.244.1.4 -j POD; -A POD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; \
+    -A POD -d 10.244.1.4 -m addrtype --src-type LOCAL -j ACCEPT; -A POD -j POLICY; \
+    -A POLICY -m set --match-set KUBE-SRC src -m set --match-set KUBE-DST dst -j MARK --set-xmark 0x10000/0x10000; \
+    -A POLICY -m mark --mark 0x10000/0x10000 -j RETURN; \
+    -A POD -m mark ! --mark 0x10000/0x10000 -m limit --limit 10/min -j NFLOG --nflog-group 100; \
+    -A POD -m mark ! --mark 0x10000/0x10000 -j REJECT";
+
+#[test]
+fn kube_router_stops_only_what_goes_to_the_nodes_address() {
+    assert_eq!(stops("filter", KUBE_ROUTER), ["?Drops INPUT>IN>POD"]);
+    assert_eq!(stops_on_the_way_to("10.96.0.0", "filter", KUBE_ROUTER), [""; 0]);
+    assert_eq!(stops_of_a_dial("filter", KUBE_ROUTER), [""; 0]);
+}
+
+#[test]
+fn a_dial_with_source_nat_shows_the_clients_address_only_on_the_wire() {
+    assert_eq!(stops_of_a_dial("mangle", "-A POSTROUTING -s 198.51.100.1 -j DROP"), [""; 0]);
+    assert_eq!(stops_of_a_dial("nat", "-A OUTPUT -j DROP"), [""; 0]);
+    assert_eq!(stops_of_a_dial("mangle", "-A PREROUTING -d 198.51.100.1 -j DROP"), ["Drops PREROUTING"]);
+    assert_eq!(stops_of_a_dial("raw", "-A PREROUTING -d 198.51.100.1 -j NOTRACK"), ["Untracks PREROUTING"]);
 }
 
 #[test]

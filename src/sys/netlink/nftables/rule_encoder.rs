@@ -80,6 +80,7 @@ impl EncodedRule {
                 let numbers = protocols.values().iter().map(|protocol| protocol.number().into());
                 self.test_values(Sense::Is, DataType::Protocol, numbers);
             }
+            Match::SourceIn(nets) => self.match_nets(AddressField::Source, Sense::Is, nets),
             Match::SourceNotIn(nets) => self.match_nets(AddressField::Source, Sense::IsNot, nets),
             Match::DestinationIn(nets) => self.match_nets(AddressField::Destination, Sense::Is, nets),
             Match::DestinationIsNot(addresses) => {

@@ -62,6 +62,8 @@ pub enum Match {
     Family(Family),
     /// `meta l4proto { tcp, udp }`
     Protocol(AnyOf<Protocol>),
+    /// `ip saddr { 10.244.0.0/16 }`
+    SourceIn(AnyOf<IpNet>),
     /// `ip saddr != { 10.244.0.0/16 }`
     SourceNotIn(AnyOf<IpNet>),
     /// `ip daddr { 127.0.0.0/8, 192.0.2.1/32 }`

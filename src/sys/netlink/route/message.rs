@@ -5,8 +5,11 @@ use std::io;
 use crate::model::Family;
 use crate::sys::netlink::{DUMP, Message, address_family, find, native_u32};
 
-/// The routing protocol number that marks every route and rule of ours. `ip` shows it as `proto 107`.
+/// The routing protocol number that marks our routes and rules. `ip` shows it as `proto 107`.
 pub const OUR_PROTOCOL: u8 = 107;
+/// The route to a landing address has a number of its own. Release 0.1.0 deletes every local route with the one above
+/// that it does not want, which after a rollback would break the connections to that address.
+pub const LANDING_PROTOCOL: u8 = 108;
 
 /// The size of `struct rtmsg`.
 const HEADER_LENGTH: usize = 12;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::interfaces::LOOPBACK_INDEX;
-use super::message::{Header, OUR_PROTOCOL, attribute, dump_request, ignore_errno, u32_attribute};
+use super::message::{Header, LANDING_PROTOCOL, OUR_PROTOCOL, attribute, dump_request, ignore_errno, u32_attribute};
 use crate::model::Family;
 use crate::sys::netlink::{ACK, CREATE, Message, Netlink, REPLACE, ip};
 
@@ -30,10 +30,10 @@ pub enum RouteKind {
     Prohibited,
 }
 
-fn route_message(message_type: u16, flags: u16, key: RouteKey, scope: u8, route_type: u8) -> Message {
+fn route_message(message_type: u16, flags: u16, protocol: u8, key: RouteKey, scope: u8, route_type: u8) -> Message {
     let header = Header {
         destination_prefix_length: key.to.prefix_len(),
-        protocol: OUR_PROTOCOL,
+        protocol,
         scope,
         kind: route_type,
         ..Header::new(Family::of(key.to.addr()))
@@ -44,7 +44,16 @@ fn route_message(message_type: u16, flags: u16, key: RouteKey, scope: u8, route_
 
 /// Adds the route, or replaces the one that has its key.
 pub fn set_route(netlink: &mut Netlink, key: RouteKey, kind: RouteKind) -> io::Result<()> {
-    let new = |scope, route_type| route_message(libc::RTM_NEWROUTE, CREATE | REPLACE, key, scope, route_type);
+    set(netlink, OUR_PROTOCOL, key, kind)
+}
+
+/// Makes `address` local. The node's own connections to it get the address `source`.
+pub fn set_landing_route(netlink: &mut Netlink, address: IpAddr, source: Option<IpAddr>) -> io::Result<()> {
+    set(netlink, LANDING_PROTOCOL, RouteKey { table: LOCAL_TABLE, to: address.into() }, RouteKind::Local { source })
+}
+
+fn set(netlink: &mut Netlink, protocol: u8, key: RouteKey, kind: RouteKind) -> io::Result<()> {
+    let new = |scope, route_type| route_message(libc::RTM_NEWROUTE, CREATE | REPLACE, protocol, key, scope, route_type);
     let local = || new(libc::RT_SCOPE_HOST, libc::RTN_LOCAL).with(libc::RTA_OIF, &LOOPBACK_INDEX.to_ne_bytes());
     let message = match kind {
         RouteKind::Local { source: None } => local(),
@@ -57,18 +66,35 @@ pub fn set_route(netlink: &mut Netlink, key: RouteKey, kind: RouteKind) -> io::R
 
 /// Deletes the route, if there is one.
 pub fn delete_route(netlink: &mut Netlink, key: RouteKey) -> io::Result<()> {
-    let message = route_message(libc::RTM_DELROUTE, 0, key, libc::RT_SCOPE_NOWHERE, libc::RTN_UNSPEC);
+    delete(netlink, OUR_PROTOCOL, key)
+}
+
+pub fn delete_landing_route(netlink: &mut Netlink, address: IpAddr) -> io::Result<()> {
+    delete(netlink, LANDING_PROTOCOL, RouteKey { table: LOCAL_TABLE, to: address.into() })
+}
+
+fn delete(netlink: &mut Netlink, protocol: u8, key: RouteKey) -> io::Result<()> {
+    let message = route_message(libc::RTM_DELROUTE, 0, protocol, key, libc::RT_SCOPE_NOWHERE, libc::RTN_UNSPEC);
     ignore_errno(libc::ESRCH, netlink.ask(message, |_| {}))
 }
 
-/// Lists our own routes, in all tables.
+/// Lists our own routes in all tables, but for those to landing addresses.
 pub fn routes(netlink: &mut Netlink, family: Family) -> io::Result<Vec<(RouteKey, RouteKind)>> {
-    netlink.dump(&dump_request(libc::RTM_GETROUTE, family), |body| parse_our_route(body, family))
+    netlink.dump(&dump_request(libc::RTM_GETROUTE, family), |body| parse_route(body, family, OUR_PROTOCOL))
 }
 
-fn parse_our_route(body: &[u8], family: Family) -> Option<(RouteKey, RouteKind)> {
+/// Lists the addresses that [`set_landing_route`] has made local.
+pub fn landing_routes(netlink: &mut Netlink, family: Family) -> io::Result<Vec<IpAddr>> {
+    netlink.dump(&dump_request(libc::RTM_GETROUTE, family), |body| {
+        let (key, _) = parse_route(body, family, LANDING_PROTOCOL)?;
+        (key.table == LOCAL_TABLE).then_some(key.to.addr())
+    })
+}
+
+/// Returns `None` for a route of another family or routing protocol.
+fn parse_route(body: &[u8], family: Family, protocol: u8) -> Option<(RouteKey, RouteKind)> {
     let header = Header::parse(body)?;
-    if header.family != family || header.protocol != OUR_PROTOCOL {
+    if header.family != family || header.protocol != protocol {
         return None;
     }
     let address = |kind| attribute(body, kind).and_then(ip);
