@@ -10,7 +10,7 @@ pub mod objects;
 mod ports;
 mod table;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 pub use entry::{Entry, Invalid, InvalidCause, Location, SelectorProblem};
 pub use event::Event;

@@ -11,9 +11,11 @@ mod pod;
 mod reading;
 mod rule;
 mod selector;
+#[cfg(test)]
+mod tests;
 
 pub use intake::{Intake, Report, Update};
-pub use keys::check_policy_keys;
+pub use keys::{check_metadata_keys, check_policy_keys};
 pub use namespace::NamespaceObject;
 pub use network_policy::PolicyObject;
 pub use pod::PodObject;

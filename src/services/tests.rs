@@ -74,3 +74,19 @@ fn members(port: &ServicePort, policy: TrafficPolicy) -> String {
         .collect::<Vec<_>>()
         .join(" ")
 }
+
+/// Any JSON value, whose strings and keys are among `words`.
+pub fn any_json(words: &'static [&'static str]) -> impl proptest::strategy::Strategy<Value = Value> {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    let word = move || prop::sample::select(words);
+    let number = prop_oneof![any::<i64>(), -1..70_000_i64].prop_map(Value::from);
+    let leaf =
+        prop_oneof![Just(json!(null)), Just(json!(true)), Just(json!(0.5)), number, word().prop_map(Value::from)];
+    leaf.prop_recursive(3, 12, 3, move |inner| {
+        prop_oneof![
+            vec(inner.clone(), 0..3).prop_map(Value::from),
+            vec((word(), inner), 0..3).prop_map(Value::from_iter)
+        ]
+    })
+}

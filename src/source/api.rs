@@ -18,6 +18,7 @@ mod kinds;
 mod kubeconfig;
 mod message;
 mod object;
+mod page;
 mod plugin;
 mod policies;
 mod probe;

@@ -34,6 +34,7 @@ mod monitoring;
 mod netlink;
 mod overload;
 mod plugins;
+mod policy_sources;
 mod quotas;
 mod repair;
 mod restart;

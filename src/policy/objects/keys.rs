@@ -58,6 +58,11 @@ pub fn check_policy_keys(policy: &Value) -> Result<(), InvalidCause> {
     check(policy, POLICY, "")
 }
 
+/// A Pod or a Namespace whose `labels` are misspelt would escape the policies that select it.
+pub fn check_metadata_keys(object: &Value) -> Result<(), InvalidCause> {
+    check(&object["metadata"], METADATA, "metadata")
+}
+
 pub fn has_only_known_spec_keys(spec: &Value) -> bool {
     spec.as_object().is_some_and(|fields| fields.keys().all(|key| shape_of(SPEC, key).is_some()))
 }

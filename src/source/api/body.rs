@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::error::{AnswerError, Error, TransportError};
+use super::page::Splitter;
 use super::transport::Body;
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -19,14 +20,55 @@ pub const MAX_OBJECT_BYTES: usize = 32 << 20;
 const MIN_WATCH_DURATION: Duration = Duration::from_secs(1);
 
 /// Reads a body of at most `limit` bytes, after decompression.
-pub async fn read_all(mut body: Body, limit: usize) -> Result<Vec<u8>, Error> {
+pub async fn read_all(body: Body, limit: usize) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    let keep = |chunk: &[u8]| {
+        bytes.extend_from_slice(chunk);
+        Ok(())
+    };
+    read_chunks(body, limit, keep).await?;
+    Ok(bytes)
+}
+
+/// One page of a list.
+pub struct Page<T> {
+    /// The page's JSON, with an empty list of items.
+    pub envelope: Vec<u8>,
+    pub items: Vec<T>,
+    /// The size of the whole page.
+    pub bytes: usize,
+}
+
+/// Reads a page of at most `limit` bytes, and parses each item as soon as it has come.
+pub async fn read_page<T>(
+    body: Body,
+    limit: usize,
+    parse: impl Fn(&[u8]) -> serde_json::Result<T>,
+) -> Result<Page<T>, Error> {
+    let mut splitter = Splitter::new(MAX_OBJECT_BYTES);
+    let mut items = Vec::new();
+    let mut take = |json: &[u8]| {
+        items.push(parse(json).map_err(|error| AnswerError::Json(error.into()))?);
+        Ok(())
+    };
+    let bytes = read_chunks(body, limit, |chunk| splitter.push(chunk, &mut take)).await?;
+    Ok(Page { envelope: splitter.finish(), items, bytes })
+}
+
+/// Hands each chunk to `take`, and returns the size of them all.
+async fn read_chunks(
+    mut body: Body,
+    limit: usize,
+    mut take: impl FnMut(&[u8]) -> Result<(), AnswerError>,
+) -> Result<usize, Error> {
     let read = async {
-        let mut bytes = Vec::new();
+        let mut bytes = 0;
         while let Some(chunk) = next_chunk(&mut body).await? {
-            if bytes.len() + chunk.len() > limit {
+            bytes += chunk.len();
+            if bytes > limit {
                 return Err(AnswerError::TooLarge.into());
             }
-            bytes.extend_from_slice(&chunk);
+            take(&chunk)?;
         }
         Ok(bytes)
     };

@@ -20,7 +20,7 @@ tokio::task_local! {
     pub static NODE_NAME: String;
 }
 
-/// An object that is reduced to its compact value as it is parsed, since kube holds a whole list at once.
+/// An object that is reduced to its compact value as it is parsed.
 ///
 /// Any JSON value gives one. An object that does not parse becomes an invalid entry, and so stops no other.
 pub struct Compact<K: WatchedKind> {

@@ -1,9 +1,11 @@
 //! Carries the lists and watches of one kind from kube's watcher to the shared client.
 //!
 //! kube's watcher starts a list again after any error, and can't list at a given resource version. So a request that
-//! may yet succeed is repeated here, unseen by kube, and the version is put into the query here.
+//! may yet succeed is repeated here, unseen by kube, and the version is put into the query here. kube would
+//! also hold a page's JSON in memory twice, so the items are parsed and kept here, and kube gets pages without any.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -16,15 +18,20 @@ use hyper::{Request, Response, Version};
 use super::body::{self, WatchBody};
 use super::client::{Client, RequestRecord};
 use super::error::{AnswerError, Error};
+use super::kinds::WatchedKind;
 use super::message::causes;
+use super::object::Compact;
 use super::retry::Retry;
+use crate::model::ObjectName;
+use crate::services::Entry;
 
-/// The most JSON in one list, over all its pages.
-const MAX_LIST_BYTES: usize = 1 << 30;
+/// The most JSON in one list, over all its pages. Kubernetes allows 150,000 Pods, of about 10 KB each.
+const MAX_LIST_BYTES: usize = 1 << 31;
 /// HTTP/1 has no pings, so a watch that brings nothing for this long is replaced. Bookmarks come once a minute.
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Query = BTreeMap<String, String>;
+type List<K> = Vec<(ObjectName, Entry<<K as WatchedKind>::Value>)>;
 type Body = UnsyncBoxBody<Bytes, Opaque>;
 
 /// Carries our error through kube, which would swallow some if it saw their text or their source.
@@ -72,27 +79,34 @@ impl Freshness {
     }
 }
 
-struct State {
+struct State<K: WatchedKind> {
     freshness: Freshness,
+    /// The items of the pages so far.
+    list: List<K>,
     /// What the pages so far have left of [`MAX_LIST_BYTES`].
     list_bytes_left: usize,
     open_watch: Option<RequestRecord>,
     retry: Retry,
 }
 
-pub struct Requests {
+pub struct Requests<K: WatchedKind> {
     client: Arc<Client>,
-    state: Mutex<State>,
+    state: Mutex<State<K>>,
 }
 
-impl Requests {
-    /// `kind` names the objects in the log.
-    pub fn new(client: Arc<Client>, kind: &'static str) -> Self {
-        let state = State { freshness: Freshness::Any, list_bytes_left: 0, open_watch: None, retry: Retry::new(kind) };
+impl<K: WatchedKind> Requests<K> {
+    pub fn new(client: Arc<Client>) -> Self {
+        let state = State {
+            freshness: Freshness::Any,
+            list: Vec::new(),
+            list_bytes_left: 0,
+            open_watch: None,
+            retry: Retry::new(K::NAME),
+        };
         Self { client, state: state.into() }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, State<K>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -105,6 +119,11 @@ impl Requests {
             async move { requests.send(request).await.map(Response::new).map_err(Opaque) }
         });
         kube::Client::new(service, "default")
+    }
+
+    /// Returns the items of the list that has just ended.
+    pub fn take_list(&self) -> List<K> {
+        mem::take(&mut self.state().list)
     }
 
     /// Notes that the watch has brought an object of this resource version.
@@ -152,6 +171,7 @@ impl Requests {
         if !query.contains_key("continue") {
             let mut state = self.state();
             state.freshness.apply(&mut query);
+            state.list = Vec::new();
             state.list_bytes_left = MAX_LIST_BYTES;
         }
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
@@ -171,11 +191,13 @@ impl Requests {
             }
         };
         let limit = self.state().list_bytes_left;
-        let page = body::read_all(response.into_body(), limit).await?;
+        let parse = |json: &[u8]| serde_json::from_slice(json).map(|object: Compact<K>| (object.name, object.entry));
+        let page = body::read_page(response.into_body(), limit, parse).await?;
         let mut state = self.state();
-        state.list_bytes_left -= page.len();
+        state.list_bytes_left -= page.bytes;
+        state.list.extend(page.items);
         state.retry.answered();
-        Ok(Full::from(page).map_err(|never| match never {}).boxed_unsync())
+        Ok(Full::from(page.envelope).map_err(|never| match never {}).boxed_unsync())
     }
 
     async fn watch(&self, request: Request<()>, query: &Query) -> Result<Body, Error> {

@@ -1,7 +1,5 @@
 //! Runs kube's watcher for one kind, and turns what it yields into our events.
 
-use std::marker::PhantomData;
-use std::mem;
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
@@ -25,18 +23,17 @@ use crate::source::rights::{MissingRights, Right};
 /// How long the server is asked to keep a watch open. The range is client-go's, and keeps nodes out of step.
 const WATCH_SECONDS: Range<u32> = 300..600;
 
-pub struct Watcher<'a, K> {
-    requests: Arc<Requests>,
+pub struct Watcher<'a, K: WatchedKind> {
+    requests: Arc<Requests<K>>,
     node_name: &'a str,
     events: &'a Sender<Event>,
     attempted: Notify,
-    kind: PhantomData<K>,
 }
 
 impl<'a, K: WatchedKind> Watcher<'a, K> {
     pub fn new(client: &Arc<Client>, node_name: &'a str, events: &'a Sender<Event>) -> Self {
-        let requests = Arc::new(Requests::new(client.clone(), K::NAME));
-        Self { requests, node_name, events, attempted: Notify::new(), kind: PhantomData }
+        let requests = Arc::new(Requests::new(client.clone()));
+        Self { requests, node_name, events, attempted: Notify::new() }
     }
 
     /// Waits until [`Self::run`] has sent its first list, or has been refused it.
@@ -56,13 +53,16 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
         let api = Api::<Compact<K>>::all(self.requests.kube_client());
         let config = K::selectors(self.node_name).timeout(rand::random_range(WATCH_SECONDS));
         let mut changes = pin!(watcher(api, config));
+        // kube finds items only in a page whose key `items` is spelt with escapes.
         let mut list = Vec::new();
         while let Some(change) = changes.next().await {
             match change {
                 Ok(Change::Init) => list.clear(),
                 Ok(Change::InitApply(object)) => list.push((object.name, object.entry)),
                 Ok(Change::InitDone) => {
-                    self.send(K::listed(mem::take(&mut list))).await;
+                    let mut all = self.requests.take_list();
+                    all.append(&mut list);
+                    self.send(K::listed(all)).await;
                     self.attempted.notify_one();
                 }
                 Ok(Change::Apply(object)) => self.send_change(object).await,

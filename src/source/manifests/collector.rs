@@ -10,7 +10,9 @@ use super::error::{ContentError, Warning};
 use super::kinds::{Treatment, treatment};
 use super::{names, validate};
 use crate::model::PolicyMode;
-use crate::policy::objects::{NamespaceObject, PodObject, PolicyInput, PolicyObject, Reading, check_policy_keys};
+use crate::policy::objects::{
+    NamespaceObject, PodObject, PolicyInput, PolicyObject, Reading, check_metadata_keys, check_policy_keys,
+};
 use crate::services::objects::{NodeObject, name_of};
 use crate::services::{Entry, Invalid, InvalidCause, Location, ObjectKind};
 
@@ -103,11 +105,10 @@ impl<'a> Collector<'a> {
     fn read(&mut self, kind: ObjectKind, object: &Value) -> Result<(), ContentError> {
         // The name is read first, so that an object that is otherwise unusable can keep its last good version.
         let mut name = name_of(object);
+        if kind == ObjectKind::NetworkPolicy {
+            validate::policy_identity(object)?;
+        }
         if name.name.is_empty() {
-            // To skip a policy would leave its pods open.
-            if kind == ObjectKind::NetworkPolicy {
-                return Err(ContentError::NamelessPolicy);
-            }
             self.contents.warnings.push(Warning::Nameless { location: self.location(), kind });
             return Ok(());
         }
@@ -122,11 +123,11 @@ impl<'a> Collector<'a> {
                 Body::Node(self.entry(object, |parsed: NodeObject| Entry::Present(parsed.into_node())))
             }
             ObjectKind::Node => return Ok(()),
-            ObjectKind::Pod => Body::Pod(self.reading::<PodObject>(object, Ok(()))),
+            ObjectKind::Pod => Body::Pod(self.reading::<PodObject>(object, check_metadata_keys(object))),
             ObjectKind::Namespace => {
                 // A Namespace is in no namespace, whatever a tool has written there.
                 name.namespace = "default".into();
-                Body::Namespace(self.reading::<NamespaceObject>(object, Ok(())))
+                Body::Namespace(self.reading::<NamespaceObject>(object, check_metadata_keys(object)))
             }
             ObjectKind::NetworkPolicy => Body::Policy(self.reading::<PolicyObject>(object, check_policy_keys(object))),
         };

@@ -41,6 +41,11 @@ pub enum ContentError {
     UnknownKind(String),
     #[error("this NetworkPolicy needs a metadata.name, as a string")]
     NamelessPolicy,
+    #[error(
+        "the namespace of this NetworkPolicy is in doubt; check the keys of `metadata`, and write metadata.namespace \
+         as a string"
+    )]
+    PolicyNamespace,
     #[error(transparent)]
     Name(#[from] InvalidName),
 }

@@ -1,5 +1,6 @@
 //! Tests of what a file's text means. `watching` has those of files that change.
 
+mod policies;
 mod watching;
 
 use std::fs;

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::error::ContentError;
+use crate::policy::objects::check_metadata_keys;
 use crate::services::objects::fields::items;
 use crate::services::objects::{SERVICE_NAME_LABEL, ServiceObject, SliceObject};
 use crate::services::{Entry, InvalidCause, Service, Slice};
@@ -34,6 +36,19 @@ pub fn slice(object: &Value, parsed: SliceObject, node_name: &str) -> Entry<Slic
         return Entry::invalid(cause);
     }
     entry
+}
+
+/// A policy must say which one it is. Otherwise neither its last good version nor the pods to isolate can be found.
+pub fn policy_identity(object: &Value) -> Result<(), ContentError> {
+    let metadata = &object["metadata"];
+    if metadata["name"].as_str().is_none_or(str::is_empty) {
+        return Err(ContentError::NamelessPolicy);
+    }
+    match metadata["namespace"] {
+        Value::String(_) => Ok(()),
+        Value::Null if object.get("namespace").is_none() && check_metadata_keys(object).is_ok() => Ok(()),
+        _ => Err(ContentError::PolicyNamespace),
+    }
 }
 
 fn check_service(object: &Value) -> Result<(), InvalidCause> {

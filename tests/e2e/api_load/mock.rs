@@ -24,7 +24,7 @@ pub enum Verb {
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// The resource is `services`, `endpointslices` or `nodes`.
+    /// The last part of the path, such as `services`. A POST counts as a list.
     pub resource: String,
     pub verb: Verb,
     /// How many requests of this resource and verb came before.
@@ -188,15 +188,20 @@ fn serve(
     log: &Mutex<Vec<Request>>,
     answer: &impl Fn(&Request) -> Reply,
 ) -> io::Result<()> {
-    let mut lines = BufReader::new(&mut *stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let mut reader = BufReader::new(&mut *stream);
+    let mut lines = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let Some(first) = lines.next() else { return Ok(()) };
-    let (path, query) = first.split(' ').nth(1).unwrap().split_once('?').unwrap();
+    let target = first.split(' ').nth(1).unwrap();
+    let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let query: BTreeMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
     let mut headers = BTreeMap::new();
     for line in lines {
         let (name, value) = line.split_once(": ").unwrap();
         headers.insert(name.to_lowercase(), value.into());
     }
+    // Closing with a body unread would reset the connection.
+    let length = headers.get("content-length").map_or(0, |length: &String| length.parse().unwrap());
+    io::copy(&mut reader.take(length), &mut io::sink())?;
     let resource = path.rsplit('/').next().unwrap().to_owned();
     let verb = if query.contains_key("watch") { Verb::Watch } else { Verb::List };
 
