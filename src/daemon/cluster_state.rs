@@ -4,19 +4,22 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::time::sleep_until;
 
 use super::error::Error;
 use super::supervise;
 use crate::admin;
 use crate::config::{Settings, Source};
 use crate::model::{Address, Family, Host, Node, PolicyMode, ServicePort};
-use crate::policy::objects::Intake;
+use crate::policy::objects::{Intake, Report};
 use crate::policy::{self, Affected, MissingNamespaces};
 use crate::services::{self, Changes, HostRules, Table};
 use crate::source::{Event, MissingRights, api, manifests};
 use crate::stats::{self, Registry};
+use crate::sys;
 use crate::sys::netlink::{Netlink, Notifications, route};
 
 /// A source that gets so many events ahead of the main loop waits.
@@ -27,6 +30,8 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 const OFF_THREAD_TIMEOUT: Duration = Duration::from_secs(90);
 /// `audit` denies nothing, so it waits no longer than this for the lists that NetworkPolicy takes.
 const AUDIT_LISTS_TIMEOUT: Duration = Duration::from_secs(3);
+/// By this long after Pods have been forgotten, the workers have dropped the last snapshot that had them.
+const RELEASE_DELAY: Duration = Duration::from_secs(2);
 
 pub struct ClusterState {
     pub table: Table,
@@ -38,6 +43,8 @@ pub struct ClusterState {
     /// The first refusal of the rights that NetworkPolicy takes.
     missing_rights: Option<MissingRights>,
     source_started: Instant,
+    /// When to give the memory of forgotten Pods back to the kernel.
+    release_at: Option<Instant>,
     pub host: Arc<Host>,
     pub admin: Arc<admin::State>,
     pub registry: Arc<Registry>,
@@ -82,6 +89,7 @@ impl ClusterState {
             policy_intake: Intake::default(),
             missing_rights: None,
             source_started: Instant::now(),
+            release_at: None,
             host: Arc::default(),
             admin: admin::State::start(settings, registry.clone()).map_err(Error::starting("the HTTP thread"))?.into(),
             registry,
@@ -136,6 +144,10 @@ impl ClusterState {
                 None => supervise::died("the watch of Services and EndpointSlices"),
             },
             () = self.address_changes.notified() => self.read_addresses(),
+            Some(()) = OptionFuture::from(self.release_at.map(|time| sleep_until(time.into()))) => {
+                self.release_at = None;
+                sys::release_free_memory();
+            }
         }
         for _ in 0..QUEUED_EVENTS {
             let Ok(event) = self.events.try_recv() else { break };
@@ -193,6 +205,9 @@ impl ClusterState {
         match event {
             Event::Services(event) => self.apply_to_services(event),
             Event::Policies(report) => {
+                if matches!(report, Report::PodsUnwatched) {
+                    self.release_at = Some(Instant::now() + RELEASE_DELAY);
+                }
                 for notice in self.policy_intake.apply(report, &mut self.policies) {
                     tracing::warn!("{notice}");
                 }

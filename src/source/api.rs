@@ -15,6 +15,7 @@ mod credential_cache;
 mod error;
 mod identity;
 mod kinds;
+mod known;
 mod kubeconfig;
 mod message;
 mod object;

@@ -290,29 +290,39 @@ fn page(count: usize, object: fn(usize) -> Value) -> String {
     format!(r#"{{"metadata":{{"resourceVersion":"5"}},"items":[{}]}}"#, items.join(","))
 }
 
-fn peak_kib(proxy: &Proxy) -> usize {
+/// `field` is `VmRSS:` for the resident memory, or `VmHWM:` for its peak.
+fn kib(proxy: &Proxy, field: &str) -> usize {
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.id())).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[test]
-fn ten_thousand_pods_and_a_thousand_policies_take_at_most_25_mib_also_while_they_are_listed() {
+fn ten_thousand_pods_and_a_thousand_policies_take_at_most_25_mib_and_give_it_back() {
     let c = Cluster::new();
     let (pods, policies) = (page(10_000, large_pod), page(1000, large_policy));
     let json_mib = pods.len() >> 20;
+    let is_deleted = Switch::default();
+    let deleted = is_deleted.clone();
     let mock = mock(&c, move |request| match request.key() {
+        ("networkpolicies", List, _) if deleted.is_on() => None,
         ("pods", List, _) => Some(Reply::new(200, pods.clone())),
         ("networkpolicies", List, _) => Some(Reply::new(200, policies.clone())),
         ("pods" | "networkpolicies", Watch, 0) => Some(Reply::failure(410)),
+        ("networkpolicies", Watch, _) if !deleted.is_on() => Some(Reply::lines(&[event("BOOKMARK", bookmark())])),
+        ("networkpolicies", Watch, _) => Some(Reply::failure(410)),
         // The gauge shows by this that the second list has been applied.
         ("pods", Watch, 1) => Some(Reply::lines(&[event("ADDED", at_version(large_pod(10_000), "6"))]).held_open()),
         _ => None,
     });
-    let without = peak_kib(&launch(&c, &mock, "off").start());
+    let without = kib(&launch(&c, &mock, "off").start(), "VmHWM:");
     let proxy = launch(&c, &mock, "enforce").start();
     mock.await_requests("pods", Watch, 2);
     proxy.await_metric("kube_splice_policy_pods", 10_001);
-    let more = peak_kib(&proxy) - without;
-    println!("with {json_mib} MiB of Pods as JSON, the peak is {more} KiB above {without} KiB");
-    assert!(more <= 25 << 10, "{more} KiB more");
+    let [peak, resident] = ["VmHWM:", "VmRSS:"].map(|field| kib(&proxy, field));
+    println!("{json_mib} MiB of Pods: {resident} KiB resident, {peak} KiB at the peak, and {without} KiB with `off`");
+    assert!(peak <= without + (25 << 10), "{peak} KiB against {without} KiB");
+
+    is_deleted.turn_on();
+    eventually("the memory is given back", || kib(&proxy, "VmRSS:") + (8 << 10) < resident);
+    println!("without policies: {} KiB resident", kib(&proxy, "VmRSS:"));
 }

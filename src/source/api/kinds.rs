@@ -19,7 +19,7 @@ pub trait WatchedKind: DeserializeOwned + 'static {
     /// The full type, which only lends its group, version and URL.
     type Api: k8s_openapi::Resource;
     /// The compact value that we keep.
-    type Value: Clone + Debug + Send;
+    type Value: Clone + Debug + PartialEq + Send;
     /// What the log and `doctor` call the objects.
     const NAME: &str;
 
@@ -30,6 +30,10 @@ pub trait WatchedKind: DeserializeOwned + 'static {
     /// Makes the entry of an object that does not parse, or that `entry` refuses.
     fn invalid(_object: &Value, _node_name: &str, cause: InvalidCause) -> Entry<Self::Value> {
         Entry::invalid(cause)
+    }
+    /// Gives the name that a value holds, if clones of the value share their memory.
+    fn shared_name(_value: &Self::Value) -> Option<&ObjectName> {
+        None
     }
     /// Makes the event for a change of one object.
     fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<SourceEvent>;
@@ -119,17 +123,25 @@ impl WatchedKind for NodeObject {
 }
 
 /// The kinds that only NetworkPolicy takes differ in no more than this.
-pub trait PolicyKind: PolicyInput<Compact: Clone + Debug + Send> + 'static {
+pub trait PolicyKind: PolicyInput<Compact: Clone + Debug + PartialEq + Send> + 'static {
     type Api: k8s_openapi::Resource;
     const NAME: &str;
     const FIELD_SELECTOR: Option<&str> = None;
     const REPORT: fn(Update<Self::Compact>) -> Report;
+
+    fn name_in(_value: &Self::Compact) -> Option<&ObjectName> {
+        None
+    }
 }
 
 impl PolicyKind for PolicyObject {
     type Api = networking::v1::NetworkPolicy;
     const NAME: &str = "NetworkPolicies";
     const REPORT: fn(Update<Self::Compact>) -> Report = Report::Policies;
+
+    fn name_in(policy: &Self::Compact) -> Option<&ObjectName> {
+        Some(&policy.name)
+    }
 }
 
 impl PolicyKind for PodObject {
@@ -138,6 +150,10 @@ impl PolicyKind for PodObject {
     /// Finished Pods have given their addresses back, and Jobs can leave more of them than there are running ones.
     const FIELD_SELECTOR: Option<&str> = Some("status.phase!=Succeeded,status.phase!=Failed");
     const REPORT: fn(Update<Self::Compact>) -> Report = Report::Pods;
+
+    fn name_in(pod: &Self::Compact) -> Option<&ObjectName> {
+        Some(&pod.name)
+    }
 }
 
 impl PolicyKind for NamespaceObject {
@@ -162,6 +178,9 @@ impl<K: PolicyKind> WatchedKind for K {
     }
     fn invalid(object: &Value, node_name: &str, cause: InvalidCause) -> Entry<Self::Value> {
         <K as PolicyInput>::invalid(object, node_name, Invalid { cause, location: None })
+    }
+    fn shared_name(reading: &Self::Value) -> Option<&ObjectName> {
+        K::name_in(&reading.value)
     }
     fn changed(name: ObjectName, entry: Entry<Self::Value>) -> Option<SourceEvent> {
         Some(K::REPORT(Update::One(name, entry)).into())

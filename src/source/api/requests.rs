@@ -19,11 +19,10 @@ use super::body::{self, WatchBody};
 use super::client::{Client, RequestRecord};
 use super::error::{AnswerError, Error};
 use super::kinds::WatchedKind;
+use super::known::{Item, Known};
 use super::message::causes;
 use super::object::Compact;
 use super::retry::Retry;
-use crate::model::ObjectName;
-use crate::services::Entry;
 
 /// The most JSON in one list, over all its pages. Kubernetes allows 150,000 Pods, of about 10 KB each.
 const MAX_LIST_BYTES: usize = 1 << 31;
@@ -31,7 +30,6 @@ const MAX_LIST_BYTES: usize = 1 << 31;
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Query = BTreeMap<String, String>;
-type List<K> = Vec<(ObjectName, Entry<<K as WatchedKind>::Value>)>;
 type Body = UnsyncBoxBody<Bytes, Opaque>;
 
 /// Carries our error through kube, which would swallow some if it saw their text or their source.
@@ -82,7 +80,8 @@ impl Freshness {
 struct State<K: WatchedKind> {
     freshness: Freshness,
     /// The items of the pages so far.
-    list: List<K>,
+    list: Vec<Item<K>>,
+    known: Known<K>,
     /// What the pages so far have left of [`MAX_LIST_BYTES`].
     list_bytes_left: usize,
     open_watch: Option<RequestRecord>,
@@ -99,6 +98,7 @@ impl<K: WatchedKind> Requests<K> {
         let state = State {
             freshness: Freshness::Any,
             list: Vec::new(),
+            known: Known::new(),
             list_bytes_left: 0,
             open_watch: None,
             retry: Retry::new(K::NAME),
@@ -122,17 +122,23 @@ impl<K: WatchedKind> Requests<K> {
     }
 
     /// Returns the items of the list that has just ended.
-    pub fn take_list(&self) -> List<K> {
-        mem::take(&mut self.state().list)
+    pub fn take_list(&self) -> Vec<Item<K>> {
+        let mut state = self.state();
+        let list = mem::take(&mut state.list);
+        state.known.note_list(&list);
+        list
     }
 
-    /// Notes that the watch has brought an object of this resource version.
-    pub fn saw_change(&self, version: Option<String>) {
+    /// Notes that the watch has brought an object of this resource version, and returns the item to send.
+    pub fn saw_change(&self, item: Item<K>, version: Option<String>) -> Item<K> {
         let mut state = self.state();
         state.retry.watch_delivered();
         if let Some(version) = version {
             state.freshness = Freshness::NotOlderThan(version);
         }
+        let item = state.known.share(item);
+        state.known.note_change(&item);
+        item
     }
 
     /// Counts the open watch once more, now under its error, so that alerts on failed requests see it.
@@ -191,7 +197,10 @@ impl<K: WatchedKind> Requests<K> {
             }
         };
         let limit = self.state().list_bytes_left;
-        let parse = |json: &[u8]| serde_json::from_slice(json).map(|object: Compact<K>| (object.name, object.entry));
+        let parse = |json: &[u8]| {
+            let object: Compact<K> = serde_json::from_slice(json)?;
+            Ok(self.state().known.share((object.name, object.entry)))
+        };
         let page = body::read_page(response.into_body(), limit, parse).await?;
         let mut state = self.state();
         state.list_bytes_left -= page.bytes;

@@ -108,8 +108,9 @@ impl<'a, K: WatchedKind> Watcher<'a, K> {
     }
 
     async fn send_change(&self, object: Compact<K>) {
-        self.requests.saw_change(object.resource_version());
-        self.send(K::changed(object.name, object.entry)).await;
+        let version = object.resource_version();
+        let (name, entry) = self.requests.saw_change((object.name, object.entry), version);
+        self.send(K::changed(name, entry)).await;
     }
 
     async fn send(&self, event: Option<Event>) {
