@@ -29,6 +29,8 @@ pub struct Health {
     pub failing_families: BTreeMap<Family, Instant>,
     /// Whether another program's rules stop every client, or every dial.
     pub is_blocked: bool,
+    /// The time since which `enforce` has had policies and no list of Pods or Namespaces to judge clients by.
+    pub lacks_pods_since: Option<Instant>,
     /// Whether the Node is being removed, so that load balancers should stop sending to it.
     pub node_is_leaving: bool,
     /// The health check of each Service that has a `healthCheckNodePort`.
@@ -48,6 +50,7 @@ impl Health {
             waiting_since: None,
             failing_families: BTreeMap::new(),
             is_blocked: false,
+            lacks_pods_since: None,
             node_is_leaving: false,
             checks: BTreeMap::new(),
             heartbeat_due: now,
@@ -65,7 +68,8 @@ impl Health {
     /// Whether the proxy is live, can be reached, and has not been starting for too long. `/healthz` reports this.
     pub fn is_healthy(&self, now: Instant) -> bool {
         let start_is_stuck = matches!(self.phase, Phase::Starting(since) if self.has_timed_out(since, now));
-        self.is_live(now) && !start_is_stuck && !self.is_blocked
+        let cannot_judge = self.lacks_pods_since.is_some_and(|since| self.has_timed_out(since, now));
+        self.is_live(now) && !start_is_stuck && !self.is_blocked && !cannot_judge
     }
 
     /// Whether the rules of `family` have been failing for too long.
@@ -131,6 +135,18 @@ mod tests {
         assert_eq!(verdicts(&health, late), [true, false, false]);
         health.began_serving();
         assert_eq!(verdicts(&health, late), [true; 3]);
+    }
+
+    #[test]
+    fn policies_that_stay_without_pods_are_live_but_not_healthy() {
+        let start = Instant::now();
+        let mut health = Health::new(SYNC_PERIOD, start);
+        let late = start + 2 * SYNC_PERIOD;
+        health.began_serving();
+        health.expect_heartbeat_by(late);
+        health.lacks_pods_since = Some(start);
+        assert_eq!(verdicts(&health, start + SYNC_PERIOD), [true; 3]);
+        assert_eq!(verdicts(&health, late), [true, false, false]);
     }
 
     #[test]

@@ -298,6 +298,14 @@ impl ClusterState {
         self.publish_health_checks(&changes);
     }
 
+    /// Tells the metrics and the health checks what is known of policies and Pods.
+    pub fn publish_policy_state(&self) {
+        stats::node::policy_objects(self.policies.policy_count(), self.policies.pod_count());
+        let lacks_pods = self.policy_mode == PolicyMode::Enforce && !self.policies.is_complete();
+        let mut health = self.admin.health();
+        health.lacks_pods_since = lacks_pods.then(|| health.lacks_pods_since.unwrap_or_else(Instant::now));
+    }
+
     pub fn publish_health_checks(&self, changes: &Changes) {
         for (name, check) in &changes.health_checks {
             let mut health = self.admin.health();

@@ -277,7 +277,7 @@ impl<'a> Proxy<'a> {
         self.dataplane.refresh_pipe_quota();
         let (used, limit) = self.dataplane.fd_usage();
         stats::node::fds(used, limit);
-        stats::node::policy_objects(cluster.policies.policy_count(), cluster.policies.pod_count());
+        cluster.publish_policy_state();
         stats::node::upkeep();
         self.dataplane.count_drops();
         self.listeners.retry(&mut self.dataplane);

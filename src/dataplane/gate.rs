@@ -98,6 +98,11 @@ impl Gate {
     }
 
     fn count_or_postpone(&mut self, port: &Arc<ServedPort>, client: Client, wait: Wait, routes: &mut Routes) {
+        let policies = self.shared.policies.load();
+        // `audit` serves without the list of Pods, and then knows nothing of what `enforce` would do.
+        if !policies.has_listed_pods() && wait.is_over(&policies) {
+            return;
+        }
         let access = self.access(port, client, wait.now, routes);
         match self.refusal(access.as_deref(), wait) {
             NoPick::Denied(direction) => port.count_denial(direction),

@@ -36,7 +36,13 @@ impl<'a> Judge<'a> {
     }
 
     pub fn connection(&self, client: Party<'a>, endpoint: SocketAddr, protocol: Protocol) -> Connection<'a> {
-        Connection { client, endpoint: self.policies.party(endpoint.ip(), self.host), protocol, port: endpoint.port() }
+        let mut party = self.policies.party(endpoint.ip(), self.host);
+        // Until the Pods are listed any address may be a pod's, but that list may itself need a Service: the API server's.
+        let is_from_node = matches!(client.identity, Identity::ThisNode);
+        if is_from_node && matches!(party.identity, Identity::Unseen) && !self.host.is_pod(party.ip) {
+            party.identity = Identity::Other;
+        }
+        Connection { client, endpoint: party, protocol, port: endpoint.port() }
     }
 
     /// Returns the verdict, with the connection as it was judged.
