@@ -8,7 +8,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::{Generator, Shell};
 use tracing::{error, info, warn};
 
-use crate::admin::control::report::Target;
+use crate::admin::control::report::{Client, Target};
 use crate::daemon;
 
 mod args;
@@ -57,6 +57,9 @@ enum Command {
     Explain {
         /// IP:PORT as a client dials it, or a Service as NAMESPACE/NAME
         target: Target,
+        /// Say what NetworkPolicy does with this client: a Pod as NAMESPACE/NAME, or an IP address
+        #[arg(long, value_name = "CLIENT")]
+        from: Option<Client>,
         #[command(flatten)]
         common: output::Common,
     },
@@ -73,7 +76,7 @@ pub fn main() -> ExitCode {
     match cli.command {
         None => proxy(cli.proxy),
         Some(Command::Demo { once }) => demo::run(once).map_or_else(fail, |()| ExitCode::SUCCESS),
-        Some(Command::Explain { target, common }) => explain::run(target, &common),
+        Some(Command::Explain { target, from, common }) => explain::run(target, from, &common),
         Some(Command::Doctor(args)) => doctor::run(&args),
         Some(Command::Top(common)) => top::run(&common),
         Some(Command::Completions { shell }) => print(&completion_script(shell)),

@@ -3,10 +3,13 @@
 //! The main loop only takes a snapshot, which is quick. Dials, reads of the kernel's rules and large reports then run
 //! beside it. A result is a [`Finding`], which has a typed cause and no words: `cli` supplies those as a [`Wording`].
 
+mod access;
+mod access_verdict;
 mod api_access;
 mod audit_subject;
 pub mod cause;
 mod checks;
+mod client;
 mod dial;
 pub mod doctor;
 pub mod explain;
@@ -14,6 +17,8 @@ mod finding;
 mod lookup;
 mod neighbourhood;
 mod neighbours;
+mod policy_checks;
+mod policy_objects;
 mod snapshot;
 pub mod traffic;
 mod verdict;
@@ -23,4 +28,4 @@ pub use audit_subject::audit_subject;
 pub use finding::{Finding, ServiceSource, Wording, Words};
 pub use neighbourhood::Neighbourhood;
 pub use neighbours::{AuditTopic, worth_logging};
-pub use snapshot::{DoctorInput, ProxyView};
+pub use snapshot::{DoctorInput, Progress, ProxyView};

@@ -129,7 +129,7 @@ fn intercept_parser() -> impl TypedValueParser<Value = Intercept> {
     })
 }
 
-fn policy_mode_parser() -> impl TypedValueParser<Value = PolicyMode> {
+pub fn policy_mode_parser() -> impl TypedValueParser<Value = PolicyMode> {
     PossibleValuesParser::new(PolicyMode::ALL.map(PolicyMode::name))
         .map(|name| PolicyMode::ALL.into_iter().find(|mode| mode.name() == name).unwrap_or_default())
 }

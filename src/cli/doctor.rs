@@ -4,12 +4,14 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use super::args::policy_mode_parser;
 use super::output::{Common, Page, label, no_answer};
 use super::wording;
 use crate::admin::control::report::{Checkup, Level};
 use crate::admin::control::{self, Query};
 use crate::config::{self, Source};
 use crate::diagnose::{check_api_access, doctor};
+use crate::model::PolicyMode;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -19,6 +21,9 @@ pub struct Args {
     /// Check API access with the kubeconfig that this KubeProxyConfiguration names
     #[arg(long, value_name = "FILE", conflicts_with = "kubeconfig")]
     config: Option<PathBuf>,
+    /// Check API access for this mode, and without a proxy the node too [default: the running proxy's, or off]
+    #[arg(long, value_name = "MODE", value_parser = policy_mode_parser())]
+    network_policy: Option<PolicyMode>,
     #[command(flatten)]
     common: Common,
 }
@@ -36,19 +41,28 @@ fn checkup(args: &Args) -> Result<Checkup, Box<dyn Error>> {
         settings.source = Source::Api { kubeconfig: args.kubeconfig.clone(), master: None };
     }
     let wording = wording::for_source(&settings.source);
-    let mut checks = match control::ask::<Checkup>(&args.common.state_dir, &Query::Doctor) {
-        Ok(checkup) if args.kubeconfig.is_none() && args.config.is_none() => return Ok(checkup),
-        Ok(checkup) => checkup.checks,
+    let checks_own_access = args.kubeconfig.is_some() || args.config.is_some() || args.network_policy.is_some();
+    let Checkup { mut checks, policy_mode, .. } = match control::ask::<Checkup>(&args.common.state_dir, &Query::Doctor)
+    {
+        Ok(checkup) if !checks_own_access => return Ok(checkup),
+        Ok(checkup) => checkup,
         Err(error @ (control::Error::NotRunning(_) | control::Error::NeedsRoot(_) | control::Error::Silent)) => {
-            doctor::without_proxy(error, wording)
+            let mode = args.network_policy.unwrap_or_default();
+            Checkup::new(doctor::without_proxy(error, mode, wording), mode)
         }
         Err(error) => return Err(error.into()),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    checks.extend(runtime.block_on(check_api_access(&settings, wording)));
+    settings.network_policy = args.network_policy.unwrap_or(policy_mode);
+    for check in runtime.block_on(check_api_access(&settings, wording)) {
+        // Of the cluster's policies, the proxy's credentials may have shown the same.
+        if check.finding.level != Level::Warning || !checks.contains(&check) {
+            checks.push(check);
+        }
+    }
     // A name server that does not answer would hold up an orderly end.
     runtime.shutdown_background();
-    Ok(Checkup::new(checks))
+    Ok(Checkup::new(checks, policy_mode))
 }
 
 fn render(Checkup { checks, .. }: &Checkup, page: &mut Page) {

@@ -5,58 +5,73 @@ use std::process::ExitCode;
 use super::output::{BOLD, Common, NORMAL, Page, label, no_answer};
 use super::wording;
 use crate::admin::control::report::{
-    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
+    Assessment, Client, Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
+    Verdict,
 };
 use crate::admin::control::{self, Query};
-use crate::model::{Algorithm, InterceptMode, TrafficPolicy};
+use crate::model::{Algorithm, InterceptMode, PolicyMode, TrafficPolicy};
+use crate::policy::Direction;
 
-pub fn run(target: Target, common: &Common) -> ExitCode {
-    match control::ask::<Explanation>(&common.state_dir, &Query::Explain(target)) {
+pub fn run(target: Target, from: Option<Client>, common: &Common) -> ExitCode {
+    match control::ask::<Explanation>(&common.state_dir, &Query::Explain(target, from)) {
         Ok(explanation) => common.finish(&explanation, explanation.works, render),
         Err(error) => no_answer(error),
     }
 }
 
-fn render(Explanation { works, node, mode, ports, findings }: &Explanation, page: &mut Page) {
+fn render(Explanation { works, node, mode, policy_mode, from, ports, findings }: &Explanation, page: &mut Page) {
     for port in ports {
-        render_port(port, *mode, page);
+        render_port(port, *mode, *policy_mode, page);
         page.line(&[]);
     }
     for finding in findings {
         page.finding("", "", finding);
     }
     let is_proven = |port: &PortReport| {
-        port.endpoints.iter().any(|e| !e.used_for.is_empty() && matches!(e.dial, Dial::Answered { .. }))
+        port.endpoints.iter().any(|e| e.takes_client(*policy_mode) && matches!(e.dial, Dial::Answered { .. }))
     };
+    let client = from.as_ref().map(|client| format!(" for {client}")).unwrap_or_default();
     let (level, verdict) = if !works {
-        (Level::Fault, format!("It does not work on node {node}."))
+        (Level::Fault, format!("It does not work on node {node}{client}."))
     } else if ports.iter().all(is_proven) {
-        (Level::Ok, format!("It works on node {node}."))
+        (Level::Ok, format!("It works on node {node}{client}."))
     } else {
-        (Level::Ok, format!("No fault found on node {node}, but not every port had an answer."))
+        (Level::Ok, format!("No fault found on node {node}{client}, but not every port had an answer."))
     };
     page.line(&[(label(level).0, &verdict)]);
 }
 
-fn render_port(port: &PortReport, mode: InterceptMode, page: &mut Page) {
+fn render_port(port: &PortReport, mode: InterceptMode, policy_mode: PolicyMode, page: &mut Page) {
     let PortReport { service, name, port: number, protocol, family, .. } = port;
     let name = if name.is_empty() { String::new() } else { format!(" ({name})") };
     page.line(&[(BOLD, &format!("Service {service}, port {number}/{protocol}{name}, {family}"))]);
     let mut step = |heading: &str, parts: &[(_, &str)]| {
         page.line(&[&[(NORMAL, format!("  {heading:9}").as_str())], parts].concat());
     };
+    if let Some(client) = port.client {
+        step("client", &[(NORMAL, &client.to_string())]);
+    }
     for frontend in &port.frontends {
         step("address", &[(NORMAL, &audience(frontend))]);
         let (level, text) = interception(frontend, mode);
         step("kernel", &[(label(level).0, &text)]);
     }
-    step("balance", &[(NORMAL, &balance(port))]);
+    step("balance", &[(NORMAL, &balance(port, policy_mode))]);
     let width = port.endpoints.iter().map(|endpoint| endpoint.address.to_string().len()).max().unwrap_or(0);
-    let dial_width = port.endpoints.iter().map(|endpoint| dial(&endpoint.dial).1.len()).max().unwrap_or(0);
+    let dial_width = port.endpoints.iter().map(|endpoint| dial(endpoint).1.len()).max().unwrap_or(0);
     for endpoint in &port.endpoints {
-        let (level, result) = dial(&endpoint.dial);
+        let (level, result) = dial(endpoint);
         let (address, result) = (format!("{:width$}  ", endpoint.address), format!("{result:dial_width$}  "));
-        step("endpoint", &[(NORMAL, &address), (label(level).0, &result), (NORMAL, &usage(endpoint))]);
+        step("endpoint", &[(NORMAL, &address), (label(level).0, &result), (NORMAL, &usage(endpoint, policy_mode))]);
+        if let Some(assessment) = endpoint.network_policy.as_ref().filter(|_| !endpoint.used_for.is_empty()) {
+            let (level, text) = verdict(assessment, policy_mode);
+            step("", &[(label(level).0, &text)]);
+            for (direction, grounds) in
+                [(Direction::Egress, &assessment.egress), (Direction::Ingress, &assessment.ingress)]
+            {
+                step("", &[(NORMAL, "  "), (NORMAL, &wording::grounds(direction, grounds))]);
+            }
+        }
     }
     for finding in &port.findings {
         page.finding("  ", "", finding);
@@ -94,21 +109,32 @@ fn interception(frontend: &FrontendReport, mode: InterceptMode) -> (Level, Strin
     }
 }
 
-fn balance(port: &PortReport) -> String {
+fn balance(port: &PortReport, policy_mode: PolicyMode) -> String {
     let algorithm = match port.algorithm {
         Algorithm::RoundRobin => "round robin",
         Algorithm::LeastConnections => "least connections",
         Algorithm::Random => "random",
     };
-    let used = port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()).count();
+    let used = port.endpoints.iter().filter(|endpoint| endpoint.takes_client(policy_mode)).count();
     let affinity = port.affinity_seconds.map(|seconds| format!("; a client keeps its endpoint for {seconds} s"));
     format!("{algorithm} over {used} of {} endpoints{}", port.endpoints.len(), affinity.unwrap_or_default())
 }
 
-fn usage(endpoint: &EndpointReport) -> String {
+fn verdict(assessment: &Assessment, policy_mode: PolicyMode) -> (Level, String) {
+    let (level, word) = match (assessment.verdict, policy_mode) {
+        (Verdict::Allowed, _) => (Level::Ok, "allowed"),
+        (Verdict::Undecided, _) => (Level::Warning, "undecided"),
+        (Verdict::Denied, PolicyMode::Enforce) => (Level::Fault, "denied"),
+        (Verdict::Denied, PolicyMode::Audit | PolicyMode::Off) => (Level::Warning, "would be denied"),
+    };
+    (level, assessment.pod.as_ref().map_or(word.into(), |pod| format!("{word}: Pod {pod}")))
+}
+
+fn usage(endpoint: &EndpointReport, policy_mode: PolicyMode) -> String {
     let mut text = match (endpoint.used_for.is_empty(), &endpoint.unused_because) {
         (true, Some(reason)) => return format!("not used: {reason}"),
         (true, None) => return "not used".into(),
+        (false, _) if !endpoint.takes_client(policy_mode) => return "not used for this client".into(),
         (false, Some(reason)) => format!("used, but not for every address: {reason}"),
         (false, None) if endpoint.local => "used, on this node".into(),
         (false, None) => "used".into(),
@@ -122,8 +148,9 @@ fn usage(endpoint: &EndpointReport) -> String {
     text
 }
 
-fn dial(dial: &Dial) -> (Level, String) {
-    match dial {
+fn dial(endpoint: &EndpointReport) -> (Level, String) {
+    match &endpoint.dial {
+        _ if endpoint.dial_is_inconclusive => (Level::Skipped, "not checked".into()),
         Dial::Answered { micros } => (Level::Ok, format!("answered in {:.1} ms", *micros as f64 / 1000.0)),
         Dial::Silent => (Level::Skipped, "silent, which proves nothing for UDP".into()),
         Dial::NotTried => (Level::Skipped, "not dialled, for lack of time".into()),

@@ -1,10 +1,13 @@
 //! The message and the remedy for each thing that a diagnosis can find.
 
+mod access;
 mod neighbours;
 mod node;
+mod policy;
 mod service;
 mod words;
 
+pub use access::grounds;
 pub use service::frontend;
 
 use crate::config::Source;
@@ -23,6 +26,10 @@ fn words(finding: &Finding, source: ServiceSource) -> Words {
     match &finding.cause {
         Cause::Target(cause) => service::target(cause, source),
         Cause::Port(cause) => service::port(cause, source),
+        Cause::Client(cause) => access::client(cause, source),
+        Cause::Access(cause) => access::access(cause),
+        Cause::Policy(cause) => policy::policy(cause, source),
+        Cause::Plugin(cause) => policy::plugin(cause, source),
         Cause::Proxy(cause) => node::proxy(cause),
         Cause::Node(cause) => node::node(cause, finding.level),
         Cause::Api(cause) => node::api(cause),

@@ -185,6 +185,15 @@ impl ClusterState {
         }
     }
 
+    /// The kinds whose first lists have not come.
+    pub fn missing_lists(&self) -> Vec<&'static str> {
+        let mut kinds = self.table.missing_lists();
+        if self.policy_mode != PolicyMode::Off {
+            kinds.extend(self.policies.missing_lists());
+        }
+        kinds
+    }
+
     pub async fn follow_until_complete(&mut self, at_most: Duration) {
         let following = async {
             while !self.is_complete() {

@@ -3,8 +3,6 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use tokio::task::JoinSet;
-
 use super::cluster_state::ClusterState;
 use super::error::Error;
 use super::life_cycle::{Action, Event, LifeCycle};
@@ -84,7 +82,7 @@ struct Process<'a> {
     /// The families for which the engine was told to keep the `direct` mode of a running proxy.
     keeps_direct: Vec<Family>,
     /// The task that serves the control socket until the proxy does.
-    early_queries: Option<JoinSet<()>>,
+    early_queries: Option<control::EarlyQueries>,
     /// The lists have been complete. From then on, rights that are lost are waited for like a server that is away.
     has_synced: bool,
 }
@@ -109,6 +107,9 @@ impl<'a> Process<'a> {
         if owner == Owner::Us && self.early_queries.is_none() {
             let listener = self.node_lock.listen_for_queries();
             self.early_queries = Some(control::answer_while_syncing(listener, self.settings, modes, self.wording));
+        }
+        if let Some(queries) = &self.early_queries {
+            queries.missing_lists.send_replace(self.cluster.missing_lists());
         }
         self.cluster.follow_until_complete(LISTS_POLL).await;
         Ok(Event::WaitedForLists)

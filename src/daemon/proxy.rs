@@ -311,6 +311,8 @@ impl<'a> Proxy<'a> {
         ProxyView {
             settings: self.settings,
             table: &cluster.table,
+            policy_table: &cluster.policies,
+            policy_snapshot: &cluster.policy_snapshot,
             modes: &self.modes,
             listeners: &self.listeners,
             dataplane: &self.dataplane,

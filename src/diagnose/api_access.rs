@@ -1,4 +1,4 @@
-//! `doctor`'s check of the API server.
+//! `doctor`'s checks of the source: access to the API server, and the policies that it or the manifests have.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,8 +9,10 @@ use tokio::time::{Instant, timeout_at};
 use super::cause::ApiCause;
 use super::checks::{Checks, Topic};
 use super::finding::{Finding, Wording};
+use super::policy_objects;
 use crate::admin::control::report::Check;
 use crate::config::{Settings, Source};
+use crate::model::PolicyMode;
 use crate::source::api;
 
 /// The time for the credential plugin and the requests together.
@@ -18,23 +20,29 @@ const API_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Lists and watches each kind, as the proxy does.
 pub async fn check_api_access(settings: &Settings, wording: Wording) -> Vec<Check> {
+    let mut checks = Checks::default();
     let findings = match settings.source.clone() {
-        Source::Manifests(path) => vec![Finding::ok(ApiCause::NotNeeded(path))],
-        Source::Api { kubeconfig, master } => match try_requests(kubeconfig, master, &settings.node_name).await {
+        Source::Manifests(path) => {
+            let on_policy = policy_objects::in_manifests(path.clone(), settings.network_policy).await;
+            checks.add_all(Topic::NetworkPolicy, on_policy);
+            vec![Finding::ok(ApiCause::NotNeeded(path))]
+        }
+        Source::Api { kubeconfig, master } => match try_requests(kubeconfig, master, settings, &mut checks).await {
             Ok(findings) => findings,
             Err(api::Error::NotInCluster(_)) => vec![Finding::skipped(ApiCause::NotConfigured)],
             Err(error) => vec![Finding::fault(ApiCause::Unusable(error))],
         },
     };
-    let mut checks = Checks::default();
     checks.add_all(Topic::ApiServer, findings);
     checks.report(wording)
 }
 
+/// Returns the findings on access. Those on policies go into `checks`.
 async fn try_requests(
     kubeconfig: Option<PathBuf>,
     master: Option<String>,
-    node_name: &str,
+    settings: &Settings,
+    checks: &mut Checks,
 ) -> Result<Vec<Finding>, api::Error> {
     let deadline = Instant::now() + API_TIMEOUT;
     // Reading the files may block, and in a running proxy this thread has other work.
@@ -43,7 +51,15 @@ async fn try_requests(
     };
     let client = client?;
     client.sign_in(API_TIMEOUT).await?;
-    let results = timeout_at(deadline, api::check_access(&client, node_name)).await.or(Err(api::Error::Silent))?;
+    let mode = settings.network_policy;
+    let requests = async {
+        let mut results = api::check_access(&client, &settings.node_name).await;
+        if mode != PolicyMode::Off {
+            results.extend(api::check_policy_access(&client).await);
+        }
+        results
+    };
+    let results = timeout_at(deadline, requests).await.or(Err(api::Error::Silent))?;
 
     let mut findings = Vec::new();
     for (kind, result) in results {
@@ -51,16 +67,17 @@ async fn try_requests(
         // The first two causes hold for every kind, so they are given once.
         if matches!(error, api::Error::Transport(_) | api::Error::Tls { .. } | api::Error::Silent) {
             findings.push(Finding::fault(ApiCause::Unreachable(error)));
-            break;
+            return Ok(findings);
         }
         if error.code() == Some(401) {
             findings.push(Finding::fault(ApiCause::Unusable(error)));
-            break;
+            return Ok(findings);
         }
         findings.push(Finding::fault(ApiCause::KindRefused { kind, error }));
     }
     if findings.is_empty() {
-        findings.push(Finding::ok(ApiCause::Granted(client.host().await)));
+        findings.push(Finding::ok(ApiCause::Granted { host: client.host().await, mode }));
     }
+    checks.add_all(Topic::NetworkPolicy, policy_objects::in_cluster(&client, mode).await);
     Ok(findings)
 }

@@ -1,17 +1,21 @@
 //! Everything that a diagnosis can find, good or bad. `cli/wording` has the message and the remedy for each.
 
+mod network_policy;
+
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 
+pub use network_policy::{AccessCause, ClientCause, EndpointsLeft, PluginCause, PolicyCause, Refusal};
+
 use crate::admin::control;
 use crate::intercept::audit::{BypassedMesh, MarkUser, Obstruction, Outranked};
 use crate::intercept::diagnosis::{ClosedChain, IpvsInterface, KubeProxyRules, UnreadNatTable};
 use crate::intercept::{self, Capabilities, ChainPath, Evidence, Presence, Rejection};
 use crate::listeners::{Limitation, Unserved};
-use crate::model::{Family, FrontendKind, Marks, ObjectName, Protocol};
+use crate::model::{Family, FrontendKind, Marks, ObjectName, PolicyMode, Protocol};
 use crate::services::Notice;
 use crate::source::api;
 
@@ -20,6 +24,10 @@ use crate::source::api;
 pub enum Cause {
     Target(TargetCause),
     Port(PortCause),
+    Client(ClientCause),
+    Access(AccessCause),
+    Policy(PolicyCause),
+    Plugin(PluginCause),
     Proxy(ProxyCause),
     Node(NodeCause),
     Neighbour(NeighbourCause),
@@ -77,6 +85,11 @@ pub enum PortCause {
     NoReadyEndpoint(ObjectName),
     NoLocalEndpointForOutsiders,
     NoLocalEndpoint,
+    /// The `loadBalancerSourceRanges` of this address leave out the client that was asked about.
+    SourceNotInRanges {
+        address: SocketAddr,
+        client: IpAddr,
+    },
     /// `others_answer` says that every client still has an endpoint that works.
     DialsFail {
         failure: DialFailure,
@@ -102,7 +115,8 @@ pub enum ProxyCause {
         service_ports: usize,
         node: String,
     },
-    AwaitingLists,
+    /// The first lists of these kinds have not come.
+    AwaitingLists(Vec<&'static str>),
     /// The control socket gave no answer.
     Unreachable(control::Error),
     RulesWithoutProxy,
@@ -170,8 +184,6 @@ pub enum NeighbourCause {
     },
     IpvsInterface(IpvsInterface),
     NatTableUnread(UnreadNatTable),
-    NoPolicyPlugin,
-    PolicyPlugins(Vec<&'static str>),
 }
 
 /// Whether the API server lets us follow Services.
@@ -179,8 +191,11 @@ pub enum NeighbourCause {
 pub enum ApiCause {
     NotNeeded(PathBuf),
     NotConfigured,
-    /// The server with this URL grants all that we need.
-    Granted(String),
+    /// The server with this URL grants all that we need in this mode.
+    Granted {
+        host: String,
+        mode: PolicyMode,
+    },
     /// The kubeconfig, or a file that it names, could not be read in time.
     LoadingTimedOut,
     Unreachable(api::Error),
@@ -205,6 +220,10 @@ macro_rules! is_a_cause {
 is_a_cause!(
     Target(TargetCause),
     Port(PortCause),
+    Client(ClientCause),
+    Access(AccessCause),
+    Policy(PolicyCause),
+    Plugin(PluginCause),
     Proxy(ProxyCause),
     Node(NodeCause),
     Neighbour(NeighbourCause),

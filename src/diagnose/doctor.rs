@@ -5,12 +5,12 @@ use rustix::pipe::{SpliceFlags, pipe, splice};
 use tokio::task::spawn_blocking;
 
 use super::api_access::check_api_access;
-use super::cause::{ModeRole, NeighbourCause, NodeCause, ProxyCause};
+use super::cause::{ModeRole, NeighbourCause, NodeCause, PolicyCause, ProxyCause};
 use super::checks::{Checks, Topic};
 use super::finding::{Finding, Wording};
 use super::neighbourhood::Neighbourhood;
-use super::neighbours;
-use super::snapshot::{DoctorInput, ServingSnapshot};
+use super::snapshot::{DoctorInput, Progress, ServingSnapshot};
+use super::{neighbours, policy_checks};
 use crate::admin::control;
 use crate::admin::control::report::{Check, Checkup, Level};
 use crate::config::Intercept;
@@ -18,7 +18,7 @@ use crate::intercept::audit::{Audit, Subject};
 use crate::intercept::diagnosis::{self, Neighbours};
 use crate::intercept::{InterceptModes, tuning};
 use crate::listeners::{AddressSupport, ListenMode};
-use crate::model::Marks;
+use crate::model::{Marks, PolicyMode};
 use crate::sys;
 
 /// A connection takes two file descriptors, so this is room for about 2,000.
@@ -32,20 +32,27 @@ pub async fn with_proxy(input: DoctorInput, wording: Wording) -> Option<Checkup>
     let (node_checks, api_checks) = tokio::join!(node_checks, check_api_access(&settings, wording));
     let mut checks = node_checks.ok()?;
     checks.extend(api_checks);
-    Some(Checkup::new(checks))
+    Some(Checkup::new(checks, settings.network_policy))
 }
 
-fn check_proxy_and_node(DoctorInput { settings, modes, serving }: &DoctorInput) -> Checks {
+fn check_proxy_and_node(DoctorInput { settings, modes, progress }: &DoctorInput) -> Checks {
     let mut checks = Checks::default();
-    match serving {
-        Some(serving) => check_serving(&mut checks, &settings.node_name, serving),
-        None => checks.add(Topic::Proxy, Finding::fault(ProxyCause::AwaitingLists)),
-    }
+    let serving = match progress {
+        Progress::Serving(serving) => {
+            check_serving(&mut checks, &settings.node_name, serving);
+            Some(serving)
+        }
+        Progress::AwaitingLists(kinds) => {
+            checks.add(Topic::Proxy, Finding::fault(ProxyCause::AwaitingLists(kinds.clone())));
+            None
+        }
+    };
     checks.add(Topic::Kernel, kernel());
     let role = if settings.intercept == Intercept::Auto { ModeRole::InUse } else { ModeRole::InUseAsConfigured };
     check_modes(&mut checks, modes, role);
     check_address_support(&mut checks, modes);
     let neighbours = diagnosis::neighbours();
+    let plugins = neighbours.policy_plugins.clone();
     match serving {
         Some(serving) => {
             check_neighbours(&mut checks, &serving.subject, neighbours, Some(&serving.neighbourhood));
@@ -59,11 +66,14 @@ fn check_proxy_and_node(DoctorInput { settings, modes, serving }: &DoctorInput) 
             check_neighbours(&mut checks, &Subject::without_services(modes.clone(), settings.marks), neighbours, None)
         }
     }
+    let mode = settings.network_policy;
+    checks.add_all(Topic::NetworkPolicy, policy_checks::of_proxy(mode, serving.map(|serving| &serving.policy)));
+    checks.add_all(Topic::NetworkPolicy, policy_checks::of_node(mode, modes, &plugins));
     checks
 }
 
-/// The checks of a node on which no proxy answers, for this `cause`.
-pub fn without_proxy(cause: control::Error, wording: Wording) -> Vec<Check> {
+/// The checks of a node on which no proxy answers, for this `cause`. A proxy is to run there in `policy_mode`.
+pub fn without_proxy(cause: control::Error, policy_mode: PolicyMode, wording: Wording) -> Vec<Check> {
     let level = match cause {
         control::Error::NotRunning(_) => Level::Ok,
         control::Error::NeedsRoot(_) => Level::Skipped,
@@ -72,33 +82,39 @@ pub fn without_proxy(cause: control::Error, wording: Wording) -> Vec<Check> {
     let mut checks = Checks::default();
     checks.add(Topic::Proxy, Finding::new(level, ProxyCause::Unreachable(cause)));
     checks.add(Topic::Kernel, kernel());
+    let mut on_policy = vec![Finding::ok(PolicyCause::ModeAssumed(policy_mode))];
     if level != Level::Ok {
         checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesMayBeInUse));
     } else if !sys::process::has_net_admin() {
         checks.add(Topic::Intercept, Finding::skipped(NodeCause::RulesNeedRoot));
     } else {
-        check_node_before_install(&mut checks);
+        on_policy.extend(check_node_before_install(&mut checks, policy_mode));
     }
+    checks.add_all(Topic::NetworkPolicy, on_policy);
     checks.report(wording)
 }
 
-fn check_node_before_install(checks: &mut Checks) {
+/// Returns the findings on NetworkPolicy, which come last.
+fn check_node_before_install(checks: &mut Checks, policy_mode: PolicyMode) -> Vec<Finding> {
     let neighbours = diagnosis::neighbours();
     if neighbours.kube_splice {
         checks.add(Topic::Proxy, Finding::fault(ProxyCause::RulesWithoutProxy));
         // A proxy may be running after all, and trial rules would look to it like damage.
-        return;
+        return Vec::new();
     }
     let ranked = diagnosis::try_modes();
     for (rank, modes) in ranked.iter().enumerate() {
         check_modes(checks, modes, if rank == 0 { ModeRole::WouldBeChosen } else { ModeRole::WorksToo });
     }
+    let mut on_policy = Vec::new();
     if let Some(best) = ranked.into_iter().next() {
+        on_policy = policy_checks::of_node(policy_mode, &best, &neighbours.policy_plugins);
         check_address_support(checks, &best);
         check_neighbours(checks, &Subject::without_services(best, Marks::default()), neighbours, None);
     }
     sys::process::raise_fd_limit();
     checks.add(Topic::FileDescriptors, file_descriptors(0, sys::process::fd_limit()));
+    on_policy
 }
 
 fn check_serving(checks: &mut Checks, node: &str, serving: &ServingSnapshot) {
@@ -162,17 +178,11 @@ fn check_neighbours(
         checks.add(Topic::Mesh, Finding::fault(NeighbourCause::BypassedMesh(mesh)));
     }
 
-    let policy_plugins = neighbours.policy_plugins.clone();
     checks.add_all(
         Topic::OtherProxies,
         neighbours::other_proxies(neighbours, neighbourhood.map(|known| known.kube_proxy)),
     );
     checks.add_if_empty(Topic::OtherProxies, Finding::ok(NeighbourCause::NoKubeProxy));
-    if policy_plugins.is_empty() {
-        checks.add(Topic::NetworkPolicy, Finding::ok(NeighbourCause::NoPolicyPlugin));
-    } else {
-        checks.add(Topic::NetworkPolicy, Finding::warning(NeighbourCause::PolicyPlugins(policy_plugins)));
-    }
     checks.add(Topic::Conntrack, conntrack(diagnosis::conntrack_use()));
 }
 

@@ -6,18 +6,20 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::access::Protection;
 use super::cause::{ProxyCause, TargetCause};
+use super::client::Place;
 use super::finding::{Finding, Wording};
 use super::snapshot::{ExplainInput, FrontendSnapshot, PortSnapshot};
 use super::verdict::{self, KnownProblems};
-use super::{dial, neighbours};
+use super::{access_verdict, dial, neighbours};
 use crate::admin::control::report::{
-    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target,
+    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target, Verdict,
 };
 use crate::dataplane::Probe;
 use crate::listeners::Placement;
 use crate::model::TrafficPolicy::{self, Cluster, Local};
-use crate::model::{Endpoint, EndpointScope, FrontendKind, RedirectMatch, ServicePort};
+use crate::model::{Endpoint, EndpointScope, RedirectMatch};
 
 /// How long reading the kernel's rules may take. The report then goes without them.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,7 +28,7 @@ const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
 type InForce<'a> = Option<&'a BTreeMap<RedirectMatch, u16>>;
 
 pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
-    let mut findings = Vec::new();
+    let mut findings = input.client_findings;
     let mut snapshots = input.ports.unwrap_or_else(|cause| {
         findings.push(Finding::fault(cause));
         Vec::new()
@@ -47,7 +49,13 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     let in_force = in_force.ok().and_then(Result::ok);
     let mut ports: Vec<_> = snapshots.iter().map(|snapshot| describe(snapshot, in_force.as_ref())).collect();
     for (position, dial) in dials {
-        ports[position.port].endpoints[position.endpoint].dial = dial;
+        let snapshot = &snapshots[position.port];
+        let can_keep_addresses = input.modes.uses_nat(snapshot.service_port.key.family);
+        let endpoint = &mut ports[position.port].endpoints[position.endpoint];
+        // A plugin drops what it denies, or rejects it as a closed port would.
+        endpoint.dial_is_inconclusive = matches!(dial, Dial::Timeout | Dial::Refused)
+            && only_we_are_shut_out(snapshot, endpoint, can_keep_addresses);
+        endpoint.dial = dial;
     }
     let asked_by_address = matches!(input.target, Target::Address(_));
     for (port, snapshot) in ports.iter_mut().zip(snapshots) {
@@ -56,7 +64,13 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
             limitations: snapshot.limitations,
             full_quota: snapshot.full_quota,
         };
-        port.findings = verdict::of(port, known, asked_by_address).iter().map(|one| wording.report(one)).collect();
+        let is_from_afar =
+            snapshot.origin.is_some_and(|origin| matches!(origin.place, Place::OtherNode | Place::Unknown));
+        let mut found = verdict::of(port, known, asked_by_address || is_from_afar, input.policy_mode);
+        for (level, cause) in access_verdict::causes(port, &snapshot.protections, input.policy_mode) {
+            found.push(Finding::new(level, cause));
+        }
+        port.findings = found.iter().map(|one| wording.report(one)).collect();
     }
     if let Ok(Ok(found)) = in_the_way
         && !ports.is_empty()
@@ -67,7 +81,27 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     let findings: Vec<_> = findings.iter().map(|finding| wording.report(finding)).collect();
     let works = ports.iter().flat_map(|port| &port.findings).chain(&findings).all(|one| one.level != Level::Fault);
     let capabilities = ports.first().and_then(|port| input.modes.of(port.family)).unwrap_or(input.modes.first());
-    Explanation { works, node: input.node, mode: capabilities.mode, ports, findings }
+    Explanation {
+        works,
+        node: input.node,
+        mode: capabilities.mode,
+        policy_mode: input.policy_mode,
+        from: input.from,
+        ports,
+        findings,
+    }
+}
+
+/// Whether the endpoint's policies deny our own dial, while the clients in question come from another address.
+fn only_we_are_shut_out(snapshot: &PortSnapshot, endpoint: &EndpointReport, can_keep_addresses: bool) -> bool {
+    let clients_have_own_address = match &endpoint.network_policy {
+        _ if snapshot.origin.is_some_and(|origin| origin.place == Place::ThisNode) => false,
+        // `audit` serves a client that is denied, but from the node's address.
+        Some(assessment) => assessment.address_lost.is_none() && assessment.verdict != Verdict::Denied,
+        None => can_keep_addresses,
+    };
+    let protection = snapshot.protections.get(&endpoint.address);
+    clients_have_own_address && matches!(protection, Some(Protection::Isolated { shuts_out_node: true, .. }))
 }
 
 /// Where in the reports the result of a dial belongs.
@@ -95,7 +129,7 @@ fn take_probes(snapshots: &mut [PortSnapshot]) -> Vec<(Position, Probe)> {
 /// The traffic policies that hold for some client of the frontends that were asked about.
 fn policies_of(snapshot: &PortSnapshot) -> Vec<TrafficPolicy> {
     let holds = |policy: &TrafficPolicy| {
-        let mut all = snapshot.frontends.iter().flat_map(|frontend| audiences(&snapshot.service_port, frontend));
+        let mut all = snapshot.frontends.iter().flat_map(|frontend| audiences(snapshot, frontend));
         all.any(|(_, other)| other == *policy)
     };
     [Cluster, Local].into_iter().filter(holds).collect()
@@ -114,6 +148,12 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
         terminating: endpoint.terminating,
         ejected: snapshot.ejected.contains(&endpoint.address),
         dial: Dial::NotTried,
+        dial_is_inconclusive: false,
+        isolated_by: match snapshot.protections.get(&endpoint.address) {
+            Some(Protection::Isolated { policies, .. }) => policies.clone(),
+            Some(Protection::Unseen) | None => Vec::new(),
+        },
+        network_policy: snapshot.assessments.get(&endpoint.address).cloned(),
     });
     PortReport {
         service: service_port.key.service.clone(),
@@ -123,6 +163,7 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
         family: service_port.key.family,
         algorithm: service_port.policies.algorithm,
         affinity_seconds: service_port.policies.affinity.map(|timeout| timeout.as_secs()),
+        client: snapshot.origin.map(|origin| origin.ip),
         endpoints: endpoints.collect(),
         frontends: describe_frontends(snapshot, in_force),
         findings: Vec::new(),
@@ -132,7 +173,7 @@ fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
 fn describe_frontends(snapshot: &PortSnapshot, in_force: InForce) -> Vec<FrontendReport> {
     let mut reports = Vec::new();
     for frontend in &snapshot.frontends {
-        for (clients, policy) in audiences(&snapshot.service_port, frontend) {
+        for (clients, policy) in audiences(snapshot, frontend) {
             reports.push(FrontendReport {
                 kind: frontend.kind,
                 address: frontend.redirect.address,
@@ -148,10 +189,9 @@ fn describe_frontends(snapshot: &PortSnapshot, in_force: InForce) -> Vec<Fronten
 }
 
 /// The kinds of client that a frontend's listener gets, each with the traffic policy that holds for it.
-fn audiences(service_port: &ServicePort, frontend: &FrontendSnapshot) -> Vec<(Clients, TrafficPolicy)> {
-    let outsiders_go_elsewhere = frontend.kind != FrontendKind::ClusterIp && service_port.policies.external == Local;
+fn audiences(snapshot: &PortSnapshot, frontend: &FrontendSnapshot) -> Vec<(Clients, TrafficPolicy)> {
     match frontend.scope {
-        EndpointScope::Set(policy) if outsiders_go_elsewhere => vec![(Clients::Inside, policy)],
+        EndpointScope::Set(policy) if snapshot.parts_outsiders(frontend) => vec![(Clients::Inside, policy)],
         EndpointScope::Set(policy) => vec![(Clients::All, policy)],
         EndpointScope::Outside => vec![(Clients::Outside, Local)],
         EndpointScope::BySource(_) => vec![(Clients::Inside, Cluster), (Clients::Outside, Local)],

@@ -6,17 +6,24 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+use super::access::{self, Protection};
 use super::audit_subject::audit_subject;
 use super::cause::TargetCause;
+use super::client::{self, Origin, Place, Policies};
+use super::finding::Finding;
 use super::lookup::{self, Match};
 use super::neighbourhood::Neighbourhood;
-use crate::admin::control::report::Target;
+use super::policy_checks::PolicyState;
+use crate::admin::control::report::{Assessment, Client, Target};
 use crate::config::Settings;
 use crate::dataplane::{Dataplane, Probe, ServedPort};
 use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
 use crate::listeners::{Limitation, Listeners, Placement, Unserved};
-use crate::model::{EndpointScope, FrontendKind, ObjectName, RedirectMatch, ServicePort};
+use crate::model::{
+    EndpointScope, Family, FrontendKind, ObjectName, PolicyMode, RedirectMatch, ServicePort, TrafficPolicy,
+};
+use crate::policy::{self, Direction, Identity};
 use crate::services::{Notice, Table};
 use crate::sys;
 
@@ -24,6 +31,8 @@ use crate::sys;
 pub struct ProxyView<'a> {
     pub settings: &'a Settings,
     pub table: &'a Table,
+    pub policy_table: &'a policy::Table,
+    pub policy_snapshot: &'a policy::Snapshot,
     pub modes: &'a InterceptModes,
     pub listeners: &'a Listeners,
     pub dataplane: &'a Dataplane,
@@ -35,8 +44,14 @@ pub struct ProxyView<'a> {
 pub struct DoctorInput {
     pub settings: Settings,
     pub modes: InterceptModes,
-    /// A proxy that still waits for its first lists has none.
-    pub serving: Option<ServingSnapshot>,
+    pub progress: Progress,
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one for each run of `doctor`")]
+pub enum Progress {
+    /// The proxy still waits for the first lists of these kinds.
+    AwaitingLists(Vec<&'static str>),
+    Serving(ServingSnapshot),
 }
 
 pub struct ServingSnapshot {
@@ -46,12 +61,16 @@ pub struct ServingSnapshot {
     pub rule_failures: RuleFailures,
     /// The Services that lack a listener.
     pub unserved: BTreeSet<ObjectName>,
+    pub policy: PolicyState,
     pub subject: Subject,
     pub neighbourhood: Neighbourhood,
 }
 
 pub struct ExplainInput {
     pub target: Target,
+    pub from: Option<Client>,
+    pub client_findings: Vec<Finding>,
+    pub policy_mode: PolicyMode,
     pub node: String,
     pub modes: InterceptModes,
     /// The Service ports that the target means, or why there is none.
@@ -74,6 +93,43 @@ pub struct PortSnapshot {
     pub ejected: BTreeSet<SocketAddr>,
     /// A dial for each endpoint, ready to be made.
     pub probes: BTreeMap<SocketAddr, Probe>,
+    pub protections: BTreeMap<SocketAddr, Protection>,
+    /// The client that was asked about, if its address is known. `frontends` then has only those that take it.
+    pub origin: Option<Origin>,
+    pub assessments: BTreeMap<SocketAddr, Assessment>,
+}
+
+impl PortSnapshot {
+    /// Whether a frontend has one listener, or one scope, for clients from outside and another for the rest.
+    pub fn parts_outsiders(&self, frontend: &FrontendSnapshot) -> bool {
+        frontend.kind != FrontendKind::ClusterIp && self.service_port.policies.external == TrafficPolicy::Local
+    }
+
+    fn narrow_to(&mut self, origin: Origin) {
+        self.origin = Some(origin);
+        let has_other_address = self.frontends.iter().any(|frontend| frontend.kind != FrontendKind::ClusterIp);
+        for mut frontend in std::mem::take(&mut self.frontends) {
+            let takes_client = match frontend.scope {
+                _ if frontend.kind == FrontendKind::ClusterIp && origin.place == Place::OtherNode => {
+                    // Which endpoints are local to that node is not known here, so all of them are judged.
+                    frontend.scope = EndpointScope::Set(TrafficPolicy::Cluster);
+                    !has_other_address
+                }
+                EndpointScope::Set(_) => !(origin.is_external && self.parts_outsiders(&frontend)),
+                EndpointScope::Outside => origin.is_external,
+                EndpointScope::BySource(_) => {
+                    frontend.scope = match frontend.scope.policy(origin.ip) {
+                        TrafficPolicy::Cluster => EndpointScope::Set(TrafficPolicy::Cluster),
+                        TrafficPolicy::Local => EndpointScope::Outside,
+                    };
+                    true
+                }
+            };
+            if takes_client {
+                self.frontends.push(frontend);
+            }
+        }
+    }
 }
 
 /// One redirect, and the listener that it leads to.
@@ -92,16 +148,22 @@ pub type TrafficInput = Vec<(Arc<ServicePort>, Arc<ServedPort>)>;
 impl ProxyView<'_> {
     pub fn for_doctor(&self) -> DoctorInput {
         let (fds_used, fd_limit) = self.dataplane.fd_usage();
+        let host = self.listeners.host();
         let serving = ServingSnapshot {
             service_ports: self.table.ports().count(),
             fds_used,
             fd_limit,
             rule_failures: self.rule_failures.clone(),
             unserved: self.listeners.failed_ports().map(|key| key.service.clone()).collect(),
-            subject: audit_subject(self.settings, self.modes, self.listeners, self.table.ports(), |_| true),
+            policy: PolicyState {
+                policies: self.policy_table.policy_count(),
+                missing_lists: self.policy_table.missing_lists(),
+                has_pod_range: !host.cluster_cidrs.is_empty() || !host.node_pod_cidrs.is_empty(),
+            },
+            subject: self.subject(self.table.ports(), |_| true),
             neighbourhood: self.neighbourhood.clone(),
         };
-        DoctorInput { settings: self.settings.clone(), modes: self.modes.clone(), serving: Some(serving) }
+        DoctorInput { settings: self.settings.clone(), modes: self.modes.clone(), progress: Progress::Serving(serving) }
     }
 
     pub fn for_traffic(&self) -> TrafficInput {
@@ -111,9 +173,13 @@ impl ProxyView<'_> {
         self.table.ports().filter_map(with_counters).collect()
     }
 
-    pub fn for_explain(&self, target: Target) -> ExplainInput {
+    pub fn for_explain(&self, target: Target, from: Option<Client>) -> ExplainInput {
         let matches = lookup::find(&target, self.table, self.listeners.host());
-        let ports: Result<Vec<_>, _> = matches.map(|all| all.iter().map(|one| self.port(one, &target)).collect());
+        let mut ports: Result<Vec<_>, _> = matches.map(|all| all.iter().map(|one| self.port(one, &target)).collect());
+        let client_findings = match (&from, &mut ports) {
+            (Some(client), Ok(ports)) => self.narrow_to_client(ports, client),
+            _ => Vec::new(),
+        };
         let found = ports.as_deref().unwrap_or_default();
 
         let asked: BTreeSet<_> =
@@ -121,15 +187,71 @@ impl ProxyView<'_> {
         let is_asked = |redirect: &RedirectMatch| asked.contains(&redirect.address);
         let service_ports = found.iter().map(|port| &port.service_port);
         ExplainInput {
-            subject: audit_subject(self.settings, self.modes, self.listeners, service_ports, is_asked),
+            subject: self.subject(service_ports, is_asked),
             notices: self.notices(&target, found),
             target,
+            from,
+            client_findings,
+            policy_mode: self.settings.network_policy,
             node: self.settings.node_name.clone(),
             modes: self.modes.clone(),
             ports,
             rule_failures: self.rule_failures.clone(),
             redirects_in_force: self.rules.read_back(),
             neighbourhood: self.neighbourhood.clone(),
+        }
+    }
+
+    fn policies(&self) -> Policies<'_> {
+        Policies { mode: self.settings.network_policy, table: self.policy_table, snapshot: self.policy_snapshot }
+    }
+
+    fn subject<'a>(
+        &self,
+        service_ports: impl Iterator<Item = &'a Arc<ServicePort>>,
+        is_asked: impl Fn(&RedirectMatch) -> bool,
+    ) -> Subject {
+        let mut subject = audit_subject(self.settings, self.modes, self.listeners, service_ports, is_asked);
+        // The proxy keeps the client's address towards a protected endpoint on another node.
+        for endpoint in subject.endpoints.iter_mut().filter(|endpoint| !endpoint.is_on_this_node) {
+            if let Identity::Pod(pod) = self.policy_snapshot.party(endpoint.address.ip(), &subject.host).identity {
+                endpoint.sees_clients |= self.policy_snapshot.isolates(pod, Direction::Ingress);
+            }
+        }
+        subject
+    }
+
+    /// Leaves the ports and frontends that this client can use, and returns what there is to say about it.
+    fn narrow_to_client(&self, ports: &mut Vec<PortSnapshot>, client: &Client) -> Vec<Finding> {
+        let mut families: Vec<_> = ports.iter().map(|port| port.service_port.key.family).collect();
+        families.dedup();
+        let resolved = client::resolve(client, &families, self.policies(), self.listeners.host());
+        if resolved.origins.is_empty() {
+            return resolved.findings;
+        }
+        ports.retain_mut(|port| {
+            let family = port.service_port.key.family;
+            let Some(origin) = resolved.origins.iter().find(|origin| Family::of(origin.ip) == family) else {
+                return false;
+            };
+            port.narrow_to(*origin);
+            if self.policies().apply() {
+                self.assess(port, *origin);
+            }
+            true
+        });
+        resolved.findings
+    }
+
+    fn assess(&self, port: &mut PortSnapshot, origin: Origin) {
+        let outside = port.frontends.iter().all(|frontend| frontend.scope == EndpointScope::Outside);
+        let only_cluster_ips = port.frontends.iter().all(|frontend| frontend.kind == FrontendKind::ClusterIp);
+        for (address, mut assessment) in self.dataplane.assess(&port.service_port.key, origin.ip, outside) {
+            // The proxy on the pod's own node makes that dial, and can keep the address.
+            if origin.place == Place::OtherNode && only_cluster_ips {
+                assessment.address_lost = None;
+            }
+            port.assessments.insert(address, access::describe(assessment));
         }
     }
 
@@ -153,6 +275,9 @@ impl ProxyView<'_> {
             full_quota: port.and_then(|port| port.full_quota()),
             ejected: BTreeSet::new(),
             probes: BTreeMap::new(),
+            protections: access::protections(service_port, self.policies(), self.listeners.host()),
+            origin: None,
+            assessments: BTreeMap::new(),
         };
         let now = sys::now_millis();
         for endpoint in &service_port.endpoints {

@@ -6,34 +6,43 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::snapshot::TrafficInput;
 use crate::admin::control::report::{Counts, Detail, EndpointState, EndpointTraffic, ServiceTraffic, Traffic};
 use crate::dataplane::ServedPort;
-use crate::model::ServicePort;
+use crate::model::{PolicyMode, ServicePort};
 use crate::services::endpoints::count_ready_pods;
 use crate::stats::Counter;
 use crate::sys;
 
-pub fn report(node: String, mut ports: TrafficInput, detail: &Detail) -> Traffic {
+pub fn report(node: String, policy_mode: PolicyMode, mut ports: TrafficInput, detail: &Detail) -> Traffic {
     ports.sort_by(|(a, _), (b, _)| a.key.cmp(&b.key));
     let by_service = ports.chunk_by(|(a, _), (b, _)| a.key.service == b.key.service);
-    Traffic { node, services: by_service.map(|ports| of_service(ports, detail)).collect() }
+    Traffic { node, policy_mode, services: by_service.map(|ports| of_service(ports, policy_mode, detail)).collect() }
 }
 
 /// `ports` are all those of one Service, which has at least one.
-fn of_service(ports: &[(Arc<ServicePort>, Arc<ServedPort>)], detail: &Detail) -> ServiceTraffic {
+fn of_service(
+    ports: &[(Arc<ServicePort>, Arc<ServedPort>)],
+    policy_mode: PolicyMode,
+    detail: &Detail,
+) -> ServiceTraffic {
     let service = ports[0].0.key.service.clone();
     let lists_endpoints = match detail {
         Detail::All => true,
         Detail::Only(names) => names.contains(&service),
     };
     let mut counts = Counts::default();
+    let mut policy_denied = 0;
     let mut endpoints = Vec::new();
     for (service_port, port) in ports {
         counts += counts_of(port);
+        policy_denied += port.stats.get(Counter::DeniedEgress) + port.stats.get(Counter::DeniedIngress);
         if lists_endpoints {
             endpoints.extend(endpoints_of(service_port, port));
         }
     }
+    if policy_mode == PolicyMode::Enforce {
+        counts.errors += policy_denied;
+    }
     let ready_endpoints = count_ready_pods(ports.iter().map(|(service_port, _)| &**service_port), |_| true);
-    ServiceTraffic { service, ready_endpoints, counts, endpoints }
+    ServiceTraffic { service, ready_endpoints, policy_denied, counts, endpoints }
 }
 
 fn counts_of(ServedPort { stats, .. }: &ServedPort) -> Counts {

@@ -7,7 +7,7 @@ use super::cause::{DialFailure, PortCause};
 use super::finding::Finding;
 use crate::admin::control::report::{Clients, Dial, EndpointReport, FrontendReport, Level, PortReport, Rule};
 use crate::listeners::{Limitation, Unserved};
-use crate::model::{Protocol, TrafficPolicy};
+use crate::model::{PolicyMode, Protocol, TrafficPolicy, any_contains};
 
 /// What the proxy itself knows to be wrong with a Service port.
 #[derive(Default)]
@@ -18,11 +18,20 @@ pub struct KnownProblems {
     pub full_quota: Option<usize>,
 }
 
-pub fn of(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Vec<Finding> {
-    causes(port, known, asked_by_address).into_iter().map(|(level, cause)| Finding::new(level, cause)).collect()
+/// `needs_every_address` says that the question is about these very frontends, and not about the Service as a whole.
+pub fn of(port: &PortReport, known: KnownProblems, needs_every_address: bool, mode: PolicyMode) -> Vec<Finding> {
+    causes(port, known, needs_every_address, mode)
+        .into_iter()
+        .map(|(level, cause)| Finding::new(level, cause))
+        .collect()
 }
 
-fn causes(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Vec<(Level, PortCause)> {
+fn causes(
+    port: &PortReport,
+    known: KnownProblems,
+    needs_every_address: bool,
+    mode: PolicyMode,
+) -> Vec<(Level, PortCause)> {
     if port.frontends.is_empty() {
         let cause = known.limitations.first().copied().map_or(PortCause::AddressesTaken, PortCause::Limited);
         return vec![(Level::Fault, cause)];
@@ -39,14 +48,15 @@ fn causes(port: &PortReport, known: KnownProblems, asked_by_address: bool) -> Ve
         causes.push((Level::Warning, PortCause::Limited(limitation)));
     }
     causes.extend(port.frontends.iter().filter_map(missing_rule));
-    causes.extend(port.frontends.iter().filter_map(|frontend| missing_endpoints(port, frontend, asked_by_address)));
+    causes.extend(port.frontends.iter().filter_map(|frontend| missing_endpoints(port, frontend, needs_every_address)));
+    causes.extend(port.frontends.iter().filter_map(|frontend| excluded_source(port, frontend)));
     causes.dedup();
     if let Some(held) = known.full_quota {
         // A new UDP flow can take the place of an old one.
         let level = if port.protocol == Protocol::Udp && held > 0 { Level::Warning } else { Level::Fault };
         causes.push((level, PortCause::QuotaUsedUp { protocol: port.protocol, held }));
     }
-    causes.extend(failed_dials(port));
+    causes.extend(failed_dials(port, mode));
     causes
 }
 
@@ -67,7 +77,7 @@ fn used_for(port: &PortReport, policy: TrafficPolicy) -> impl Iterator<Item = &E
 fn missing_endpoints(
     port: &PortReport,
     frontend: &FrontendReport,
-    asked_by_address: bool,
+    needs_every_address: bool,
 ) -> Option<(Level, PortCause)> {
     if used_for(port, frontend.policy).next().is_some() {
         return None;
@@ -78,11 +88,19 @@ fn missing_endpoints(
         (Level::Fault, PortCause::NoReadyEndpoint(port.service.clone()))
     } else if frontend.clients == Clients::Outside {
         // For the Service as a whole, this is how the policy is meant to work.
-        let level = if asked_by_address { Level::Fault } else { Level::Warning };
+        let level = if needs_every_address { Level::Fault } else { Level::Warning };
         (level, PortCause::NoLocalEndpointForOutsiders)
     } else {
         (Level::Fault, PortCause::NoLocalEndpoint)
     })
+}
+
+fn excluded_source(port: &PortReport, frontend: &FrontendReport) -> Option<(Level, PortCause)> {
+    let client = port.client?;
+    let excludes =
+        |frontend: &FrontendReport| frontend.source_ranges.as_ref().is_some_and(|ranges| !any_contains(ranges, client));
+    let level = if port.frontends.iter().all(excludes) { Level::Fault } else { Level::Warning };
+    excludes(frontend).then_some((level, PortCause::SourceNotInRanges { address: frontend.address, client }))
 }
 
 fn failure_of(dial: &Dial) -> Option<DialFailure> {
@@ -97,13 +115,16 @@ fn failure_of(dial: &Dial) -> Option<DialFailure> {
 }
 
 /// Gives one cause for each kind of failure. The proxy tries the next endpoint, so it is a fault only if all the
-/// endpoints of a traffic policy fail.
-fn failed_dials(port: &PortReport) -> Vec<(Level, PortCause)> {
-    let all_fail = |policy: &TrafficPolicy| {
-        used_for(port, *policy).all(|endpoint| endpoint.dial == Dial::NotTried || failure_of(&endpoint.dial).is_some())
+/// endpoints of a traffic policy fail that the client may reach.
+fn failed_dials(port: &PortReport, mode: PolicyMode) -> Vec<(Level, PortCause)> {
+    let fails = |endpoint: &EndpointReport| {
+        !endpoint.dial_is_inconclusive && (endpoint.dial == Dial::NotTried || failure_of(&endpoint.dial).is_some())
     };
+    let all_fail =
+        |policy: &TrafficPolicy| used_for(port, *policy).filter(|endpoint| endpoint.takes_client(mode)).all(fails);
     let dead_policies: Vec<_> = [TrafficPolicy::Cluster, TrafficPolicy::Local].into_iter().filter(all_fail).collect();
-    let mut left: Vec<_> = port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()).collect();
+    let mut left: Vec<_> =
+        port.endpoints.iter().filter(|one| one.takes_client(mode) && !one.dial_is_inconclusive).collect();
     let mut causes = Vec::new();
     while let Some(dial) = left.first().map(|first| &first.dial) {
         let alike: Vec<_> = left.extract_if(.., |other| discriminant(&other.dial) == discriminant(dial)).collect();
@@ -117,19 +138,19 @@ fn failed_dials(port: &PortReport) -> Vec<(Level, PortCause)> {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use std::net::SocketAddr;
 
     use super::*;
     use crate::listeners::ListenError;
     use crate::model::{Algorithm, Family, FrontendKind, ObjectName};
 
-    fn pod(number: u8) -> SocketAddr {
+    pub fn pod(number: u8) -> SocketAddr {
         ([10, 244, 0, number], 8080).into()
     }
 
     /// A node port for outsiders under `policy`, with a remote endpoint for each dial.
-    fn port(policy: TrafficPolicy, dials: &[Dial]) -> PortReport {
+    pub fn port(policy: TrafficPolicy, dials: &[Dial]) -> PortReport {
         let endpoint = |(dial, number): (&Dial, u8)| EndpointReport {
             address: pod(number),
             local: false,
@@ -139,6 +160,9 @@ mod tests {
             terminating: false,
             ejected: false,
             dial: dial.clone(),
+            dial_is_inconclusive: false,
+            isolated_by: Vec::new(),
+            network_policy: None,
         };
         PortReport {
             service: ObjectName::new("shop", "web"),
@@ -148,6 +172,7 @@ mod tests {
             family: Family::V4,
             algorithm: Algorithm::RoundRobin,
             affinity_seconds: None,
+            client: None,
             frontends: vec![FrontendReport {
                 kind: FrontendKind::NodePort,
                 address: ([0, 0, 0, 0], 30080).into(),
@@ -174,7 +199,7 @@ mod tests {
             (Dial::NotTried, (Level::Fault, refused(false))),
         ] {
             let port = port(TrafficPolicy::Cluster, &[Dial::Refused, second, Dial::Refused]);
-            assert_eq!(causes(&port, KnownProblems::default(), false), [expected]);
+            assert_eq!(causes(&port, KnownProblems::default(), false, PolicyMode::Off), [expected]);
         }
     }
 
@@ -185,14 +210,17 @@ mod tests {
         let listeners = [unserved(FrontendKind::ClusterIp), unserved(FrontendKind::ExternalIp)];
         let known = KnownProblems { unserved: listeners.repeat(3), ..KnownProblems::default() };
         let port = port(TrafficPolicy::Cluster, &[Dial::Answered { micros: 1 }]);
-        assert_eq!(causes(&port, known, false), listeners.map(|one| (Level::Fault, PortCause::Unserved(one))));
+        assert_eq!(
+            causes(&port, known, false, PolicyMode::Off),
+            listeners.map(|one| (Level::Fault, PortCause::Unserved(one)))
+        );
     }
 
     #[test]
     fn a_local_policy_without_a_local_endpoint_is_a_fault_only_for_that_address() {
         let port = port(TrafficPolicy::Local, &[Dial::Answered { micros: 1 }]);
-        for (asked_by_address, level) in [(true, Level::Fault), (false, Level::Warning)] {
-            let found = causes(&port, KnownProblems::default(), asked_by_address);
+        for (needs_every_address, level) in [(true, Level::Fault), (false, Level::Warning)] {
+            let found = causes(&port, KnownProblems::default(), needs_every_address, PolicyMode::Off);
             assert_eq!(found, [(level, PortCause::NoLocalEndpointForOutsiders)]);
         }
     }

@@ -121,6 +121,17 @@ impl Table {
         self.has_listed_policies && (self.policies.is_empty() || has_subjects)
     }
 
+    /// The kinds whose lists keep the table from being complete.
+    pub fn missing_lists(&self) -> Vec<&'static str> {
+        let needs_subjects = !self.policies.is_empty();
+        let kinds = [
+            ("NetworkPolicies", !self.has_listed_policies),
+            ("Pods", needs_subjects && !self.snapshot.has_listed_pods),
+            ("Namespaces", needs_subjects && !self.has_listed_namespaces),
+        ];
+        kinds.into_iter().filter_map(|(kind, is_missing)| is_missing.then_some(kind)).collect()
+    }
+
     pub fn policy_count(&self) -> usize {
         self.policies.values().map(BTreeMap::len).sum()
     }

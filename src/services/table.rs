@@ -75,6 +75,12 @@ impl Table {
         self.services_listed && self.slices_listed
     }
 
+    /// The kinds whose lists keep the table from being complete.
+    pub fn missing_lists(&self) -> Vec<&'static str> {
+        let kinds = [("Services", self.services_listed), ("EndpointSlices", self.slices_listed)];
+        kinds.into_iter().filter_map(|(kind, is_listed)| (!is_listed).then_some(kind)).collect()
+    }
+
     pub fn ports(&self) -> impl Iterator<Item = &Arc<ServicePort>> {
         self.published.values().flat_map(|resolved| &resolved.ports)
     }

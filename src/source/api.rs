@@ -12,6 +12,7 @@ mod body;
 mod client;
 mod credential;
 mod credential_cache;
+mod discovery;
 mod error;
 mod identity;
 mod kinds;
@@ -42,6 +43,7 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::timeout;
 
 pub use client::Client;
+pub use discovery::served_kinds;
 pub use error::Error;
 pub use probe::{Existence, any_exists, check_access, check_policy_access};
 use watcher::Watcher;

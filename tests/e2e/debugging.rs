@@ -25,11 +25,11 @@ pub fn says(launch: &Launch, line: &str, code: i32, words: &[&str]) -> String {
 }
 
 #[track_caller]
-fn report(launch: &Launch, line: &str, code: i32) -> Value {
+pub fn report(launch: &Launch, line: &str, code: i32) -> Value {
     serde_json::from_str(&says(launch, &format!("{line} --output json"), code, &[])).unwrap()
 }
 
-fn explain(service: &Service) -> String {
+pub fn explain(service: &Service) -> String {
     format!("explain {}:80", service.ip)
 }
 

@@ -16,6 +16,7 @@ mod dead_backends;
 mod debugging;
 mod deploy;
 mod endpoints;
+mod explain_policy;
 mod fallback;
 mod firewalls;
 mod floating;

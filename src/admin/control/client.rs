@@ -28,6 +28,11 @@ pub enum Error {
     /// The text is the reason that the proxy sent.
     #[error("the proxy can't answer: {0}")]
     Declined(String),
+    #[error(
+        "the running proxy is of a release that knows neither --from nor NetworkPolicy, and denies no client; upgrade \
+         it, or leave --from out"
+    )]
+    FromUnknown,
     #[error("the proxy can't answer: it hung up; try again")]
     HungUp,
     #[error("the proxy's answer does not parse ({0}); use the binary that it runs")]
@@ -50,6 +55,9 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, query: &Query) -> Result<T, Er
     })?;
     let (head, body) = answer.split_once("\r\n\r\n").ok_or(Error::HungUp)?;
     let status_code = head.split(' ').nth(1);
+    if status_code == Some("404") && matches!(query, Query::Explain(_, Some(_))) {
+        return Err(Error::FromUnknown);
+    }
     if status_code != Some("200") {
         return Err(Error::Declined(body.to_owned()));
     }

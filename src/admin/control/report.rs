@@ -1,14 +1,19 @@
 //! What goes over the control socket. The reports are also what `--output json` prints, so their fields and values
 //! are released names.
 
-use std::net::SocketAddr;
+mod assessment;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::AddAssign;
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Algorithm, Family, FrontendKind, InterceptMode, ObjectName, Protocol, TrafficPolicy};
+pub use assessment::{AddressLoss, Assessment, Grounds, Ruling, Verdict};
+
+use crate::model::{Algorithm, Family, FrontendKind, InterceptMode, ObjectName, PolicyMode, Protocol, TrafficPolicy};
 
 /// What `explain` is asked about.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,11 +34,48 @@ impl FromStr for Target {
         if let Ok(address) = text.parse::<SocketAddr>() {
             return Ok(Self::Address((address.ip().to_canonical(), address.port()).into()));
         }
-        match text.split('/').collect::<Vec<_>>()[..] {
-            [namespace, name] if !namespace.is_empty() && !name.is_empty() && !text.contains(':') => {
-                Ok(Self::Service(ObjectName::new(namespace, name)))
-            }
-            _ => Err(InvalidTarget),
+        parse_name(text).map(Self::Service).ok_or(InvalidTarget)
+    }
+}
+
+fn parse_name(text: &str) -> Option<ObjectName> {
+    match text.split('/').collect::<Vec<_>>()[..] {
+        [namespace, name] if !namespace.is_empty() && !name.is_empty() && !text.contains(':') => {
+            Some(ObjectName::new(namespace, name))
+        }
+        _ => None,
+    }
+}
+
+/// Whose connections `explain --from` is asked about.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Client {
+    Address(IpAddr),
+    Pod(ObjectName),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("write a Pod as shop/web-0, or an address without a port as 10.244.1.5 or fd00::5")]
+pub struct InvalidClient;
+
+impl FromStr for Client {
+    type Err = InvalidClient;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Ok(ip) = text.parse::<IpAddr>() {
+            return Ok(Self::Address(ip.to_canonical()));
+        }
+        // A CIDR has the form of a name, but no namespace has a dot.
+        parse_name(text).filter(|name| !name.namespace.contains('.')).map(Self::Pod).ok_or(InvalidClient)
+    }
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(ip) => ip.fmt(f),
+            Self::Pod(name) => write!(f, "Pod {name}"),
         }
     }
 }
@@ -60,6 +102,11 @@ pub struct Explanation {
     pub node: String,
     #[serde(rename = "way")]
     pub mode: InterceptMode,
+    /// A release that does not know NetworkPolicy sends none, and behaves as `off`.
+    #[serde(default, rename = "networkPolicy")]
+    pub policy_mode: PolicyMode,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<Client>,
     pub ports: Vec<PortReport>,
     /// The findings that are not about one port.
     pub findings: Vec<Finding>,
@@ -75,6 +122,9 @@ pub struct PortReport {
     pub family: Family,
     pub algorithm: Algorithm,
     pub affinity_seconds: Option<u64>,
+    /// The address of the client that was asked about. Only the frontends that take it are listed then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<IpAddr>,
     pub frontends: Vec<FrontendReport>,
     pub endpoints: Vec<EndpointReport>,
     pub findings: Vec<Finding>,
@@ -127,6 +177,26 @@ pub struct EndpointReport {
     #[serde(rename = "setAside")]
     pub ejected: bool,
     pub dial: Dial,
+    /// The dial failed, but a policy shuts out the node's address, which clients don't come from.
+    #[serde(default, rename = "dialInconclusive", skip_serializing_if = "std::ops::Not::not")]
+    pub dial_is_inconclusive: bool,
+    /// The NetworkPolicies that isolate the endpoint's Pod for ingress.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub isolated_by: Vec<ObjectName>,
+    /// This is there if a client was asked about, and the proxy has policies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_policy: Option<Assessment>,
+}
+
+impl EndpointReport {
+    pub fn verdict(&self) -> Verdict {
+        self.network_policy.as_ref().map_or(Verdict::Allowed, |assessment| assessment.verdict)
+    }
+
+    /// Whether a proxy in this mode may send the client here.
+    pub fn takes_client(&self, mode: PolicyMode) -> bool {
+        !self.used_for.is_empty() && (mode != PolicyMode::Enforce || self.verdict() == Verdict::Allowed)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,10 +221,13 @@ pub enum Dial {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Checkup {
     pub healthy: bool,
+    /// The mode that the checks are for. A release that does not know NetworkPolicy sends none, and behaves as `off`.
+    #[serde(default, rename = "networkPolicy")]
+    pub policy_mode: PolicyMode,
     pub checks: Vec<Check>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
     pub topic: String,
     #[serde(flatten)]
@@ -162,8 +235,8 @@ pub struct Check {
 }
 
 impl Checkup {
-    pub fn new(checks: Vec<Check>) -> Self {
-        Self { healthy: checks.iter().all(|check| check.finding.level != Level::Fault), checks }
+    pub fn new(checks: Vec<Check>, policy_mode: PolicyMode) -> Self {
+        Self { healthy: checks.iter().all(|check| check.finding.level != Level::Fault), policy_mode, checks }
     }
 }
 
@@ -178,6 +251,8 @@ pub enum Detail {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Traffic {
     pub node: String,
+    #[serde(default, rename = "networkPolicy")]
+    pub policy_mode: PolicyMode,
     pub services: Vec<ServiceTraffic>,
 }
 
@@ -186,6 +261,9 @@ pub struct Traffic {
 pub struct ServiceTraffic {
     pub service: ObjectName,
     pub ready_endpoints: usize,
+    /// The clients that NetworkPolicy denied. They are among the errors, except under `audit`.
+    #[serde(default)]
+    pub policy_denied: u64,
     #[serde(flatten)]
     pub counts: Counts,
     pub endpoints: Vec<EndpointTraffic>,
@@ -244,6 +322,15 @@ mod tests {
         let json = r#"["ready","not ready","terminating","removed","set aside","new"]"#;
         assert_eq!(serde_json::to_string(&states).unwrap(), json);
         assert_eq!(serde_json::from_str::<Vec<EndpointState>>(json).unwrap(), states);
+    }
+
+    #[test]
+    fn clients() {
+        assert_eq!("::ffff:10.244.1.5".parse(), Ok(Client::Address([10, 244, 1, 5].into())));
+        assert_eq!("shop/web.0".parse(), Ok(Client::Pod(ObjectName::new("shop", "web.0"))));
+        for bad in ["", "web", "10.244.1.5:80", "10.244.1.0/24", "fd00::/64", "/web", "a/b/c"] {
+            assert_eq!(bad.parse::<Client>(), Err(InvalidClient), "{bad}");
+        }
     }
 
     #[test]

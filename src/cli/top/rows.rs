@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::admin::control::report::{Counts, EndpointState, EndpointTraffic, ServiceTraffic, Traffic};
-use crate::model::{ObjectName, Protocol};
+use crate::model::{ObjectName, PolicyMode, Protocol};
 
 /// The Service, or the endpoint of a Service, that a row shows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -104,7 +104,8 @@ pub fn rows(
     order: SortOrder,
     is_expanded: impl Fn(&ObjectName) -> bool,
 ) -> Vec<TableRow> {
-    let mut services: Vec<_> = traffic.services.iter().map(|service| (service_row(service, rates), service)).collect();
+    let mut services: Vec<_> =
+        traffic.services.iter().map(|service| (service_row(service, traffic.policy_mode, rates), service)).collect();
     services.sort_by_key(|(row, _)| row.sort_key(order));
     let mut rows = Vec::new();
     for (row, ServiceTraffic { service, endpoints, .. }) in services {
@@ -118,9 +119,14 @@ pub fn rows(
     rows
 }
 
-fn service_row(traffic: &ServiceTraffic, rates: &Rates) -> TableRow {
+fn service_row(traffic: &ServiceTraffic, policy_mode: PolicyMode, rates: &Rates) -> TableRow {
+    let label = match (traffic.policy_denied, policy_mode) {
+        (0, _) | (_, PolicyMode::Off) => traffic.service.to_string(),
+        (count, PolicyMode::Audit) => format!("{} ({count} would be denied)", traffic.service),
+        (count, PolicyMode::Enforce) => format!("{} ({count} denied)", traffic.service),
+    };
     let state = format!("{} ready", traffic.ready_endpoints);
-    TableRow::new(RowId::of_service(&traffic.service), traffic.service.to_string(), state, traffic.counts, rates)
+    TableRow::new(RowId::of_service(&traffic.service), label, state, traffic.counts, rates)
 }
 
 fn endpoint_row(service: &ObjectName, endpoint: &EndpointTraffic, rates: &Rates) -> TableRow {
@@ -154,10 +160,11 @@ mod tests {
         let services = ["a", "b", "c"].into_iter().zip(bytes).map(|(name, bytes)| ServiceTraffic {
             service: ObjectName::new("shop", name),
             ready_endpoints: 0,
+            policy_denied: 0,
             counts: Counts { bytes, ..Counts::default() },
             endpoints: Vec::new(),
         });
-        Traffic { node: String::new(), services: services.collect() }
+        Traffic { node: String::new(), policy_mode: PolicyMode::Off, services: services.collect() }
     }
 
     #[test]

@@ -128,7 +128,7 @@ impl View {
     }
 
     fn title(&self, alarm: Style) -> Line<'static> {
-        let Traffic { node, services } = &self.traffic;
+        let Traffic { node, services, .. } = &self.traffic;
         let (text, style) = match &self.error {
             Some(error) => (error.to_string(), alarm),
             None => (format!("kube-splice on {node}: {} Services", services.len()), Style::new()),

@@ -55,14 +55,6 @@ pub fn neighbour(cause: &NeighbourCause) -> Words {
         NeighbourCause::KubeProxyBesideUs { places, presence } => kube_proxy_beside_us(places, *presence),
         NeighbourCause::IpvsInterface(interface) => fact(interface),
         NeighbourCause::NatTableUnread(error) => problem(error, UnreadNatTable::REMEDY),
-        NeighbourCause::NoPolicyPlugin => fact("no plugin that is known to enforce NetworkPolicy was found"),
-        NeighbourCause::PolicyPlugins(plugins) => problem(
-            format!(
-                "{} can enforce NetworkPolicy, and sees a node as the client of Service traffic",
-                plugins.join(" and ")
-            ),
-            "keep kube-proxy where policies must isolate Services; elsewhere admit the nodes' addresses with an ipBlock",
-        ),
     }
 }
 

@@ -6,6 +6,7 @@ use crate::admin::control::report::Level;
 use crate::diagnose::Words;
 use crate::diagnose::cause::{ApiCause, ModeRole, NodeCause, ProxyCause};
 use crate::intercept::Capabilities;
+use crate::model::PolicyMode;
 
 const PROGRAM: &str = concat!("kube-splice ", env!("CARGO_PKG_VERSION"));
 
@@ -14,8 +15,8 @@ pub fn proxy(cause: &ProxyCause) -> Words {
         ProxyCause::Serving { service_ports, node } => {
             fact(format!("{PROGRAM} serves {service_ports} Service ports as node {node}"))
         }
-        ProxyCause::AwaitingLists => {
-            fact(format!("{PROGRAM} serves nothing yet: it is waiting for the list of Services"))
+        ProxyCause::AwaitingLists(kinds) => {
+            fact(format!("{PROGRAM} serves nothing yet: it is waiting for the list of {}", kinds.join(", ")))
         }
         ProxyCause::Unreachable(control::Error::NotRunning(socket)) => {
             fact(format!("no kube-splice is running here: nothing listens on {}", socket.display()))
@@ -90,7 +91,12 @@ pub fn api(cause: &ApiCause) -> Words {
     match cause {
         ApiCause::NotNeeded(path) => fact(format!("not needed: Services come from {}", path.display())),
         ApiCause::NotConfigured => fact("access was not checked; give --kubeconfig or --config"),
-        ApiCause::Granted(host) => fact(format!("{host} lets us list and watch Services, EndpointSlices and the Node")),
+        ApiCause::Granted { host, mode: PolicyMode::Off } => {
+            fact(format!("{host} lets us list and watch Services, EndpointSlices and the Node"))
+        }
+        ApiCause::Granted { host, .. } => fact(format!(
+            "{host} lets us list and watch Services, EndpointSlices, the Node, NetworkPolicies, Pods and Namespaces"
+        )),
         ApiCause::LoadingTimedOut => problem(
             "reading the kubeconfig and the files that it names takes too long",
             "check the file systems that they are on",

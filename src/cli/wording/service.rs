@@ -2,12 +2,11 @@
 
 use std::net::SocketAddr;
 
-use super::words::{fact, problem};
+use super::words::{fact, problem, some_of};
 use crate::diagnose::cause::{DialFailure, PortCause, TargetCause};
 use crate::diagnose::{ServiceSource, Words};
 use crate::model::{FrontendKind, ObjectName, Protocol};
 
-const MAX_NAMED_ENDPOINTS: usize = 3;
 const RULES_REMEDY: &str = "the proxy puts its rules back within seconds; if this lasts, run `kube-splice doctor`";
 
 pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
@@ -102,6 +101,10 @@ pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
             "internalTrafficPolicy is Local and no ready endpoint is on this node, so clients are dropped",
             "run one of the pods on this node, or set internalTrafficPolicy: Cluster",
         ),
+        PortCause::SourceNotInRanges { address, client } => problem(
+            format!("{client} is not in the loadBalancerSourceRanges, so {address} drops it"),
+            "add it to the ranges, or use another of the Service's addresses",
+        ),
         PortCause::DialsFail { failure, endpoints, others_answer } => dials_fail(failure, endpoints, *others_answer),
     }
 }
@@ -144,11 +147,7 @@ fn quota_used_up(protocol: Protocol, held: usize) -> Words {
 }
 
 fn dials_fail(failure: &DialFailure, endpoints: &[SocketAddr], others_answer: bool) -> Words {
-    let named: Vec<_> = endpoints.iter().take(MAX_NAMED_ENDPOINTS).map(ToString::to_string).collect();
-    let mut who = named.join(", ");
-    if endpoints.len() > named.len() {
-        who += &format!(" and {} more", endpoints.len() - named.len());
-    }
+    let mut who = some_of(endpoints);
     if others_answer {
         who += "; clients go to the other endpoints";
     }

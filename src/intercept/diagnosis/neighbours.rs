@@ -11,31 +11,45 @@ use crate::intercept::{iptables_stores, tables};
 use crate::model::Family;
 use crate::sys::netlink::{Netlink, route};
 
-/// A plugin that enforces NetworkPolicy, with the signs by which it is known.
-struct PolicyPlugin {
-    name: &'static str,
+/// A network plugin that can enforce NetworkPolicy. It is displayed as its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PolicyPlugin {
+    Calico,
+    KubeRouter,
+    Other(&'static str),
+}
+
+impl fmt::Display for PolicyPlugin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Calico => "Calico",
+            Self::KubeRouter => "kube-router (also part of k3s)",
+            Self::Other(name) => name,
+        })
+    }
+}
+
+/// The signs by which a plugin is known.
+struct PluginSigns {
+    plugin: PolicyPlugin,
     /// The name of one of the plugin's chains or tables begins with one of these.
     prefixes: &'static [&'static str],
     interface: Option<&'static str>,
 }
 
-const POLICY_PLUGINS: [PolicyPlugin; 8] = [
-    PolicyPlugin { name: "Calico", prefixes: &["cali-", "calico"], interface: Some("vxlan.calico") },
-    PolicyPlugin { name: "Cilium", prefixes: &["CILIUM_"], interface: Some("cilium_host") },
-    PolicyPlugin {
-        name: "kube-router (also part of k3s)",
-        prefixes: &["KUBE-ROUTER-", "KUBE-NWPLCY-"],
-        interface: None,
-    },
-    PolicyPlugin { name: "Antrea", prefixes: &["ANTREA-"], interface: Some("antrea-gw0") },
-    PolicyPlugin { name: "Weave Net", prefixes: &["WEAVE-NPC"], interface: None },
-    PolicyPlugin {
-        name: "kube-network-policies",
+const POLICY_PLUGINS: [PluginSigns; 8] = [
+    PluginSigns { plugin: PolicyPlugin::Calico, prefixes: &["cali-", "calico"], interface: Some("vxlan.calico") },
+    PluginSigns { plugin: PolicyPlugin::Other("Cilium"), prefixes: &["CILIUM_"], interface: Some("cilium_host") },
+    PluginSigns { plugin: PolicyPlugin::KubeRouter, prefixes: &["KUBE-ROUTER-", "KUBE-NWPLCY-"], interface: None },
+    PluginSigns { plugin: PolicyPlugin::Other("Antrea"), prefixes: &["ANTREA-"], interface: Some("antrea-gw0") },
+    PluginSigns { plugin: PolicyPlugin::Other("Weave Net"), prefixes: &["WEAVE-NPC"], interface: None },
+    PluginSigns {
+        plugin: PolicyPlugin::Other("kube-network-policies"),
         prefixes: &["kube-network-policies", "kindnet-network-policies"],
         interface: None,
     },
-    PolicyPlugin { name: "Kube-OVN", prefixes: &[], interface: Some("ovn0") },
-    PolicyPlugin { name: "OVN-Kubernetes", prefixes: &[], interface: Some("ovn-k8s-mp0") },
+    PluginSigns { plugin: PolicyPlugin::Other("Kube-OVN"), prefixes: &[], interface: Some("ovn0") },
+    PluginSigns { plugin: PolicyPlugin::Other("OVN-Kubernetes"), prefixes: &[], interface: Some("ovn-k8s-mp0") },
 ];
 
 /// The programs that have rules on this node.
@@ -43,8 +57,7 @@ pub struct Neighbours {
     pub kube_proxy: KubeProxyRules,
     /// Some kube-splice, running or not, has rules or routes here.
     pub kube_splice: bool,
-    /// The names of the plugins that can enforce NetworkPolicy.
-    pub policy_plugins: Vec<&'static str>,
+    pub policy_plugins: Vec<PolicyPlugin>,
     /// The tables whose rules can't be read, so that it is not known whose they are.
     pub unread: Vec<UnreadNatTable>,
 }
@@ -73,13 +86,13 @@ pub fn neighbours() -> Neighbours {
         names.extend([chain.table.name.as_str(), chain.name.as_str()]);
     }
     let has_prefix = |prefix: &str| names.iter().any(|name| name.starts_with(prefix));
-    let is_installed = |plugin: &&PolicyPlugin| {
-        plugin.prefixes.iter().copied().any(has_prefix) || plugin.interface.is_some_and(has_interface)
+    let is_installed = |signs: &&PluginSigns| {
+        signs.prefixes.iter().copied().any(has_prefix) || signs.interface.is_some_and(has_interface)
     };
     Neighbours {
         kube_proxy: KubeProxyRules(KubeProxyTraces::find(&chains, &in_iptables)),
         kube_splice: names.contains(TABLE) || has_prefix(CHAIN_PREFIX) || Family::ALL.into_iter().any(has_our_routes),
-        policy_plugins: POLICY_PLUGINS.iter().filter(is_installed).map(|plugin| plugin.name).collect(),
+        policy_plugins: POLICY_PLUGINS.iter().filter(is_installed).map(|signs| signs.plugin).collect(),
         unread: iptables_stores::unread_nat_tables(),
     }
 }
