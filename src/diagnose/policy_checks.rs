@@ -70,7 +70,7 @@ fn of_plugins(mode: PolicyMode, plugins: &[PolicyPlugin], node: Node) -> Vec<Fin
             PolicyPlugin::Calico => {
                 findings.push(Finding::warning(PluginCause::CalicoMayComeFirst { uses_nat: node.uses_nat }));
             }
-            // kube-router lets the cluster IP range pass, and only under `off` does our NAT change that address.
+            // kube-router lets the cluster IP range pass, but under `off` our NAT leads pods to an address of the node.
             PolicyPlugin::KubeRouter if mode == PolicyMode::Off && node.uses_nat => {
                 findings.push(Finding::warning(PluginCause::KubeRouterBlocksServices));
             }
