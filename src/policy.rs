@@ -12,6 +12,8 @@ pub mod objects;
 mod pod;
 mod snapshot;
 mod table;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 pub use event::Event;
