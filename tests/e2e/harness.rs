@@ -33,8 +33,9 @@ pub use process::{Process, mortal, program};
 pub use proxy::{Launch, Proxy};
 pub use sandbox::enter_sandbox;
 pub use service::Service;
+pub use silence::await_round_trip;
 pub use wait::{TIMEOUT, eventually, throughout, within};
-pub use workloads::{Pod, selecting};
+pub use workloads::selecting;
 
 /// Runs each `fn(&Cluster)` once for each way to intercept, as the tests `name::nftables` and so on.
 /// With `netfilter:` in front, `direct` is left out.

@@ -33,6 +33,7 @@ mod marks;
 mod mesh;
 mod monitoring;
 mod netlink;
+mod network_policy;
 mod overload;
 mod plugins;
 mod policy_sources;

@@ -14,6 +14,13 @@ use super::client::{GLANCE, parse_answer};
 use super::threads::await_idle;
 use super::{Connection, Flow, Host, Outcome, Protocol, Target};
 
+/// Waits for the three turns that an answer takes: the proxy's, the backend's and the proxy's again.
+pub fn await_round_trip() {
+    for _ in 0..3 {
+        await_idle();
+    }
+}
+
 /// A SYN or a datagram that has been sent.
 enum Probe {
     Tcp(Socket),
@@ -74,10 +81,7 @@ impl Host {
         let start = Instant::now();
         while probes.iter_mut().any(|(_, probe)| probe.outcome() == Outcome::Silent) {
             if start.elapsed() > GLANCE {
-                // An answer takes three turns: the proxy's, the backend's and the proxy's again.
-                for _ in 0..3 {
-                    await_idle();
-                }
+                await_round_trip();
                 break;
             }
             sleep(Duration::from_millis(20));

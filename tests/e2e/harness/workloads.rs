@@ -160,11 +160,6 @@ impl Cluster {
         name
     }
 
-    /// No controller finishes the deletion in an API server, where the Namespace stays as `Terminating`.
-    pub fn delete_namespace(&self, name: &str) {
-        self.source.write_workload("Namespace", "", name, None);
-    }
-
     /// Publishes or replaces a NetworkPolicy in the test's namespace.
     pub fn set_policy(&self, name: &str, spec: Value) {
         self.set_policy_in(self.namespace(), name, spec);
