@@ -74,7 +74,7 @@ pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
 
 use crate::model::{
-    Admission, Host, ListenerId, ObjectName, Policies, PolicyMode, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
+    Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
 };
 use crate::policy::{Affected, Snapshot};
 use crate::stats::Registry;
@@ -144,10 +144,10 @@ impl Dataplane {
         self.change_network(|network| network.host = host);
     }
 
-    /// New clients meet these policies at once. Under `enforce`, the open connections and flows that are `affected` are
-    /// judged again within half a second.
+    /// New clients meet these policies at once. The open connections and flows that are `affected` are judged again
+    /// within half a second.
     pub fn set_policies(&self, policies: Arc<Snapshot>, affected: &Affected) {
-        let needs_review = self.shared.options.network_policy == PolicyMode::Enforce && policies.has_policies();
+        let needs_review = policies.has_policies();
         self.shared.policies.store(policies);
         if needs_review {
             for worker in self.workers.iter() {
@@ -377,7 +377,7 @@ impl Dataplane {
         }
         state.record(&id.port, endpoint).log(CloseReason::ListenerClosed);
         if state.has_source_nat {
-            SourceNat::default().remove(source_nat::tuple_of(&socket, Protocol::Udp, endpoint)?);
+            SourceNat::default().remove_of(&socket, Protocol::Udp, endpoint);
         }
         udp::quarantine_session(&socket, endpoint, state.last_active, &self.shared);
         Ok(())

@@ -16,10 +16,9 @@ mod table;
 mod tests;
 mod verdict;
 
-pub use event::Event;
-pub use labels::{Labels, Operator, Requirement, Selector};
-pub use network_policy::{Direction, NetworkPolicy, Peer, PortMatch, Ports, Rule};
-pub use pod::{NamedPort, Pod};
+pub use labels::Labels;
+pub use network_policy::{Direction, NetworkPolicy};
+pub use pod::Pod;
 pub use snapshot::{Identity, Party, Snapshot};
 pub use table::{Affected, MissingNamespaces, Table};
 pub use verdict::{Connection, Ruling, Verdict};

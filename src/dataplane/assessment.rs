@@ -1,8 +1,8 @@
 //! What NetworkPolicy and the dialer would do with one client and one endpoint, for `explain`.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::client::Client;
 use super::judge::Judge;
@@ -12,6 +12,7 @@ use super::shared::Shared;
 use super::source_address::{AddressLoss, SourceSelector};
 use crate::model::ObjectName;
 use crate::policy::{Connection, Direction, Identity, Ruling, Snapshot, Verdict};
+use crate::sys::netlink::conntrack;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Assessment {
@@ -56,18 +57,19 @@ pub fn assess(shared: &Shared, port: &ServedPort, client: Client) -> BTreeMap<So
     let network = shared.network.load();
     let policies = shared.policies.load();
     let protocol = port.key.protocol;
-    let source_nat_works = !shared.source_nat_has_failed[protocol as usize].load(Relaxed);
+    let source_nat_works = LazyCell::new(|| conntrack::can_translate_source(port.key.family, protocol));
     let mut routes = Routes::default();
     let mut assessments = BTreeMap::new();
     for backend in port.balancer.backends() {
         let mut selector =
             SourceSelector { options: &shared.options, network: &network, policies: &policies, routes: &mut routes };
         let plan = selector.plan(client, &backend, protocol);
-        let is_kept = plan.by_binding || (plan.by_source_nat && source_nat_works);
+        let is_kept = plan.by_binding || (plan.by_source_nat && *source_nat_works);
 
         let mut judge = Judge { policies: &policies, host: &network.host, routes: &mut routes };
-        let party = judge.client(client.ip);
-        let (connection, verdict) = judge.rule_on(judge.connection(party, backend.address, protocol));
+        let party = judge.party(client.ip);
+        let connection = judge.connection(party, backend.address, protocol);
+        let (connection, verdict) = judge.rule_on(connection);
         let assessment = Assessment {
             verdict,
             egress: Grounds::of(&policies, &connection, Direction::Egress),

@@ -4,7 +4,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use rustix::net::SendFlags;
@@ -18,7 +17,7 @@ use super::port::ServedPort;
 use super::routes::Routes;
 use super::shared::Shared;
 use super::socket_options::configure_tcp;
-use super::source_address::{SourceAddress, SourceSelector};
+use super::source_address::{SourceAddress, SourcePlan, SourceSelector};
 use super::source_nat::{NatEntry, SourceNat, tuple_of};
 use crate::balance::Backend;
 use crate::model::{PortKey, Protocol};
@@ -63,8 +62,12 @@ impl Dialer {
 
         if plan.by_source_nat {
             let socket = open(&port.key, source, mark).map_err(failed)?;
-            if let Some(nat) = self.connect_as(client, &socket, &port.key, endpoint).map_err(failed)? {
-                return Ok(Dialled { socket, nat: Some(nat), blame: Blame::Endpoint });
+            match self.connect_as(client, &socket, &port.key, endpoint).map_err(failed) {
+                Ok(Some(nat)) => return Ok(Dialled { socket, nat: Some(nat), blame: Blame::Endpoint }),
+                Ok(None) => {}
+                // The node has no source port left for this endpoint, but each client's address has ports of its own.
+                Err(DialError::Local(_)) if plan.by_binding => {}
+                Err(error) => return Err(error),
             }
         }
         if plan.by_binding {
@@ -74,19 +77,19 @@ impl Dialer {
             }
         }
         let socket = connect(&port.key, endpoint, source, mark).map_err(failed)?;
-        if plan.loss_for_policy.is_some() || plan.keeps_client_address() {
+        if plan.wants_client_address() {
             port.stats.count(Counter::AddressLost);
         }
         let blame = if plan.loss_for_policy.is_some() { Blame::Unclear } else { Blame::Endpoint };
         Ok(Dialled { socket, nat: None, blame })
     }
 
-    /// Whether a dial for this client would try to keep its address.
-    pub fn would_keep_address(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> bool {
+    /// What a dial for this client would do about its address.
+    pub fn source_plan(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> SourcePlan {
         let (network, policies) = (self.shared.network.load(), self.shared.policies.load());
         let options = &self.shared.options;
         let mut selector = SourceSelector { options, network: &network, policies: &policies, routes: &mut self.routes };
-        selector.plan(client, backend, port.key.protocol).keeps_client_address()
+        selector.plan(client, backend, port.key.protocol)
     }
 
     /// Connects a socket with source NAT to the client's address. Returns `None` if the kernel won't have that, and
@@ -102,7 +105,7 @@ impl Dialer {
         if port.protocol == Protocol::Tcp
             && let Err(error) = sys::defer_syn(socket.as_fd())
         {
-            self.note_failed_source_nat(port, &error);
+            self.warn_of_failed_source_nat(port, &error);
             return Ok(None);
         }
         let translated = match rustix::net::connect(socket, &endpoint) {
@@ -111,16 +114,14 @@ impl Dialer {
             Err(Errno::INPROGRESS) => Err(Errno::OPNOTSUPP.into()),
             Err(error) => return Err(error.into()),
         };
-        let Ok(nat) = translated.inspect_err(|error| self.note_failed_source_nat(port, error)) else { return Ok(None) };
+        let Ok(nat) = translated.inspect_err(|error| self.warn_of_failed_source_nat(port, error)) else {
+            return Ok(None);
+        };
         if port.protocol == Protocol::Tcp {
             match rustix::net::send(socket, &[], SendFlags::NOSIGNAL) {
                 Ok(_) | Err(Errno::INPROGRESS) => {}
                 Err(error) => return Err(error.into()),
             }
-        }
-        let has_failed = &self.shared.source_nat_has_failed[port.protocol as usize];
-        if has_failed.load(Relaxed) {
-            has_failed.store(false, Relaxed);
         }
         Ok(Some(nat))
     }
@@ -131,8 +132,7 @@ impl Dialer {
         DialError::classify(path, error)
     }
 
-    fn note_failed_source_nat(&self, port: &PortKey, error: &io::Error) {
-        self.shared.source_nat_has_failed[port.protocol as usize].store(true, Relaxed);
+    fn warn_of_failed_source_nat(&self, port: &PortKey, error: &io::Error) {
         self.shared.source_nat_warning.call_once(|| {
             tracing::warn!(
                 "{port}: cannot give a dial the client's address and port by source NAT: {error}; that takes the \

@@ -59,7 +59,7 @@ pub struct Wait {
 impl Wait {
     /// Whether the client is to be denied.
     pub fn is_over(self, policies: &Snapshot) -> bool {
-        self.now >= self.since + if policies.has_listed_pods() { UNSEEN_POD_TIMEOUT } else { POD_LIST_TIMEOUT }
+        self.now >= self.since + if policies.has_pods_and_namespaces() { UNSEEN_POD_TIMEOUT } else { POD_LIST_TIMEOUT }
     }
 }
 
@@ -100,7 +100,7 @@ impl Gate {
     fn count_or_postpone(&mut self, port: &Arc<ServedPort>, client: Client, wait: Wait, routes: &mut Routes) {
         let policies = self.shared.policies.load();
         // `audit` serves without the list of Pods, and then knows nothing of what `enforce` would do.
-        if !policies.has_listed_pods() && wait.is_over(&policies) {
+        if !policies.has_pods_and_namespaces() && wait.is_over(&policies) {
             return;
         }
         let access = self.access(port, client, wait.now, routes);
@@ -145,7 +145,7 @@ impl Gate {
 
 impl Access {
     fn new(mut judge: Judge<'_>, port: &ServedPort, client: Client) -> Self {
-        let party = judge.client(client.ip);
+        let party = judge.party(client.ip);
         let mut undecided = None;
         // Where the directions differ, ingress is named: the client's own policies did leave it an endpoint.
         let mut denied = Direction::Egress;

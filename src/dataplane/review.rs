@@ -47,8 +47,8 @@ impl<'a> Review<'a> {
         match self.judge.rule_on(connection).1 {
             Verdict::Allowed => None,
             Verdict::Denied(direction) => Some(direction),
-            // The list of Pods brings another review.
-            Verdict::Undecided(_) if has_departed || !policies.has_listed_pods() => None,
+            // Each of the two lists brings another review.
+            Verdict::Undecided(_) if has_departed || !policies.has_pods_and_namespaces() => None,
             Verdict::Undecided(direction) => {
                 let since = *self.doubts.entry(pair).or_insert(doubted_since.unwrap_or(self.now));
                 Wait { since, now: self.now }.is_over(policies).then_some(direction)

@@ -1,6 +1,5 @@
 //! The state that all workers and the control side share.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -32,8 +31,6 @@ pub struct Shared {
     pub loops: LoopDetector,
     pub network: ArcSwap<NodeNetwork>,
     pub policies: ArcSwap<Snapshot>,
-    /// For each protocol, whether the latest dial that wanted source NAT has failed to get it.
-    pub source_nat_has_failed: [AtomicBool; 2],
     /// Each way of keeping a client's address has only its first failure logged.
     pub source_nat_warning: Once,
     pub binding_warning: Once,
@@ -49,7 +46,6 @@ impl Shared {
             loops: LoopDetector::default(),
             network: ArcSwap::from_pointee(NodeNetwork { host: Arc::default(), capabilities }),
             policies: ArcSwap::default(),
-            source_nat_has_failed: Default::default(),
             source_nat_warning: Once::new(),
             binding_warning: Once::new(),
         }

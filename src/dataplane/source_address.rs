@@ -44,8 +44,8 @@ pub struct SourcePlan {
 }
 
 impl SourcePlan {
-    pub fn keeps_client_address(self) -> bool {
-        self.by_source_nat || self.by_binding
+    pub fn wants_client_address(self) -> bool {
+        self.by_source_nat || self.by_binding || self.loss_for_policy.is_some()
     }
 }
 
@@ -106,7 +106,7 @@ impl SourceSelector<'_> {
             return true;
         }
         let mut judge = Judge { policies: self.policies, host, routes: self.routes };
-        let party = judge.client(client.ip);
+        let party = judge.party(client.ip);
         !matches!(judge.verdict(party, backend.address, protocol), Verdict::Denied(_))
     }
 
@@ -131,7 +131,7 @@ impl SourceSelector<'_> {
             Identity::Pod(pod) => pod.is_local,
             _ => to_client.on_link && host.is_pod(client.ip),
         };
-        Ok(is_our_pod && (is_remote_pod || is_in_pod_network(host, backend)))
+        Ok(is_our_pod && (is_remote_pod || is_in_pod_network(host, client.ip, backend)))
     }
 
     /// Source NAT comes after routing, so it won't do where the client's packets leave by another interface than the
@@ -164,12 +164,22 @@ impl SourceSelector<'_> {
     }
 }
 
-/// Without `clusterCIDR`, an endpoint counts as a pod if it is on a node, and not in the nodes' own subnet.
-fn is_in_pod_network(host: &Host, backend: &Backend) -> bool {
+/// Without `clusterCIDR`, an endpoint on a node counts as a pod if its address is nearer to our pod's than to the Node's.
+/// A cloud may drop what has a pod's address and goes to another node's own.
+fn is_in_pod_network(host: &Host, our_pod: IpAddr, backend: &Backend) -> bool {
     let ip = backend.address.ip();
     let family = Family::of(ip);
     if host.cluster_cidrs.iter().any(|net| family.holds(net)) {
         return any_contains(&host.cluster_cidrs, ip);
     }
-    backend.has_node() && host.stable_address(family).is_none_or(|own| !own.subnet.contains(&ip))
+    backend.has_node() && host.stable_ip(family).is_none_or(|node| shared_bits(ip, our_pod) > shared_bits(ip, node))
+}
+
+/// It grows with the length of the prefix that two addresses of one family have in common.
+fn shared_bits(one: IpAddr, other: IpAddr) -> u32 {
+    let bits = |ip| match ip {
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    u128::leading_zeros(bits(one) ^ bits(other))
 }

@@ -46,7 +46,13 @@ impl SourceNat {
         })
     }
 
-    pub fn remove(&self, tuple: SocketTuple) {
+    pub fn remove_of(&self, socket: &Socket, protocol: Protocol, endpoint: SocketAddr) {
+        if let Ok(tuple) = tuple_of(socket, protocol, endpoint) {
+            self.remove(tuple);
+        }
+    }
+
+    fn remove(&self, tuple: SocketTuple) {
         // An entry that is not there has expired, or has been ended by a reset.
         let _ = self.with_netlink(|netlink| tuple.delete_entry(netlink));
     }
@@ -60,7 +66,7 @@ pub struct NatEntry {
 }
 
 impl NatEntry {
-    /// Leaves the entry in the kernel. That of a TCP connection ends with it, and a UDP flow removes its own.
+    /// Leaves the entry in the kernel. It is then up to the connection or flow to remove it.
     pub fn keep(mut self) {
         self.tuple = None;
     }

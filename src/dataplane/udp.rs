@@ -32,6 +32,7 @@ use super::record::CloseReason;
 use super::review::Review;
 use crate::balance::{EndpointGuard, Millis};
 use crate::model::{EndpointScope, Protocol};
+use crate::policy::Affected;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -205,7 +206,7 @@ impl Flows {
                 && !context.shared.options.preserve_client_ip
                 && !client.outside
                 && context.shared.fds.has_plenty()
-                && !context.dialer.would_keep_address(port, client, &endpoint)
+                && !context.dialer.source_plan(port, client, &endpoint).wants_client_address()
                 && let Some(slot) = self.take_reusable(listener, endpoint.address)
             {
                 self.reuse(slot, key, endpoint, context.now);
@@ -348,6 +349,19 @@ impl Flows {
         self.close_where(context, |flow| {
             review.denial(flow.state.client.ip(), flow.endpoint.address, Protocol::Udp).map(CloseReason::Denied)
         });
+    }
+
+    /// Retires the flows that now need their clients' addresses. Each client's next datagram opens one that has it.
+    pub fn retire_for_address(&mut self, affected: &Affected, context: &mut Context) {
+        for (_, flow) in &mut self.slab {
+            if !flow.state.retired
+                && affected.includes(flow.state.client.ip(), flow.endpoint.address.ip())
+                && flow.lacks_client_address(&mut context.dialer)
+            {
+                self.by_key.remove(&flow.key());
+                flow.state.retire(context.now);
+            }
+        }
     }
 
     /// The process is about to exit, so the source ports are not quarantined.

@@ -29,7 +29,7 @@ use super::shared::Shared;
 use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
 use super::udp::Flows;
 use crate::balance::Millis;
-use crate::model::Protocol;
+use crate::model::{PolicyMode, Protocol};
 use crate::policy::Affected;
 use crate::stats::Counter;
 use crate::sys;
@@ -289,17 +289,24 @@ impl Worker {
             self.flows.close_expired(&self.context);
             self.context.pipes.close_unused();
             self.context.gate.audit_postponed(now, &mut self.context.dialer.routes);
-            self.end_denied();
+            self.follow_policies();
         }
     }
 
-    /// Ends the connections and flows that the changes of policies and Pods since the last call have forbidden.
-    fn end_denied(&mut self) {
+    /// Applies the changes of policies and Pods since the last call to the open connections and flows.
+    fn follow_policies(&mut self) {
         // The policies are read second, so they are at least as new as these changes.
         let affected = take(&mut *self.handles[self.index].to_review());
-        if affected.is_empty() && self.doubts.is_empty() {
-            return;
+        if !affected.is_empty() {
+            self.flows.retire_for_address(&affected, &mut self.context);
         }
+        let is_enforced = self.context.shared.options.network_policy == PolicyMode::Enforce;
+        if is_enforced && !(affected.is_empty() && self.doubts.is_empty()) {
+            self.end_denied(affected);
+        }
+    }
+
+    fn end_denied(&mut self, affected: Affected) {
         let policies = self.context.shared.policies.load_full();
         let network = self.context.shared.network.load_full();
         let mut routes = take(&mut self.context.dialer.routes);
@@ -377,6 +384,7 @@ impl Worker {
                 delivery: listener.delivery(),
                 usage: Usage::starting_at(self.context.now),
                 has_keepalive: false,
+                has_source_nat: false,
             },
             client: Side::new(socket, StreamState::default(), None),
             upstream: None,

@@ -46,7 +46,9 @@ async fn try_requests(
 ) -> Result<Vec<Finding>, api::Error> {
     let deadline = Instant::now() + API_TIMEOUT;
     // Reading the files may block, and in a running proxy this thread has other work.
-    let Ok(Ok(client)) = timeout_at(deadline, spawn_blocking(|| api::Client::new(kubeconfig, master))).await else {
+    let Ok(Ok(client)) =
+        timeout_at(deadline, spawn_blocking(|| api::Client::new(kubeconfig, master, api::Purpose::Diagnosis))).await
+    else {
         return Ok(vec![Finding::fault(ApiCause::LoadingTimedOut)]);
     };
     let client = client?;

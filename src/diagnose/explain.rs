@@ -50,7 +50,7 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     let mut ports: Vec<_> = snapshots.iter().map(|snapshot| describe(snapshot, in_force.as_ref())).collect();
     for (position, dial) in dials {
         let snapshot = &snapshots[position.port];
-        let can_keep_addresses = input.modes.uses_nat(snapshot.service_port.key.family);
+        let can_keep_addresses = snapshot.can_keep_addresses;
         let endpoint = &mut ports[position.port].endpoints[position.endpoint];
         // A plugin drops what it denies, or rejects it as a closed port would.
         endpoint.dial_is_inconclusive = matches!(dial, Dial::Timeout | Dial::Refused)

@@ -2,9 +2,10 @@
 
 use super::cause::{PluginCause, PolicyCause};
 use super::finding::Finding;
-use crate::intercept::InterceptModes;
 use crate::intercept::diagnosis::{self, PolicyPlugin};
-use crate::model::PolicyMode;
+use crate::intercept::{Capabilities, InterceptModes};
+use crate::model::{PolicyMode, Protocol};
+use crate::sys::netlink::conntrack;
 
 /// What a serving proxy knows.
 pub struct PolicyState {
@@ -38,6 +39,12 @@ pub fn of_node(mode: PolicyMode, modes: &InterceptModes, plugins: &[PolicyPlugin
         if mode != PolicyMode::Off && !capabilities.uses_nat() {
             findings.push(Finding::warning(PolicyCause::AddressesNotKept { mode: capabilities.mode, families }));
         }
+    }
+    let lacks_source_nat = |capabilities: &Capabilities| {
+        capabilities.uses_nat() && !conntrack::can_translate_source(capabilities.family, Protocol::Tcp)
+    };
+    if mode != PolicyMode::Off && modes.all().any(lacks_source_nat) {
+        findings.push(Finding::warning(PolicyCause::NoSourceNat));
     }
     let node = Node {
         uses_nat: modes.all().any(|capabilities| capabilities.uses_nat()),

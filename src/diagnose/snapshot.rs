@@ -26,6 +26,7 @@ use crate::model::{
 use crate::policy::{self, Direction, Identity};
 use crate::services::{Notice, Table};
 use crate::sys;
+use crate::sys::netlink::conntrack;
 
 /// The parts of a serving proxy, borrowed for as long as it takes to make a snapshot.
 pub struct ProxyView<'a> {
@@ -90,6 +91,8 @@ pub struct PortSnapshot {
     pub limitations: Vec<Limitation>,
     /// The file descriptors that the Service holds, if it may take no more.
     pub full_quota: Option<usize>,
+    /// The intercept mode and the kernel let a dial have a pod's address.
+    pub can_keep_addresses: bool,
     pub ejected: BTreeSet<SocketAddr>,
     /// A dial for each endpoint, ready to be made.
     pub probes: BTreeMap<SocketAddr, Probe>,
@@ -224,6 +227,7 @@ impl ProxyView<'_> {
     /// Leaves the ports and frontends that this client can use, and returns what there is to say about it.
     fn narrow_to_client(&self, ports: &mut Vec<PortSnapshot>, client: &Client) -> Vec<Finding> {
         let mut families: Vec<_> = ports.iter().map(|port| port.service_port.key.family).collect();
+        families.sort();
         families.dedup();
         let resolved = client::resolve(client, &families, self.policies(), self.listeners.host());
         if resolved.origins.is_empty() {
@@ -273,6 +277,8 @@ impl ProxyView<'_> {
             frontends: self.frontends(found, target),
             limitations: self.listeners.limitations(service_port),
             full_quota: port.and_then(|port| port.full_quota()),
+            can_keep_addresses: self.modes.uses_nat(service_port.key.family)
+                && conntrack::can_translate_source(service_port.key.family, service_port.key.protocol),
             ejected: BTreeSet::new(),
             probes: BTreeMap::new(),
             protections: access::protections(service_port, self.policies(), self.listeners.host()),

@@ -113,6 +113,7 @@ impl Restorer<'_> {
             delivery: Delivery::Redirected,
             usage: Usage::starting_at(self.now),
             has_keepalive: false,
+            has_source_nat: false,
         }
     }
 

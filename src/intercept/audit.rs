@@ -70,14 +70,14 @@ pub struct BypassedMesh {
 /// `netfilter` is `None` on a kernel without nf_tables.
 pub fn audit(subject: &Subject, mut netfilter: Option<&mut Netlink>) -> io::Result<Audit> {
     let chains = tables::read_chains(netfilter.as_deref_mut())?;
-    let ruleset = Ruleset::read(netfilter.as_deref_mut(), &chains, Scope::Everything)?;
+    let ruleset = Ruleset::read(netfilter, &chains, Scope::Everything)?;
     let mut follower =
         Follower { ruleset: &ruleset, subject, routes: Routes::new(Netlink::route()?), landing: None, steps_left: 0 };
     let mut results = Results::default();
     let has_foreign_rules = ruleset.tables.iter().any(|table| table.id.name != TABLE);
     let mut outranked = Vec::new();
     for capabilities in subject.modes.all() {
-        let kept_address = KeptAddress::probe(capabilities.family, netfilter.as_deref_mut());
+        let kept_address = KeptAddress::probe(capabilities.family);
         outranked.extend(routing_rules::find(subject, capabilities, kept_address));
         if has_foreign_rules {
             follower.landing = FoundLanding::read(&ruleset, capabilities.family);

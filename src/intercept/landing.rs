@@ -36,14 +36,16 @@ pub fn choose_address(cluster_ips: impl Iterator<Item = IpAddr>, host: &Host) ->
         IpAddr::V6(ip) if ip.octets().ends_with(&[1]) => Ipv6Addr::from_bits(ip.to_bits() - 1).into(),
         ip => ip,
     };
-    cluster_ips.map(candidate).filter(|ip| !ip.is_unspecified() && !host.owns(*ip)).min()
+    // Manifests may put a Service on an address of the node's own network, for which the node must not answer ARP.
+    let is_on_a_link = |ip: &IpAddr| host.addresses.iter().any(|address| address.subnet.contains(ip));
+    cluster_ips.map(candidate).filter(|ip| !ip.is_unspecified() && !host.owns(*ip) && !is_on_a_link(ip)).min()
 }
 
-/// The sources whose traffic goes to the landing address: every range of pods that is known, or else everyone.
+/// The sources whose traffic goes to the landing address: every range of pods that is known. Clients from outside must
+/// keep the address that they dialled, as a node with several links may route its replies by that.
 pub fn sources(host: &Host, family: Family) -> Vec<IpNet> {
-    let known = host.cluster_cidrs.iter().chain(&host.pod_cidrs).chain(&host.node_pod_cidrs);
-    let nets: Vec<_> = known.copied().filter(|net| family.holds(net)).collect();
-    if nets.is_empty() { vec![IpNet::new_assert(family.unspecified(), 0)] } else { IpNet::aggregate(&nets) }
+    let nets: Vec<_> = host.pod_ranges().copied().filter(|net| family.holds(net)).collect();
+    IpNet::aggregate(&nets)
 }
 
 /// Whether this client's traffic goes to a landing address that is in use. The node's own never does.
@@ -94,13 +96,21 @@ mod tests {
     }
 
     #[test]
-    fn everyone_but_the_node_counts_as_a_pod_where_no_range_is_known() {
+    fn no_address_of_a_link_is_taken() {
+        let mut host = Host::clone(&Wanted::example().host);
+        host.addresses[1].subnet = "192.0.2.0/24".parse().unwrap();
+        let chosen = choose_address(["192.0.2.77", "198.51.100.7"].map(|ip| ip.parse().unwrap()).into_iter(), &host);
+        assert_eq!(chosen, "198.51.100.7".parse().ok());
+    }
+
+    #[test]
+    fn only_clients_in_a_known_range_of_pods_land() {
         let host = Wanted::example().host;
         for (client, is_taken) in [
             ("10.244.1.9", true),
             ("10.244.1.1", false),
             ("198.51.100.1", false),
-            ("fd00::9", true),
+            ("fd00::9", false),
             ("fd00::1", false),
         ] {
             assert_eq!(takes_client(&host, client.parse().unwrap()), is_taken, "{client}");

@@ -102,7 +102,8 @@ impl Wanted {
 
     /// Gives the family a landing address, if it needs one and has a cluster IP to take it from.
     pub fn choose_landing(&mut self, family: Family) {
-        if !self.judges_egress || self.has_stopped || self.landings.contains_key(&family) {
+        let is_needed = self.judges_egress && !landing::sources(&self.host, family).is_empty();
+        if !is_needed || self.has_stopped || self.landings.contains_key(&family) {
             return;
         }
         let cluster_ips =

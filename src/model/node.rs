@@ -113,7 +113,12 @@ impl Host {
 
     /// Whether `ip` is in a range that is known to hold pods, of this node or of any other.
     pub fn is_pod(&self, ip: IpAddr) -> bool {
-        [&self.cluster_cidrs, &self.pod_cidrs, &self.node_pod_cidrs].into_iter().any(|nets| any_contains(nets, ip))
+        self.pod_ranges().any(|net| net.contains(&ip))
+    }
+
+    /// Every range that is known to hold pods. They may overlap.
+    pub fn pod_ranges(&self) -> impl Iterator<Item = &IpNet> {
+        self.cluster_cidrs.iter().chain(&self.pod_cidrs).chain(&self.node_pod_cidrs)
     }
 
     /// Whether our rules treat `client` as external, for `externalTrafficPolicy`. That is not the opposite of

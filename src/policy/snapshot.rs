@@ -23,6 +23,7 @@ pub struct Snapshot {
     /// The policies of each namespace that has any, for each direction.
     pub(super) policies: [HashTrieMapSync<Arc<str>, Arc<PolicyIndex>>; 2],
     pub(super) has_listed_pods: bool,
+    pub(super) has_listed_namespaces: bool,
     /// A Pod is bound to this node, and has no address in the API yet.
     pub(super) has_pod_without_address: bool,
 }
@@ -67,13 +68,18 @@ impl Snapshot {
         !self.policies[direction as usize].is_empty()
     }
 
-    /// This is false for a moment after a cluster's first policy has come, as Pods are not watched before.
-    pub fn has_listed_pods(&self) -> bool {
-        self.has_listed_pods
+    /// This is false for a moment after a cluster's first policy has come, as neither is watched before.
+    pub fn has_pods_and_namespaces(&self) -> bool {
+        self.has_listed_pods && self.has_listed_namespaces
     }
 
     pub fn has_pod_without_address(&self) -> bool {
         self.has_pod_without_address
+    }
+
+    /// Whether a host-network Pod has the address.
+    pub fn is_a_node(&self, ip: IpAddr) -> bool {
+        self.holders.get(&ip) == Some(&Holder::Node)
     }
 
     /// Whether the address was lately a pod's, and is nobody's now. That pod's connections may still have bytes to

@@ -84,7 +84,6 @@ pub struct Table {
     /// The namespaces whose policies have changed since the last snapshot.
     changed_namespaces: BTreeSet<Arc<str>>,
     has_listed_policies: bool,
-    has_listed_namespaces: bool,
 }
 
 fn lacks_address(pod: Option<&Arc<Pod>>) -> bool {
@@ -111,13 +110,12 @@ impl Table {
             policies: HashMap::default(),
             changed_namespaces: BTreeSet::new(),
             has_listed_policies: false,
-            has_listed_namespaces: false,
         }
     }
 
     /// Whether the policies have been listed, and the Pods and Namespaces too if any policy needs them.
     pub fn is_complete(&self) -> bool {
-        let has_subjects = self.snapshot.has_listed_pods && self.has_listed_namespaces;
+        let has_subjects = self.snapshot.has_pods_and_namespaces();
         self.has_listed_policies && (self.policies.is_empty() || has_subjects)
     }
 
@@ -127,7 +125,7 @@ impl Table {
         let kinds = [
             ("NetworkPolicies", !self.has_listed_policies),
             ("Pods", needs_subjects && !self.snapshot.has_listed_pods),
-            ("Namespaces", needs_subjects && !self.has_listed_namespaces),
+            ("Namespaces", needs_subjects && !self.snapshot.has_listed_namespaces),
         ];
         kinds.into_iter().filter_map(|(kind, is_missing)| is_missing.then_some(kind)).collect()
     }
@@ -270,7 +268,9 @@ impl Table {
         for (name, entry) in list {
             self.set_namespace(name.name, entry);
         }
-        self.has_listed_namespaces = true;
+        if !replace(&mut self.snapshot.has_listed_namespaces, true) {
+            self.affect_all();
+        }
     }
 
     fn set_namespace(&mut self, name: Arc<str>, entry: Entry<Labels>) {
@@ -287,7 +287,7 @@ impl Table {
         self.pods = HashMap::default();
         self.addresses = Addresses::default();
         self.pods_without_address = 0;
-        self.has_listed_namespaces = false;
+        self.snapshot.has_listed_namespaces = false;
         self.snapshot.has_listed_pods = false;
         self.snapshot.holders = Default::default();
         self.snapshot.namespaces = Default::default();

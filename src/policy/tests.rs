@@ -12,8 +12,9 @@ use std::net::IpAddr;
 use serde_json::Value;
 
 use self::naive::{Blocked, Packet, World};
+use super::event::Event;
 use super::objects::{NamespaceObject, PodObject, PolicyInput, PolicyObject, Reading};
-use super::{Connection, Event, MissingNamespaces, Snapshot, Table, Verdict};
+use super::{Connection, MissingNamespaces, Snapshot, Table, Verdict};
 use crate::model::{Address, Host, ObjectName, Protocol};
 use crate::services::Entry;
 

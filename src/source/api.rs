@@ -42,7 +42,7 @@ use std::{io, thread};
 use tokio::sync::mpsc::Sender;
 use tokio::time::timeout;
 
-pub use client::Client;
+pub use client::{Client, Purpose};
 pub use discovery::served_kinds;
 pub use error::Error;
 pub use probe::{Existence, any_exists, check_access, check_policy_access};
@@ -66,7 +66,7 @@ pub fn watch(
     policy_mode: PolicyMode,
     events: Sender<Event>,
 ) -> Result<(), Error> {
-    let client = Arc::new(Client::new(kubeconfig, master)?);
+    let client = Arc::new(Client::new(kubeconfig, master, Purpose::Serving)?);
     let no_thread = |error: io::Error| Error::Thread(error.into());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
     let run = move || runtime.block_on(watch_all(&client, &node_name, policy_mode, events));

@@ -178,6 +178,44 @@ fn a_dial_that_is_given_up_leaves_no_entry() {
 }
 
 #[test]
+fn a_connection_that_its_endpoint_resets_leaves_no_entry() {
+    let c = Cluster::new();
+    let backend = c.blue.acceptor(MIRROR);
+    let far = c.service("far").target_port(MIRROR).to(&[&c.blue]).apply();
+    let _proxy = c.proxy().flag(PRESERVE).start();
+    let (client, accepted) = backend.pair(&c.pod, far.tcp());
+    assert_eq!(translations(&c, &c.pod, &c.blue), 1);
+    accepted.reset();
+    assert_eq!(client.rest(), (Vec::new(), Outcome::Reset));
+    assert_eq!(translations(&c, &c.pod, &c.blue), 0);
+}
+
+#[test]
+fn a_local_policy_has_more_connections_than_the_node_has_ports() {
+    let c = Cluster::new();
+    let near = c.service("near").with_node_ports().external_local().to(&[&c.red]).apply();
+    let _proxy = c.start();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40019");
+    let open: Vec<_> = (0..30).map(|_| c.outside.open(near.node_ports(&[c.node.ip])[0])).collect();
+    assert!(open.iter().all(|(_, answer)| answer.client == c.outside.ip));
+}
+
+#[test]
+fn a_one_way_flow_gets_the_clients_address_when_its_endpoint_is_isolated() {
+    let c = Cluster::new();
+    let (sender, sources) = std::sync::mpsc::channel();
+    let _sink = c.blue.serve_udp(MIRROR, move |_, client, _| sender.send(client.ip().to_canonical()).unwrap());
+    c.add_pods(&[&c.pod, &c.blue]);
+    let far = c.service("far").target_port(MIRROR).to(&[&c.blue]).apply();
+    let _proxy = c.policy_proxy("enforce").start();
+    let flow = c.pod.flow(far.udp());
+    let seen_as = || flow.0.send(b"x").ok().and_then(|_| sources.recv_timeout(TIMEOUT).ok());
+    assert_eq!(seen_as(), Some(c.node.ip));
+    protect(&c, &c.blue, json!([selecting(&[&c.pod])]));
+    eventually("the flow has the client's address", || seen_as() == Some(c.pod.ip));
+}
+
+#[test]
 fn preserving_goes_by_the_nodes_pod_cidrs_without_a_cluster_cidr() {
     let c = Cluster::new();
     let far = c.service("far").to(&[&c.blue]).apply();
@@ -265,6 +303,10 @@ fn without_fast_open_a_local_policy_binds_to_the_client_and_a_network_policy_cou
     }
     assert_eq!([far.tcp(), far.udp()].map(|target| c.pod.ask(target).client), [c.node.ip, c.pod.ip]);
     assert_eq!((proxy.metric(LOST), proxy.logged(&["WARN", "net.ipv4.tcp_fastopen"]).len()), (1, 1));
+    let doctor = || c.proxy().command(&["doctor"]).1;
+    assert!(doctor().contains("net.ipv4.tcp_fastopen"));
+    c.node.sysctl("ipv4/tcp_fastopen", 1);
+    assert!(!doctor().contains("net.ipv4.tcp_fastopen"));
 }
 
 /// The pod's packets leave by a second link, and the first lets only the node's own through, as a cloud's would.

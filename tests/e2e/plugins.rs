@@ -154,8 +154,7 @@ fn the_landing_address_leads_only_to_services(c: &Cluster) {
          {nat} -A CNI-HOSTPORT-DNAT {host_port} [{}]:8080",
         c.green.ip6
     ));
-    // With no range of pods to go by, every client of another host is led to the landing address.
-    c.patch_node(&c.node, json!({"spec": {"podCIDRs": null}}));
+    // The Node's pod CIDRs tell who is led to the landing address.
     let _proxy = start_behind_plugin(c, &c.policy_proxy("enforce").without("--cluster-cidr"));
     c.pod.assert_reaches(first.cluster_ips(), &[&c.red]);
     c.green.assert_reaches(daemons(bridge_addresses()), &[&c.node]);

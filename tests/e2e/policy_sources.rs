@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::api_load::mock::Verb::{List, Watch};
 use crate::api_load::mock::{Mock, Reply, Request, at_version, event, status};
-use crate::harness::{Cluster, Launch, Proxy, eventually, selecting, throughout};
+use crate::harness::{Cluster, Host, Launch, Proxy, eventually, selecting, throughout};
 
 const REVIEWS: &str = "selfsubjectaccessreviews";
 
@@ -139,6 +139,44 @@ fn enforce_serves_nothing_before_the_policies_and_their_pods_are_known_and_audit
     }
     enforcing.await_ready();
     assert_eq!(auditing.status(), None);
+}
+
+#[test]
+fn clients_outwait_the_slow_lists_that_a_first_policy_brings() {
+    let c = Cluster::new();
+    let web = c.service("web").ipv4_only().to(&[&c.red]);
+    let [service, slice] = web.objects().try_into().unwrap();
+    let pod = |host: &Host| json!({"metadata": {"name": host.name}, "status": {"podIP": host.ip}});
+    let all_pods = [pod(&c.pod), pod(&c.red)];
+    let mut policy = deny_all("p");
+    policy["spec"]["ingress"] = json!([{"from": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]}]);
+    let steps = [Switch::default(), Switch::default()];
+    let [add_policy, list_namespaces] = steps.clone();
+    let mock = mock(&c, move |request| match request.key() {
+        ("services", List, _) => Some(Reply::list(std::slice::from_ref(&service))),
+        ("endpointslices", List, _) => Some(Reply::list(std::slice::from_ref(&slice))),
+        ("networkpolicies", Watch, 0) => {
+            add_policy.wait();
+            Some(Reply::lines(&[event("ADDED", at_version(policy.clone(), "6"))]))
+        }
+        ("pods", List, _) => Some(Reply::list(&all_pods)),
+        ("namespaces", List, _) => {
+            list_namespaces.wait();
+            Some(Reply::list(&[json!({"metadata": {"name": "default", "labels": {"team": "a"}}})]))
+        }
+        _ => None,
+    });
+    let proxy = launch(&c, &mock, "enforce").start();
+    let (open, _) = c.pod.open(web.tcp());
+    steps[0].turn_on();
+    proxy.await_metric("kube_splice_policy_pods", 2);
+
+    // This is longer than a client waits for a single Pod.
+    let waiting = c.pod.connect(web.tcp());
+    throughout(Duration::from_secs(3), || open.assert_echoes(10));
+    assert_eq!(c.node.sh(&format!("ss -Htn state established dst {}", c.red.ip)).lines().count(), 1);
+    steps[1].turn_on();
+    assert_eq!(waiting.greeting().unwrap().backend, "red");
 }
 
 #[test]

@@ -58,8 +58,15 @@ pub fn policy(cause: &PolicyCause, source: ServiceSource) -> Words {
         }
         PolicyCause::NoPodRange => problem(
             "no pod range is known, as there is no clusterCIDR and the Node has no podCIDRs, so a new pod that the \
-             watch has not shown yet is recognised only by a heuristic, and may pass for a client from outside",
+             watch has not shown yet is recognised only by a heuristic, and may pass for a client from outside; \
+             nor can pods be led past kube-router",
             "give the pods' ranges in clusterCIDR or --cluster-cidr",
+        ),
+        PolicyCause::NoSourceNat => problem(
+            "this kernel can't give a dial the client's address, so another node's plugin sees this node as the client, \
+             and blocks allowed clients of its isolated pods",
+            "load nf_conntrack_netlink and set bit 1 of net.ipv4.tcp_fastopen (Linux 4.15), or admit the nodes' addresses \
+             with an ipBlock",
         ),
         PolicyCause::AddressesNotKept { mode, families } => problem(
             format!(
@@ -95,9 +102,10 @@ pub fn plugin(cause: &PluginCause, source: ServiceSource) -> Words {
         PluginCause::CalicoComesAfterUs => {
             fact("Calico's input chain comes after ours, and so does not block Services")
         }
-        PluginCause::KubeRouterPassesServices => {
-            fact(format!("{} lets traffic to cluster IPs pass, and needs no setting", PolicyPlugin::KubeRouter))
-        }
+        PluginCause::KubeRouterPassesServices => fact(format!(
+            "{} lets traffic to its range of cluster IPs pass, and needs no setting if that is the cluster's",
+            PolicyPlugin::KubeRouter
+        )),
         PluginCause::KubeRouterBlocksServices => problem(
             "under the mode off, kube-router sees the proxy's port on the node as the destination, so pods with an \
              egress policy lose all Services, DNS too",

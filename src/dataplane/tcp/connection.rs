@@ -25,7 +25,7 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::{QuotaPermit, ServedPort};
 use crate::dataplane::record::{CloseReason, Delivery, Record, Usage};
 use crate::dataplane::review::Review;
-use crate::model::Family;
+use crate::model::{Family, Protocol};
 use crate::stats::Counter;
 use crate::sys;
 
@@ -58,6 +58,9 @@ pub struct ConnectionState {
     pub delivery: Delivery,
     pub usage: Usage,
     pub has_keepalive: bool,
+    /// A conntrack entry of ours gives the socket to the endpoint the client's address.
+    #[serde(default, rename = "sourceNat", skip_serializing_if = "std::ops::Not::not")]
+    pub has_source_nat: bool,
 }
 
 /// A connection that no worker has taken on yet: one just accepted, or one from the previous process.
@@ -193,7 +196,7 @@ impl Connection {
             // The event is for a dial that has lost the race.
             Link::Up(_) => return Next::OnEvent,
             Link::Dialling(dial) => {
-                let Some(upstream) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
+                let Some((upstream, nat)) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
                     // An attempt that has failed makes the next one due at once.
                     return self.advance_dial(context);
                 };
@@ -201,6 +204,10 @@ impl Connection {
                 // the ACK must go now: the backend may speak first.
                 if self.client.stream.read_method().is_none() {
                     let _ = upstream.side.socket.set_tcp_quickack(true);
+                }
+                if let Some(nat) = nat {
+                    nat.keep();
+                    self.state.has_source_nat = true;
                 }
                 self.link = Link::Up(upstream);
             }
@@ -226,6 +233,12 @@ impl Connection {
         }
         self.may_have_unacknowledged |= forward_end(client, backend);
         self.may_have_unacknowledged |= forward_end(backend, client);
+
+        // After the endpoint's RST our port is free at once, and conntrack would give the entry to its next user.
+        if self.state.has_source_nat && backend.stream.failure().is_some() {
+            self.state.has_source_nat = false;
+            context.dialer.source_nat.remove_of(&backend.socket, Protocol::Tcp, endpoint.address);
+        }
 
         let has_failed = has_failed(client, backend);
         // A write that has just failed leaves that side's last bytes to be read.

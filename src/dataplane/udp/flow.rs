@@ -17,6 +17,7 @@ use crate::balance::{EndpointGuard, Millis};
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::Blame;
+use crate::dataplane::dialer::Dialer;
 use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::QuotaPermit;
@@ -51,6 +52,7 @@ pub struct UdpFlow {
     pub endpoint: EndpointGuard,
     pub state: FlowState,
     blame: Blame,
+    nat_checked: Millis,
     answers: AnswerCounts,
     burst: Burst,
     burst_started: Millis,
@@ -80,6 +82,7 @@ impl UdpFlow {
             endpoint,
             state,
             blame: Blame::Endpoint,
+            nat_checked: state.usage.started,
             answers: AnswerCounts::NEW,
             burst: Burst::default(),
             burst_started: state.last_active,
@@ -147,22 +150,30 @@ impl UdpFlow {
 
     /// The entry would outlive the socket, and the next one on its port would pass for this client.
     pub(super) fn remove_source_nat(&self, context: &Context) {
-        if self.state.has_source_nat
-            && let Ok(tuple) = tuple_of(&self.socket, Protocol::Udp, self.endpoint.address)
-        {
-            context.dialer.source_nat.remove(tuple);
+        if self.state.has_source_nat {
+            context.dialer.source_nat.remove_of(&self.socket, Protocol::Udp, self.endpoint.address);
         }
     }
 
-    /// An answer shows that the entry is there, so this is due only at the first datagram of an interval.
-    fn renew_source_nat(&self, context: &Context) {
-        if self.state.has_source_nat && context.now / NAT_CHECK_INTERVAL != self.state.last_active / NAT_CHECK_INTERVAL
-        {
+    fn renew_source_nat(&mut self, context: &Context) {
+        if self.state.has_source_nat && context.now >= self.nat_checked + NAT_CHECK_INTERVAL {
+            self.nat_checked = context.now;
             let tuple = tuple_of(&self.socket, Protocol::Udp, self.endpoint.address);
             if tuple.and_then(|tuple| context.dialer.source_nat.renew(tuple, self.state.client)).is_err() {
                 self.listener.port.stats.count(Counter::AddressLost);
             }
         }
+    }
+
+    /// Whether the flow has the node's address, and a plugin has since begun to expect the client's. One that has had an
+    /// answer is established there and goes on, but each datagram of a one-way flow is judged anew.
+    pub(super) fn lacks_client_address(&self, dialer: &mut Dialer) -> bool {
+        if self.state.has_source_nat || self.blame == Blame::Unclear || self.state.usage.bytes_to_client > 0 {
+            return false;
+        }
+        let client = Client::new(self.state.client, &self.listener.admission.load().scope);
+        let plan = dialer.source_plan(&self.listener.port, client, &self.endpoint);
+        plan.by_source_nat && plan.loss_for_policy.is_some()
     }
 
     /// DNS makes a flow for each query, and would run out of ports if each were quarantined as long as a session's.
@@ -178,6 +189,7 @@ impl UdpFlow {
     pub(super) fn is_reusable(&self) -> bool {
         !self.state.retired
             && !self.state.has_source_nat
+            && self.blame == Blame::Endpoint
             && self.answers.are_even()
             && recv(&self.socket, &mut [0], RecvFlags::PEEK).err() == Some(Errno::AGAIN)
     }

@@ -107,6 +107,8 @@ pub enum PolicyCause {
     ForeignKindsServed(Vec<String>),
     DiscoveryFailed(api::Error),
     NoPodRange,
+    /// The kernel lacks what a dial needs to have a pod's address.
+    NoSourceNat,
     AddressesNotKept {
         mode: InterceptMode,
         families: String,

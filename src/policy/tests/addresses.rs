@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{changed, deleted, host, ip, listed, lists, snapshot_after};
 use crate::model::ObjectName;
-use crate::policy::{Affected, Event, Identity, MissingNamespaces, Pod, Snapshot, Table};
+use crate::policy::event::Event;
+use crate::policy::{Affected, Identity, MissingNamespaces, Pod, Snapshot, Table};
 use crate::services::{Entry, InvalidCause};
 
 const SHARED: &str = "10.244.0.9";

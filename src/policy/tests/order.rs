@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::random::{NAMESPACES, Random, SLOTS};
 use super::{changed, deleted, listed, lists, shown, snapshot_after, verdicts};
-use crate::policy::{Affected, Event, MissingNamespaces, Table};
+use crate::policy::event::Event;
+use crate::policy::{Affected, MissingNamespaces, Table};
 
 /// An API server in which no two Pods name the same address.
 struct Server {

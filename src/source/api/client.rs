@@ -32,16 +32,27 @@ pub struct Answer {
     pub record: RequestRecord,
 }
 
+/// What a client is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Serving,
+    /// Its requests are not counted: `doctor` expects to be refused some, and that must not raise an alert.
+    Diagnosis,
+}
+
 /// What the metrics hold of a request, besides its outcome.
 pub struct RequestRecord {
     host: String,
     latency: Duration,
+    purpose: Purpose,
 }
 
 impl RequestRecord {
     /// `code` is `None` if the server gave none.
     pub fn count(&self, code: Option<u16>) {
-        stats::node::api_request(&self.host, code, self.latency);
+        if self.purpose == Purpose::Serving {
+            stats::node::api_request(&self.host, code, self.latency);
+        }
     }
 }
 
@@ -78,18 +89,19 @@ struct State {
 
 pub struct Client {
     origin: Origin,
+    purpose: Purpose,
     /// The lock is held during a renewal, so that requests wait for one run of the plugin and do not each start one.
     state: Mutex<State>,
 }
 
 impl Client {
     /// Reads and checks the files. It runs no plugin and makes no connection.
-    pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>) -> Result<Self, Error> {
+    pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>, purpose: Purpose) -> Result<Self, Error> {
         let origin = Origin { kubeconfig, master };
         let session = Session::new(Arc::new(origin.load()?), None)?;
         let state =
             State { session, is_stale: false, credentials: CredentialCache::default(), logged_reload_error: None };
-        Ok(Self { origin, state: state.into() })
+        Ok(Self { origin, purpose, state: state.into() })
     }
 
     /// The server's host and port.
@@ -120,7 +132,7 @@ impl Client {
         }
         let started = Instant::now();
         let response = timeout(ANSWER_TIMEOUT, session.transport.send(request)).await.unwrap_or(Err(Error::Silent));
-        let record = RequestRecord { host: session.access.host(), latency: started.elapsed() };
+        let record = RequestRecord { host: session.access.host(), latency: started.elapsed(), purpose: self.purpose };
         record.count(response.as_ref().ok().map(|response| response.status().as_u16()));
         let error = match response {
             Ok(response) if [StatusCode::OK, success].contains(&response.status()) => {

@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use super::client::Client;
 use super::review;
@@ -12,6 +14,10 @@ use super::watcher::Watcher;
 use crate::policy::objects::{NamespaceObject, PodObject, PolicyObject, Report, Update};
 use crate::services::Entry;
 use crate::source::event::Event;
+
+/// The Pods are followed for this long after the last policy, so that replacing it does not make every node list them
+/// again while its clients wait.
+const LINGER: Duration = Duration::from_secs(3);
 
 /// Runs for ever. The rights are checked first, so that a process without them never has a complete state.
 pub async fn follow(client: &Arc<Client>, node_name: &str, events: &Sender<Event>) {
@@ -57,9 +63,17 @@ async fn follow_pods(client: &Arc<Client>, node_name: &str, events: &Sender<Even
         tokio::select! {
             () = pods.run() => {}
             () = namespaces.run() => {}
-            _ = wanted.wait_for(|is_wanted| !is_wanted) => {}
+            () = until_unwanted(&mut wanted) => {}
         }
         tracing::info!("no longer following Pods and Namespaces, as the last NetworkPolicy has gone");
         let _ = events.send(Report::PodsUnwatched.into()).await;
+    }
+}
+
+async fn until_unwanted(wanted: &mut watch::Receiver<bool>) {
+    while wanted.wait_for(|is_wanted| !is_wanted).await.is_ok() {
+        if timeout(LINGER, wanted.wait_for(|is_wanted| *is_wanted)).await.is_err() {
+            return;
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-pub use source_nat::SocketTuple;
+pub use source_nat::{SocketTuple, can_translate_source};
 use tuple::{CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, DESTINATION, IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET, SOURCE, SUBSYSTEM};
 
 use super::message::NETFILTER_HEADER_LENGTH as HEADER_LENGTH;

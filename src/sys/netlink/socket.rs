@@ -55,8 +55,13 @@ impl Netlink {
     }
 
     /// Sends `request` and gives `each` the body of every reply. An interrupted dump fails with `Interrupted`.
-    pub(super) fn ask(&mut self, request: Message, mut each: impl FnMut(&[u8])) -> io::Result<()> {
-        let bytes = self.encode(vec![request]);
+    pub(super) fn ask(&mut self, request: Message, each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.ask_last(vec![request], each)
+    }
+
+    /// Sends the requests in one datagram, and is like [`Self::ask`] for the last. What comes of the others is ignored.
+    pub(super) fn ask_last(&mut self, requests: Vec<Message>, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        let bytes = self.encode(requests);
         net::send(&self.socket, &bytes, SendFlags::empty())?;
         let mut was_interrupted = false;
         loop {

@@ -135,3 +135,19 @@ fn a_client_does_not_wait_where_no_policy_could_apply() {
     assert_prompt(&c.outside);
     Waiting::new(&c.pod, &web);
 }
+
+/// The peer's pods are each behind a veth of their own, as under a plugin that has its own ranges.
+#[test]
+fn a_pod_outside_every_known_range_is_known_by_its_link() {
+    let c = Cluster::new();
+    c.patch_node(&c.peer, serde_json::json!({"spec": {"podCIDRs": null}}));
+    c.add_pods(&[&c.blue]);
+    c.set_policy("guard", egress(&[&c.peer_pod], &[&c.red]));
+    let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
+    let proxy = c.policy_proxy_on(&c.peer, "enforce").without("--cluster-cidr").start();
+    c.outside.assert_reaches(web.node_ports(&c.peer.ips()), &[&c.blue]);
+
+    let denied = Waiting::new(&c.peer_pod, &web);
+    c.add_pods(&[&c.peer_pod]);
+    assert!(!denied.assert_denied(&proxy, "service=web direction=egress"));
+}

@@ -2,21 +2,25 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use super::tuple::{self, CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, DESTINATION, SUBSYSTEM};
 use super::tuple::{IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET};
 use crate::model::{Family, Protocol};
 use crate::sys::netlink::message::{Attributes, octets};
 use crate::sys::netlink::{ACK, CREATE, EXCLUSIVE, Message, Netlink, address_family};
+use crate::sys::{raw, sockets};
 
 // These are the names of `linux/netfilter/nfnetlink_conntrack.h`.
 const IPCTNL_MSG_CT_NEW: u16 = 0;
+const CTA_PROTOINFO: u16 = 4;
 const CTA_NAT_SRC: u16 = 6;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_NAT_V4_MINIP: u16 = 1;
-const CTA_NAT_PROTO: u16 = 3;
 const CTA_NAT_V6_MINIP: u16 = 4;
-const CTA_PROTONAT_PORT_MIN: u16 = 1;
+const CTA_PROTOINFO_TCP: u16 = 1;
+const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
+const IP_CT_TCP_FLAG_WINDOW_SCALE: u8 = 1;
 
 /// How long the entry waits for its first packet, which gives it the protocol's usual timeout.
 const FIRST_TIMEOUT_SECONDS: u32 = 5;
@@ -29,21 +33,44 @@ pub struct SocketTuple {
     pub remote: SocketAddr,
 }
 
+/// Whether this kernel lets a socket of this kind have its entry before its first packet.
+pub fn can_translate_source(family: Family, protocol: Protocol) -> bool {
+    // No entry has this tuple, and only a kernel with ctnetlink says so.
+    let nowhere = SocketAddr::new(family.unspecified(), 0);
+    let tuple = SocketTuple { protocol, local: nowhere, remote: nowhere };
+    let answer = Netlink::netfilter().and_then(|mut netlink| tuple.source_on_the_wire(&mut netlink));
+    let can_defer_syn = || sockets::socket(family, protocol).is_ok_and(|socket| raw::defer_syn(socket.as_fd()).is_ok());
+    answer.is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && (protocol == Protocol::Udp || can_defer_syn())
+}
+
+/// Before Linux 6.8, the SYN that meets an existing entry loses its window scale unless the other side is known to have
+/// one. Conntrack would then take all but the first 64 KiB from the endpoint for invalid, and not translate them. The
+/// SYN-ACK puts the truth in place of this claim.
+fn claim_of_window_scaling() -> Attributes {
+    let (flags, mask) = (IP_CT_TCP_FLAG_WINDOW_SCALE, IP_CT_TCP_FLAG_WINDOW_SCALE);
+    Attributes::new()
+        .with_nested(CTA_PROTOINFO_TCP, &Attributes::new().with(CTA_PROTOINFO_TCP_FLAGS_REPLY, &[flags, mask]))
+}
+
 impl SocketTuple {
     /// Makes the socket's packets leave from `source`, or from another port of that address if a connection to the same
     /// destination has that one. The entry's NAT is settled from the start, so no chain of NAT rules sees the packets.
     pub fn translate_source(&self, netlink: &mut Netlink, source: SocketAddr) -> io::Result<()> {
-        let is_taken =
-            |result: &io::Result<()>| result.as_ref().is_err_and(|e| e.kind() == io::ErrorKind::AlreadyExists);
-        let mut result = self.create(netlink, source, Some(source.port()));
+        let family = Family::of(source.ip());
+        // NAT starts from the reply tuple, and keeps its port if it can. Any address but the client's will do there.
+        let preferred = SocketAddr::new(family.unspecified(), source.port());
+        // A range that has only its lower end is that one address.
+        let range = Attributes::new().with(family.pick(CTA_NAT_V4_MINIP, CTA_NAT_V6_MINIP), &octets(source.ip()));
+        let mut attributes = Attributes::new()
+            .with_nested(CTA_TUPLE_REPLY, &tuple::encode(self.protocol, self.remote, preferred))
+            .with_nested(CTA_NAT_SRC, &range)
+            .with_u32(CTA_TIMEOUT, FIRST_TIMEOUT_SECONDS);
+        if self.protocol == Protocol::Tcp {
+            attributes.push_nested(CTA_PROTOINFO, &claim_of_window_scaling());
+        }
+        let create = self.request(IPCTNL_MSG_CT_NEW, CREATE | EXCLUSIVE | ACK).with_all(&attributes);
         // The entry of an earlier socket with these addresses may not have expired yet.
-        if is_taken(&result) && self.delete_entry(netlink).is_ok() {
-            result = self.create(netlink, source, Some(source.port()));
-        }
-        if is_taken(&result) {
-            result = self.create(netlink, source, None);
-        }
-        result
+        netlink.ask_last(vec![self.request(IPCTNL_MSG_CT_DELETE, 0), create], |_| {})
     }
 
     /// The source that the socket's packets have on the wire. It fails if there is no entry.
@@ -58,23 +85,34 @@ impl SocketTuple {
         netlink.ask(self.request(IPCTNL_MSG_CT_DELETE, ACK), |_| {})
     }
 
-    fn create(&self, netlink: &mut Netlink, source: SocketAddr, port: Option<u16>) -> io::Result<()> {
-        // A range that has only its lower end is that one address, or that one port.
-        let lowest_ip = Family::of(source.ip()).pick(CTA_NAT_V4_MINIP, CTA_NAT_V6_MINIP);
-        let mut nat = Attributes::new().with(lowest_ip, &octets(source.ip()));
-        if let Some(port) = port {
-            nat.push_nested(CTA_NAT_PROTO, &Attributes::new().with(CTA_PROTONAT_PORT_MIN, &port.to_be_bytes()));
-        }
-        let attributes = Attributes::new()
-            .with_nested(CTA_TUPLE_REPLY, &tuple::encode(self.protocol, self.remote, self.local))
-            .with_nested(CTA_NAT_SRC, &nat)
-            .with_u32(CTA_TIMEOUT, FIRST_TIMEOUT_SECONDS);
-        netlink.ask(self.request(IPCTNL_MSG_CT_NEW, CREATE | EXCLUSIVE | ACK).with_all(&attributes), |_| {})
-    }
-
     fn request(&self, kind: u16, flags: u16) -> Message {
         let original = tuple::encode(self.protocol, self.local, self.remote);
         Message::netfilter(SUBSYSTEM, kind, flags, address_family(Family::of(self.remote.ip())))
             .with_all(&Attributes::new().with_nested(CTA_TUPLE_ORIG, &original))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::netlink::find;
+    use crate::sys::netlink::message::NETFILTER_HEADER_LENGTH;
+    use crate::sys::netlink::nftables::testing::in_new_namespace;
+
+    /// A kernel that needs no such claim shows nothing in traffic, so the entry itself is read.
+    #[test]
+    fn a_tcp_entry_begins_with_window_scaling_on_the_endpoints_side() {
+        in_new_namespace(|namespace| {
+            let netlink = &mut namespace.netlink;
+            let [local, remote, client] = ["10.0.0.1:40000", "10.0.1.2:80", "10.0.0.7:555"].map(|a| a.parse().unwrap());
+            let tuple = SocketTuple { protocol: Protocol::Tcp, local, remote };
+            tuple.translate_source(netlink, client).unwrap();
+            assert_eq!(tuple.source_on_the_wire(netlink).unwrap(), client);
+            let mut flags = None;
+            let path = [CTA_PROTOINFO, CTA_PROTOINFO_TCP, CTA_PROTOINFO_TCP_FLAGS_REPLY];
+            let read = |body: &[u8]| flags = find(body, NETFILTER_HEADER_LENGTH, &path).map(|flags| flags[0]);
+            netlink.ask(tuple.request(IPCTNL_MSG_CT_GET, ACK), read).unwrap();
+            assert_eq!(flags, Some(IP_CT_TCP_FLAG_WINDOW_SCALE));
+        });
     }
 }
