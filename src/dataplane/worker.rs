@@ -384,7 +384,6 @@ impl Worker {
                 delivery: listener.delivery(),
                 usage: Usage::starting_at(self.context.now),
                 has_keepalive: false,
-                has_source_nat: false,
             },
             client: Side::new(socket, StreamState::default(), None),
             upstream: None,

@@ -113,7 +113,6 @@ impl Restorer<'_> {
             delivery: Delivery::Redirected,
             usage: Usage::starting_at(self.now),
             has_keepalive: false,
-            has_source_nat: false,
         }
     }
 
@@ -130,6 +129,8 @@ impl Restorer<'_> {
                 Some(Pending::Piped { pipe: self.dataplane.restore_pipe(read, write), length })
             }
         };
-        Ok(Side::new(socket, saved.state, pending))
+        let mut side = Side::new(socket, saved.state, pending);
+        side.has_source_nat = saved.has_source_nat;
+        Ok(side)
     }
 }

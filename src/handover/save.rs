@@ -120,6 +120,6 @@ impl<'a> Saver<'a> {
                 Some(SavedPending::Piped { length: *length })
             }
         };
-        SavedSide { pending, state: side.stream.state() }
+        SavedSide { pending, has_source_nat: side.has_source_nat, state: side.stream.state() }
     }
 }

@@ -116,6 +116,8 @@ pub enum SavedConnection {
 pub struct SavedSide {
     #[serde(rename = "held", default, skip_serializing_if = "Option::is_none")]
     pub pending: Option<SavedPending>,
+    #[serde(rename = "sourceNat", default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_source_nat: bool,
     #[serde(flatten)]
     pub state: StreamState,
 }

@@ -182,8 +182,11 @@ fn a_connection_that_its_endpoint_resets_leaves_no_entry() {
     let c = Cluster::new();
     let backend = c.blue.acceptor(MIRROR);
     let far = c.service("far").target_port(MIRROR).to(&[&c.blue]).apply();
-    let _proxy = c.proxy().flag(PRESERVE).start();
+    let _old = c.proxy().flag(PRESERVE).start();
     let (client, accepted) = backend.pair(&c.pod, far.tcp());
+    client.send(b"x");
+    accepted.receive(1);
+    let _new = c.proxy().flag(PRESERVE).start();
     assert_eq!(translations(&c, &c.pod, &c.blue), 1);
     accepted.reset();
     assert_eq!(client.rest(), (Vec::new(), Outcome::Reset));

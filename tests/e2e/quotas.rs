@@ -80,16 +80,19 @@ fn source_ports_avoid_reserved_ports() {
     let _proxy = c.start();
     c.node.sysctl("ipv4/ip_local_port_range", "40000 40999");
     c.node.sysctl(RESERVED, "40000-40899");
-    // The second pair of dials keeps the client's address, and so binds before it connects.
+    // The backend of the second pair sees the client's port, so the node's own sockets are looked at.
     let node_ports = web.node_ports(&[c.node.ip]);
+    let mut connections = Vec::new();
     for (client, tcp, udp) in [(&c.pod, web.tcp(), web.udp()), (&c.outside, node_ports[0], node_ports[1])] {
         for _ in 0..5 {
-            let (_client, server) = tcp_backend.pair(client, tcp);
-            assert!(server.0.peer_addr().unwrap().port() >= 40_900);
+            connections.push(tcp_backend.pair(client, tcp));
             client.flow(udp).0.send(b"?").unwrap();
-            assert!(udp_backend.recv_from(&mut [0]).unwrap().1.port() >= 40_900);
+            udp_backend.recv_from(&mut [0]).unwrap();
         }
     }
+    let sockets = c.node.sh(&format!("ss -Hntu dst {}:9000", c.red.ip));
+    let source = |line: &str| line.split_whitespace().nth(4).unwrap().parse::<std::net::SocketAddr>().unwrap();
+    assert_eq!(sockets.lines().filter(|line| source(line).port() >= 40_900).count(), 20, "{sockets}");
 }
 
 /// Writes the file that stands in for a sysctl of the whole machine, with the value at which this many pipes are ours.

@@ -58,9 +58,6 @@ pub struct ConnectionState {
     pub delivery: Delivery,
     pub usage: Usage,
     pub has_keepalive: bool,
-    /// A conntrack entry of ours gives the socket to the endpoint the client's address.
-    #[serde(default, rename = "sourceNat", skip_serializing_if = "std::ops::Not::not")]
-    pub has_source_nat: bool,
 }
 
 /// A connection that no worker has taken on yet: one just accepted, or one from the previous process.
@@ -196,7 +193,7 @@ impl Connection {
             // The event is for a dial that has lost the race.
             Link::Up(_) => return Next::OnEvent,
             Link::Dialling(dial) => {
-                let Some((upstream, nat)) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
+                let Some(upstream) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
                     // An attempt that has failed makes the next one due at once.
                     return self.advance_dial(context);
                 };
@@ -204,10 +201,6 @@ impl Connection {
                 // the ACK must go now: the backend may speak first.
                 if self.client.stream.read_method().is_none() {
                     let _ = upstream.side.socket.set_tcp_quickack(true);
-                }
-                if let Some(nat) = nat {
-                    nat.keep();
-                    self.state.has_source_nat = true;
                 }
                 self.link = Link::Up(upstream);
             }
@@ -235,8 +228,8 @@ impl Connection {
         self.may_have_unacknowledged |= forward_end(backend, client);
 
         // After the endpoint's RST our port is free at once, and conntrack would give the entry to its next user.
-        if self.state.has_source_nat && backend.stream.failure().is_some() {
-            self.state.has_source_nat = false;
+        if backend.has_source_nat && backend.stream.failure().is_some() {
+            backend.has_source_nat = false;
             context.dialer.source_nat.remove_of(&backend.socket, Protocol::Tcp, endpoint.address);
         }
 

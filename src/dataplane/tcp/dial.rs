@@ -19,7 +19,6 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::ServedPort;
 use crate::dataplane::record::CloseReason;
 use crate::dataplane::review::Review;
-use crate::dataplane::source_nat::NatEntry;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -140,7 +139,7 @@ impl Dial {
         leg: u8,
         flags: EventFlags,
         context: &Context,
-    ) -> Option<(Upstream, Option<NatEntry>)> {
+    ) -> Option<Upstream> {
         let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
         let Attempt { dialled: Dialled { socket, nat, blame }, endpoint, started, .. } = self.attempts.remove(index);
         let mut side = Side { leg, ..Side::new(socket, StreamState::default(), None) };
@@ -159,13 +158,17 @@ impl Dial {
         for silent in self.attempts.iter().filter(|other| other.started < started) {
             report_failure(port, client, &silent.endpoint, silent.dialled.blame, Errno::TIMEDOUT, context);
         }
+        if let Some(nat) = nat {
+            nat.keep();
+            side.has_source_nat = true;
+        }
         endpoint.mark_healthy();
         endpoint.connections.fetch_add(1, Relaxed);
         if self.tried.len() > 1 {
             port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         }
         port.stats.connected_after(sys::now_micros() - self.started_micros);
-        Some((Upstream { side, endpoint }, nat))
+        Some(Upstream { side, endpoint })
     }
 }
 

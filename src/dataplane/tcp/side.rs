@@ -31,13 +31,15 @@ pub struct Side {
     pub stream: Stream,
     /// It is boxed because an idle connection has none.
     pub pending: Option<Box<Pending>>,
+    /// A conntrack entry of ours gives this socket to an endpoint the client's address.
+    pub has_source_nat: bool,
     /// The socket's number in its epoll token. The client's is 0, and dials count from 1.
     pub(super) leg: u8,
 }
 
 impl Side {
     pub fn new(socket: Socket, state: StreamState, pending: Option<Pending>) -> Self {
-        Self { socket, stream: Stream::new(state), pending: pending.map(Box::new), leg: 0 }
+        Self { socket, stream: Stream::new(state), pending: pending.map(Box::new), has_source_nat: false, leg: 0 }
     }
 
     pub(super) fn on_event(&mut self, flags: EventFlags) {
