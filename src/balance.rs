@@ -90,6 +90,11 @@ impl Balancer {
         !self.pools.load().by_policy[policy as usize].is_empty()
     }
 
+    /// The endpoint at this index among those of the traffic policy, if there are as many.
+    pub fn nth_endpoint(&self, policy: TrafficPolicy, index: usize) -> Option<SocketAddr> {
+        self.pools.load().by_policy[policy as usize].get(index).map(|backend| backend.address)
+    }
+
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         self.pools.load().all.to_vec()
     }

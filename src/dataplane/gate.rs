@@ -21,6 +21,10 @@ const POD_LIST_TIMEOUT: Millis = 10_000;
 /// Under `audit`, the undecided clients past this many are not counted.
 const MAX_POSTPONED: usize = 1024;
 
+/// A new client of a port with more endpoints than this is first judged for one of them alone. That is enough for the
+/// usual client, which may reach them all, and keeps its cost from growing with the Service.
+const MAX_JUDGED_AT_ONCE: usize = 64;
+
 /// Why a client gets no endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoPick {
@@ -40,11 +44,16 @@ struct Access {
     otherwise: NoPick,
 }
 
+/// It has the port's address in memory. Should another port get that address, its endpoints would not be the current ones.
+type Key = (usize, IpAddr, TrafficPolicy);
+
+fn key(port: &ServedPort, client: Client) -> Key {
+    (std::ptr::from_ref(port).addr(), client.ip, client.policy)
+}
+
 pub struct Gate {
     shared: Arc<Shared>,
-    /// The key has the port's address in memory. Should another port get that address, its endpoints would not be the
-    /// current ones.
-    recent: Recent<(usize, IpAddr, TrafficPolicy), Arc<Access>>,
+    recent: Recent<Key, Arc<Access>>,
     /// The clients that `audit` has served without a verdict, oldest first, each with the time at which it came.
     postponed: VecDeque<(Arc<ServedPort>, Client, Millis)>,
 }
@@ -78,6 +87,13 @@ impl Gate {
         routes: &mut Routes,
     ) -> Result<EndpointGuard, NoPick> {
         let is_enforced = self.shared.options.network_policy == PolicyMode::Enforce;
+        if is_enforced
+            && self.sample_of_many(port, client, wait.now).is_some()
+            && let Some(endpoint) = port.pick(client, None, tried, wait.now)
+            && self.allows(port, client, endpoint.address, routes)
+        {
+            return Ok(endpoint);
+        }
         let access = if is_enforced { self.access(port, client, wait.now, routes) } else { None };
         let candidates = access.as_ref().map(|access| &access.candidates);
         port.pick(client, candidates, tried, wait.now).ok_or_else(|| self.refusal(access.as_deref(), wait))
@@ -103,6 +119,9 @@ impl Gate {
         if !policies.has_pods_and_namespaces() && wait.is_over(&policies) {
             return;
         }
+        if self.sample_of_many(port, client, wait.now).is_some_and(|one| self.allows(port, client, one, routes)) {
+            return;
+        }
         let access = self.access(port, client, wait.now, routes);
         match self.refusal(access.as_deref(), wait) {
             NoPick::Denied(direction) => port.count_denial(direction),
@@ -123,22 +142,47 @@ impl Gate {
         }
     }
 
+    /// Returns one of the client's endpoints if judging it would take many verdicts.
+    fn sample_of_many(&mut self, port: &ServedPort, client: Client, now: Millis) -> Option<SocketAddr> {
+        let policies = self.shared.policies.load();
+        if !policies.has_policies() {
+            return None;
+        }
+        let sample = port.balancer.nth_endpoint(client.policy, MAX_JUDGED_AT_ONCE)?;
+        self.remembered(&policies, port, client, now).is_none().then_some(sample)
+    }
+
+    fn allows(&self, port: &ServedPort, client: Client, endpoint: SocketAddr, routes: &mut Routes) -> bool {
+        let (policies, network) = (self.shared.policies.load(), self.shared.network.load());
+        let mut judge = Judge { policies: &policies, host: &network.host, routes };
+        let party = judge.party(client.ip);
+        judge.verdict(party, endpoint, port.key.protocol) == Verdict::Allowed
+    }
+
+    fn remembered(
+        &mut self,
+        policies: &Snapshot,
+        port: &ServedPort,
+        client: Client,
+        now: Millis,
+    ) -> Option<Arc<Access>> {
+        let access = self.recent.get(&key(port, client), now)?;
+        let is_current = access.generation == policies.generation() && port.balancer.is_current(&access.candidates);
+        is_current.then(|| access.clone())
+    }
+
     /// Returns `None` while the cluster has no policy.
     fn access(&mut self, port: &ServedPort, client: Client, now: Millis, routes: &mut Routes) -> Option<Arc<Access>> {
         let policies = self.shared.policies.load();
         if !policies.has_policies() {
             return None;
         }
-        let key = (std::ptr::from_ref(port).addr(), client.ip, client.policy);
-        if let Some(access) = self.recent.get(&key, now)
-            && access.generation == policies.generation()
-            && port.balancer.is_current(&access.candidates)
-        {
-            return Some(access.clone());
+        if let Some(access) = self.remembered(&policies, port, client, now) {
+            return Some(access);
         }
         let network = self.shared.network.load();
         let access = Arc::new(Access::new(Judge { policies: &policies, host: &network.host, routes }, port, client));
-        self.recent.insert(key, access.clone());
+        self.recent.insert(key(port, client), access.clone());
         Some(access)
     }
 }

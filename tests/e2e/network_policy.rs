@@ -79,3 +79,19 @@ impl<'a> Expected<'a> {
         }
     }
 }
+
+#[test]
+fn the_default_applies_no_policy_and_says_so_once() {
+    let c = Cluster::new();
+    c.add_pods(&[&c.red, &c.pod]);
+    c.set_policy("guard", ingress(&[&c.red], &[&c.green]));
+    let web = c.service("web").to(&[&c.red]).apply();
+    let warning = ["NetworkPolicy is not applied", "--network-policy=enforce"];
+    let off = c.start();
+    c.pod.assert_reaches(web.cluster_ips(), &[&c.red]);
+    assert_eq!(off.logged(&warning).len(), 1);
+
+    let enforcing = enforce(&c);
+    assert_eq!(c.pod.outcome(web.tcp()), Outcome::Reset);
+    assert_eq!(enforcing.logged(&warning).len(), 0);
+}

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{egress, enforce, ingress};
+use serde_json::json;
+
+use super::{DENIED, egress, enforce, ingress};
 use crate::harness::{Cluster, Outcome, Proxy, Service};
 
 /// `pod` may reach `red` and `blue`, but not `green`. The node may reach all three.
@@ -116,4 +118,38 @@ fn a_silent_endpoint_is_not_raced_against_a_denied_one() {
     for connection in waiting {
         assert_eq!(connection.greeting().unwrap().backend, "blue");
     }
+}
+
+#[test]
+fn a_large_service_gives_each_client_only_what_it_may_reach() {
+    let c = Cluster::new();
+    c.add_pods(&[&c.red, &c.green, &c.pod, &c.peer_pod]);
+    // Each of `green`'s further addresses is an endpoint, and so is `red`, which comes first.
+    let mut endpoints = vec![c.red.ready()];
+    for number in 100..200 {
+        let mut alias = c.green.clone();
+        alias.ip = [10, 244, 1, number].into();
+        c.green.configure(&format!("address add {}/24 dev eth0", alias.ip));
+        endpoints.push(alias.ready());
+    }
+    let web = c.service("web").ipv4_only().with_node_ports().endpoints(&endpoints).apply();
+    let only = |host, cidr: String| {
+        let mut spec = egress(&[host], &[]);
+        spec["egress"] = json!([{"to": [{"ipBlock": {"cidr": cidr}}]}]);
+        spec
+    };
+    c.set_policy("one", only(&c.pod, format!("{}/32", c.red.ip)));
+    c.set_policy("none", only(&c.peer_pod, "198.51.100.0/24".into()));
+    let node_port = web.node_ports(&[c.node.ip])[0];
+
+    let auditing = c.policy_proxy("audit").start();
+    for client in [&c.pod, &c.node, &c.peer_pod] {
+        client.ask(node_port);
+    }
+    assert_eq!(auditing.metric(DENIED), 1);
+
+    let _enforcing = enforce(&c);
+    assert_eq!(shares((0..20).map(|_| c.pod.ask(web.tcp()).backend)), "red 20");
+    assert_eq!(shares((0..101).map(|_| c.node.ask(web.tcp()).backend)), "green 100, red 1");
+    assert_eq!(c.peer_pod.outcome(node_port), Outcome::Reset);
 }
