@@ -43,8 +43,9 @@ detectLocal:
 
 # The ports that the proxy listens on, such as "20000-29999". Empty: 61000-65535, then downward.
 portRange: ""
-# How long a UDP flow is kept without a datagram in either direction.
-udpIdleTimeout: 30s
+# How long any UDP flow is kept without a datagram in either direction. At 0s it lasts as under conntrack: 120 s if it is
+# a two-way session, and else 30 s.
+udpIdleTimeout: 0s
 
 # This section applies in every intercept mode.
 iptables:

@@ -12,9 +12,15 @@ mod client;
 mod context;
 mod dial_error;
 mod dialer;
+mod drops;
+mod eviction;
 mod gate;
+mod gro;
+mod holders;
+mod inbox;
 mod judge;
 mod keeping;
+mod limits;
 mod listener;
 mod loops;
 mod network;
@@ -33,14 +39,17 @@ mod roll_call;
 mod routes;
 mod shared;
 mod snapshot_map;
+mod socket_memory;
 mod socket_options;
 mod source_address;
 mod source_nat;
+mod source_ports;
 mod tcp;
 #[cfg(test)]
 mod tests;
 mod trials;
 mod udp;
+mod udp_timeouts;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -144,9 +153,14 @@ impl Dataplane {
         self.shared.fds.set_capacity(sys::process::fds_for_traffic().saturating_sub(taken));
     }
 
-    /// Follows the sysctls `fs.pipe-user-pages-*`, which can be changed from outside.
+    /// Follows the sysctls for pipes, source ports and UDP timeouts, which can be changed from outside.
     pub fn refresh_pipe_quota(&self) {
-        self.shared.pipe_quota.set_user_limit(sys::process::user_pipe_limit());
+        limits::refresh(&self.shared, self.all_listeners().map(|listener| listener.binding));
+    }
+
+    /// The bytes of kernel memory that streams hold whose readers are behind, and the limit.
+    pub fn socket_memory(&self) -> (usize, usize) {
+        (self.shared.socket_memory.used(), self.shared.socket_memory.limit)
     }
 
     /// The number of file descriptors that traffic uses, and the number that it may use.
@@ -444,7 +458,7 @@ impl Dataplane {
         if state.has_source_nat {
             SourceNat::default().remove_of(&socket, Protocol::Udp, endpoint);
         }
-        udp::quarantine_session(&socket, endpoint, state.last_active, &self.shared);
+        udp::quarantine_flow(&socket, endpoint, &state, &self.shared);
         Ok(())
     }
 }

@@ -61,12 +61,13 @@ fn expected(step: Step) -> Error {
 pub struct Successor {
     channel: Channel,
     knows_keeper: bool,
+    knows_gro: bool,
 }
 
 impl Successor {
     pub fn greet(stream: UnixStream) -> Result<Self, Error> {
         let mut channel = Channel::new(stream, SUCCESSOR_TIMEOUT)?;
-        let (Message::Hello { versions, network, knows_keeper }, _) = channel.receive()? else {
+        let (Message::Hello { versions, network, knows_keeper, knows_gro }, _) = channel.receive()? else {
             return Err(expected(Step::Hello));
         };
         let other_network = network != network_namespace();
@@ -75,7 +76,7 @@ impl Successor {
         } else if !versions.contains(&VERSION) {
             Error::OtherVersion { offered: versions }
         } else {
-            return Ok(Self { channel, knows_keeper });
+            return Ok(Self { channel, knows_keeper, knows_gro });
         };
         channel.send(&Message::Refused { reason: refusal.to_string(), other_network }, &[])?;
         Err(refusal)
@@ -89,7 +90,7 @@ impl Successor {
         dataplane: &Dataplane,
         admin: &[(SocketAddr, OwnedFd)],
     ) -> Result<Duration, Error> {
-        let Self { mut channel, knows_keeper } = self;
+        let Self { mut channel, knows_keeper, knows_gro } = self;
         let mut fds = vec![lock.as_fd()];
         let mut listeners = Vec::new();
         for (id, socket) in dataplane.sockets() {
@@ -106,6 +107,9 @@ impl Successor {
         let started = Instant::now();
         let mut paused = dataplane.pause();
         paused.note_copies();
+        if !knows_gro {
+            paused.simplify_udp_sockets();
+        }
         let (traffic, fds) = save::traffic(dataplane, &paused);
         channel.set_timeout(pause_limit(&traffic, fds.len()));
         channel.send(&Message::Traffic(traffic), &fds)?;
@@ -141,7 +145,8 @@ impl Predecessor {
     /// `knows_keeper` says that a keeper has welcomed us. If not, the running process dismisses its own.
     pub fn ask(stream: UnixStream, knows_keeper: bool) -> Result<Offer, Error> {
         let mut channel = Channel::new(stream, PREDECESSOR_TIMEOUT)?;
-        channel.send(&Message::Hello { versions: vec![VERSION], network: network_namespace(), knows_keeper }, &[])?;
+        let network = network_namespace();
+        channel.send(&Message::Hello { versions: vec![VERSION], network, knows_keeper, knows_gro: true }, &[])?;
         match channel.receive()? {
             (Message::Listeners { version: VERSION, listeners, admin, fds_in_use }, fds) => {
                 let mut fds = fds.into_iter();

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::time::{AtomicTime, Millis};
 use crate::model::Endpoint;
@@ -30,6 +30,11 @@ pub struct Backend {
     left_at: AtomicTime,
     /// The end of the latest backoff. It stays set until the endpoint has proved healthy.
     ejected_until: AtomicTime,
+    /// When a UDP endpoint was last found to be down. It stays set until the endpoint has proved healthy.
+    down_at: AtomicTime,
+    /// When the endpoint last answered a query on port 53, and how many milliseconds that takes it on average.
+    answered_at: AtomicTime,
+    answer_time: AtomicU16,
     on_trial: AtomicBool,
     /// Failures in a row, which set the length of the next backoff.
     failures: AtomicU8,
@@ -47,6 +52,9 @@ impl Backend {
             has_node: false.into(),
             left_at: AtomicTime::default(),
             ejected_until: AtomicTime::default(),
+            down_at: AtomicTime::default(),
+            answered_at: AtomicTime::default(),
+            answer_time: 0.into(),
             on_trial: false.into(),
             failures: 0.into(),
             active: 0.into(),
@@ -115,8 +123,40 @@ impl Backend {
         self.ejected_until.set(Some(until));
     }
 
+    /// Says that the UDP flows of an ejected endpoint should leave it too.
+    pub fn mark_down(&self, now: Millis) {
+        self.down_at.set(Some(now));
+    }
+
+    pub fn down_at(&self) -> Option<Millis> {
+        self.down_at.get()
+    }
+
+    /// Whether new clients avoid it, because it has left the Service or is down.
+    pub fn is_gone(&self) -> bool {
+        self.left_at().is_some() || self.down_at().is_some()
+    }
+
+    /// `took` is the time since the query, if that is known.
+    pub fn note_answer(&self, took: Option<Millis>, now: Millis) {
+        if let Some(took) = took {
+            let average = self.answered_at.get().map_or(took, |_| (3 * self.answer_time() + took) / 4);
+            self.answer_time.store(average.try_into().unwrap_or(u16::MAX), Relaxed);
+        }
+        self.answered_at.set(Some(now));
+    }
+
+    pub fn answer_time(&self) -> Millis {
+        self.answer_time.load(Relaxed).into()
+    }
+
+    pub fn has_answered_after(&self, time: Millis) -> bool {
+        self.answered_at.get().is_some_and(|answered_at| answered_at > time)
+    }
+
     pub fn mark_healthy(&self) {
         if self.ejected_until.get().is_some() {
+            self.down_at.set(None);
             self.ejected_until.set(None);
             self.on_trial.store(false, Relaxed);
             self.failures.store(0, Relaxed);

@@ -47,6 +47,13 @@ pub struct ProxyArgs {
     /// How long open connections may go on after SIGTERM, if there is no keeper [default: 20s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     shutdown_timeout: Option<Duration>,
+    /// How long a TCP connection waits for a peer that has stopped answering, from 5s to 24h; at most 1m once it is
+    /// half-closed or its endpoint has left [default: 15m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_peer_timeout)]
+    peer_timeout: Option<Duration>,
+    /// The MiB of kernel memory that streams may hold whose readers are behind [default: a sixteenth of the node's]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
+    socket_memory_limit: Option<u32>,
     /// A file to create once this process serves, for an exec readiness probe
     #[arg(long, value_name = "PATH")]
     ready_file: Option<PathBuf>,
@@ -95,6 +102,10 @@ impl ProxyArgs {
         settings.splice = self.splice;
         settings.state_dir = self.state_dir.clone();
         settings.shutdown_timeout = self.shutdown_timeout.unwrap_or(settings.shutdown_timeout);
+        settings.peer_timeout = self.peer_timeout.unwrap_or(settings.peer_timeout);
+        if let Some(mebibytes) = self.socket_memory_limit {
+            settings.socket_memory_limit = (mebibytes as usize).saturating_mul(1 << 20);
+        }
         settings.ready_file = self.ready_file.clone();
         Ok(loaded)
     }
@@ -107,6 +118,15 @@ impl ProxyArgs {
 /// kube-proxy treats a flag with an empty path as not given.
 fn non_empty_path(path: &Option<OsString>) -> Option<&Path> {
     path.as_deref().filter(|path| !path.is_empty()).map(Path::new)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected a duration from 5s to 24h, such as 15m")]
+struct BadPeerTimeout;
+
+fn parse_peer_timeout(text: &str) -> Result<Duration, BadPeerTimeout> {
+    let allowed = Duration::from_secs(5)..=Duration::from_hours(24);
+    parse_duration(text).ok().filter(|timeout| allowed.contains(timeout)).ok_or(BadPeerTimeout)
 }
 
 /// What `--version` asks to have printed.

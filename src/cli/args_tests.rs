@@ -66,7 +66,7 @@ fn server_addresses_take_their_port_from_either_flag() {
 
 #[test]
 fn flags_mean_what_they_say() {
-    assert_eq!(settings("--udp-timeout=250ms").udp_idle_timeout, Duration::from_millis(250));
+    assert_eq!(settings("--udp-timeout=250ms").udp_timeouts.session, Some(Duration::from_millis(250)));
     for (mode, seconds) in [("userspace", 5), ("nftables", 5), ("ipvs", 6)] {
         let line = format!("--proxy-mode={mode} --iptables-sync-period=5s --ipvs-sync-period=6s");
         assert_eq!(settings(&line).sync_period.as_secs(), seconds, "{mode}");

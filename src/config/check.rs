@@ -13,13 +13,17 @@ use super::beside;
 use super::field::{Field, InvalidField, Origin};
 use super::kube_proxy::KubeProxyConfiguration;
 use super::problem::Problem;
-use super::settings::{Conntrack, DEFAULT_STATE_DIR, Intercept, KernelMode, Logging, Settings, Source};
+use super::settings::{
+    Conntrack, DEFAULT_STATE_DIR, GivenUdpTimeouts, Intercept, KernelMode, Logging, Settings, Source,
+};
 use super::value::{Int, Period, PortNumber};
 use crate::model::{Family, Marks, NodePortAddresses, PodDetection, PolicyMode, without_leading_zeros};
 
 const DEFAULT_HEALTHZ_PORT: u16 = 10256;
 const DEFAULT_METRICS_PORT: u16 = 10249;
 const DEFAULT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(20);
+/// This is about as long as the kernel retransmits.
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_mins(15);
 const MAX_DEFAULT_WORKERS: usize = 8;
 /// The kernel's `IFNAMSIZ` is 16, and includes the final NUL.
 const MAX_INTERFACE_NAME_LENGTH: usize = 15;
@@ -65,7 +69,9 @@ pub fn settings(mut config: KubeProxyConfiguration, mode: Option<KernelMode>) ->
         cluster_cidrs: cluster_cidrs(&config.cluster_cidr)?,
         pod_detection: pod_detection(&config)?,
         sync_period: sync_period(&mut config, mode)?,
-        udp_idle_timeout: udp_idle_timeout(&mut config.udp_idle_timeout)?,
+        udp_timeouts: udp_timeouts(&mut config, mode)?,
+        peer_timeout: DEFAULT_PEER_TIMEOUT,
+        socket_memory_limit: default_socket_memory_limit(),
         proxy_ports: proxy_ports(&config.port_range)?,
         oom_score_adj: Some(config.oom_score_adj.value.0),
         conntrack: conntrack(&config)?,
@@ -233,11 +239,40 @@ fn sync_period(config: &mut KubeProxyConfiguration, mode: Option<KernelMode>) ->
     period.duration()
 }
 
+/// By default the kernel begins to squeeze all TCP sockets when they hold a sixteenth of the memory.
+fn default_socket_memory_limit() -> usize {
+    let system = rustix::system::sysinfo();
+    system.totalram as usize / 16 * system.mem_unit as usize
+}
+
+/// `udpIdleTimeout` comes first. Then comes the timeout of whatever kube-proxy would use in its mode, and then the other.
+fn udp_timeouts(
+    config: &mut KubeProxyConfiguration,
+    mode: Option<KernelMode>,
+) -> Result<GivenUdpTimeouts, InvalidField> {
+    let explicit = udp_idle_timeout(&mut config.udp_idle_timeout)?;
+    let ipvs = ipvs_udp_timeout(config);
+    let choose = |conntrack| {
+        let order =
+            if mode == Some(KernelMode::Ipvs) { [explicit, ipvs, conntrack] } else { [explicit, conntrack, ipvs] };
+        order.into_iter().find(|timeout| !timeout.is_zero())
+    };
+    Ok(GivenUdpTimeouts {
+        exchange: choose(config.conntrack_udp_timeout.duration()?),
+        session: choose(config.conntrack_udp_stream_timeout.duration()?),
+    })
+}
+
+/// It is 0 if it is unset or negative, which kube-proxy accepts in the modes that don't use it.
+fn ipvs_udp_timeout(config: &KubeProxyConfiguration) -> Duration {
+    config.ipvs_udp_timeout.value.as_ref().and_then(|timeout| timeout.to_duration().ok()).unwrap_or_default()
+}
+
 /// kube-proxy wrote its default of `250ms` into every generated file, and that timeout loses slow DNS answers. So in a
 /// file this one spelling counts as unset. From a flag it is meant, and is written back in another spelling.
 fn udp_idle_timeout(field: &mut Field<Period>) -> Result<Duration, InvalidField> {
     if field.value.as_ref().text() == "250ms" {
-        field.value = if field.origin == Origin::File { "30s".into() } else { "0.25s".into() };
+        field.value = if field.origin == Origin::File { "0s".into() } else { "0.25s".into() };
     }
     field.duration()
 }
@@ -273,6 +308,7 @@ fn conntrack(config: &KubeProxyConfiguration) -> Result<Conntrack, InvalidField>
         tcp_close_wait_timeout: config.conntrack_tcp_close_wait_timeout.duration()?,
         udp_timeout: config.conntrack_udp_timeout.duration()?,
         udp_stream_timeout: config.conntrack_udp_stream_timeout.duration()?,
+        least_udp_stream_timeout: ipvs_udp_timeout(config),
         tcp_be_liberal: config.conntrack_tcp_be_liberal.value,
     })
 }

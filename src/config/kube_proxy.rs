@@ -104,9 +104,12 @@ kube_proxy_configuration! {
     nftables_sync_period: Period = "30s".into(),
         path("nftables.syncPeriod");
 
-    udp_idle_timeout: Period = "30s".into(),
+    udp_idle_timeout: Period = "0s".into(),
         path("udpIdleTimeout").flag("udp-timeout")
-            .help("DURATION", "How long an idle UDP flow is kept");
+            .help("DURATION", "How long any idle UDP flow is kept; at 0s, as long as under conntrack");
+    ipvs_udp_timeout: Option<GoDuration> = None,
+        path("ipvs.udpTimeout").flag("ipvs-udp-timeout")
+            .help("DURATION", "The same, unless --udp-timeout is given");
     port_range: String = String::new(),
         path("portRange").flag("proxy-port-range")
             .help("FIRST-LAST", "The ports that the proxy listens on; without it, 61000-65535 first");
@@ -128,10 +131,10 @@ kube_proxy_configuration! {
             .help("DURATION", "The same for half-closed ones");
     conntrack_udp_timeout: GoDuration = "0s".into(),
         path("conntrack.udpTimeout").flag("conntrack-udp-timeout")
-            .help("DURATION", "The same for UDP flows without a reply");
+            .help("DURATION", "Conntrack's and our timeout for UDP flows without a reply");
     conntrack_udp_stream_timeout: GoDuration = "0s".into(),
         path("conntrack.udpStreamTimeout").flag("conntrack-udp-timeout-stream")
-            .help("DURATION", "The same for UDP flows with replies");
+            .help("DURATION", "The same for two-way UDP sessions");
     conntrack_tcp_be_liberal: bool = false,
         path("conntrack.tcpBeLiberal").flag("conntrack-tcp-be-liberal")
             .help("BOOL", "Have conntrack accept TCP segments outside the window");

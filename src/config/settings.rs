@@ -30,7 +30,11 @@ pub struct Settings {
     pub pod_detection: PodDetection,
     /// How often the rules are read back in full. Twice this is the health timeout.
     pub sync_period: Duration,
-    pub udp_idle_timeout: Duration,
+    pub udp_timeouts: GivenUdpTimeouts,
+    /// How long an open connection waits for a peer that has stopped answering.
+    pub peer_timeout: Duration,
+    /// The bytes of kernel memory that streams may hold whose readers are behind.
+    pub socket_memory_limit: usize,
     /// The ports that listeners may use. With `None`, the proxy chooses the range.
     pub proxy_ports: Option<RangeInclusive<u16>>,
     /// The process's `oom_score_adj`. `None` leaves it alone.
@@ -55,6 +59,14 @@ pub struct Settings {
     pub ready_file: Option<PathBuf>,
     /// The effective KubeProxyConfiguration, for `/configz` and `--write-config-to`.
     pub effective: serde_json::Value,
+}
+
+/// How long a UDP flow lasts in silence, as far as the configuration says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GivenUdpTimeouts {
+    /// For a flow that is one-way, or has had one exchange.
+    pub exchange: Option<Duration>,
+    pub session: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,6 +121,8 @@ pub struct Conntrack {
     pub tcp_close_wait_timeout: Duration,
     pub udp_timeout: Duration,
     pub udp_stream_timeout: Duration,
+    /// IPVS's UDP timeout. A session that lasts as long needs its conntrack entry to last too.
+    pub least_udp_stream_timeout: Duration,
     pub tcp_be_liberal: bool,
 }
 

@@ -36,7 +36,7 @@ fn the_defaults_are_kube_proxys() {
     assert_eq!(settings.healthz_address, "0.0.0.0:10256".parse().ok());
     assert_eq!(settings.metrics_address, "127.0.0.1:10249".parse().ok());
     assert_eq!((settings.node_ip, settings.proxy_ports, settings.oom_score_adj), (None, None, Some(-999)));
-    assert_eq!((settings.sync_period.as_secs(), settings.udp_idle_timeout.as_secs()), (30, 30));
+    assert_eq!((settings.sync_period.as_secs(), settings.udp_timeouts), (30, GivenUdpTimeouts::default()));
     assert!(settings.localhost_node_ports && !settings.bind_hard_fail);
     let conntrack = Conntrack {
         max_per_core: 32768,
@@ -156,8 +156,24 @@ fn an_ipv6_bind_address_moves_the_servers() {
 
 #[test]
 fn kube_proxys_generated_udp_timeout_counts_as_unset() {
-    for (text, millis) in [("250ms", 30_000), ("0.25s", 250), ("300ms", 300)] {
-        assert_eq!(settings(&format!("udpIdleTimeout: {text}")).udp_idle_timeout.as_millis(), millis);
+    for (text, millis) in [("250ms", None), ("0.25s", Some(250)), ("300ms", Some(300))] {
+        let timeouts = settings(&format!("udpIdleTimeout: {text}")).udp_timeouts;
+        assert_eq!([timeouts.exchange, timeouts.session], [millis.map(Duration::from_millis); 2]);
+    }
+}
+
+#[test]
+fn udp_timeouts_come_from_the_explicit_one_and_then_from_those_of_the_mode() {
+    let both = "conntrack: {udpStreamTimeout: 200s}\nipvs: {udpTimeout: 300s}";
+    for (text, expected) in [
+        ("conntrack: {udpTimeout: 10s}".to_owned(), [Some(10), None]),
+        ("ipvs: {udpTimeout: 0s}".to_owned(), [None, None]),
+        (both.to_owned(), [Some(300), Some(200)]),
+        (format!("{both}\nmode: ipvs"), [Some(300), Some(300)]),
+        (format!("{both}\nmode: ipvs\nudpIdleTimeout: 30s"), [Some(30), Some(30)]),
+    ] {
+        let GivenUdpTimeouts { exchange, session } = settings(&text).udp_timeouts;
+        assert_eq!([exchange, session], expected.map(|seconds| seconds.map(Duration::from_secs)), "{text}");
     }
 }
 

@@ -33,7 +33,6 @@ pub fn fields() -> Vec<Box<dyn AnyField>> {
         field::<bool>(path("ipvs.strictARP").flag("ipvs-strict-arp")),
         field::<GoDuration>(path("ipvs.tcpTimeout").flag("ipvs-tcp-timeout")),
         field::<GoDuration>(path("ipvs.tcpFinTimeout").flag("ipvs-tcpfin-timeout")),
-        field::<GoDuration>(path("ipvs.udpTimeout").flag("ipvs-udp-timeout")),
         // These are for Windows.
         field::<bool>(path("windowsRunAsService")),
         field::<String>(path("winkernel.networkName")),

@@ -60,8 +60,15 @@ impl Parts {
             ..DialCapabilities::default()
         };
         follow_modes(&mut dial_capabilities, &modes);
-        let Settings { workers, splice, udp_idle_timeout, preserve_client_ip, network_policy, .. } = *settings;
-        let options = Options { workers, splice, udp_idle_timeout, preserve_client_ip, network_policy };
+        let options = Options {
+            workers: settings.workers,
+            splice: settings.splice,
+            udp_timeouts: settings.udp_timeouts,
+            peer_timeout: settings.peer_timeout,
+            socket_memory_limit: settings.socket_memory_limit,
+            preserve_client_ip: settings.preserve_client_ip,
+            network_policy: settings.network_policy,
+        };
         let mut dataplane = Dataplane::start(options, dial_capabilities, cluster.registry.clone())
             .map_err(Error::starting("the workers"))?;
         dataplane.frozen_addresses = frozen_addresses;
@@ -70,7 +77,7 @@ impl Parts {
 
         let proxy_ports = ProxyPorts::new(settings.proxy_ports.clone(), engine.inherit());
         let mut listeners = Listeners::new(modes.for_listeners(), proxy_ports, cluster.host.clone());
-        listeners.next_batch().keep_source = preserve_client_ip;
+        listeners.next_batch().keep_source = settings.preserve_client_ip;
         Ok(Self { dataplane, listeners, engine, attachment, earlier_dial_marks: BTreeSet::new() })
     }
 

@@ -1,15 +1,17 @@
 //! File descriptors are the one resource that all Services share. These quotas keep one from starving the others.
 //!
 //! A Service may hold a multiple of what is still free. However many flood, each stops with some left over, and
-//! nothing has to be reserved for the thousands that are idle.
+//! nothing has to be reserved for the thousands that are idle. Within a Service, and across all of them, `holders` says
+//! which client gives way.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::eviction::{Evictions, Resource};
+use super::holders::{Holders, Ruling, Supply};
 use crate::model::Protocol;
 
-/// Each flow takes one of the node's 28,232 ephemeral UDP ports, which others need too.
-const MAX_FLOWS: usize = 16_384;
 /// A Service may have this many listeners whatever the others use: a flood must not keep a new Service from starting.
 const FEW_LISTENERS: usize = 64;
 
@@ -20,8 +22,17 @@ const LISTENERS_FROM_RESERVE: usize = 16;
 #[derive(Default)]
 pub struct FdBudget {
     capacity: AtomicUsize,
+    /// This leaves out the pipes, which give way to everything else.
     used: AtomicUsize,
+    of_pipes: AtomicUsize,
     flows: AtomicUsize,
+    /// Each flow takes one of the node's ephemeral UDP ports, which others need too.
+    max_flows: AtomicUsize,
+    clients: Mutex<Holders>,
+}
+
+fn lock(holders: &Mutex<Holders>) -> MutexGuard<'_, Holders> {
+    holders.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl FdBudget {
@@ -29,32 +40,69 @@ impl FdBudget {
         self.capacity.store(capacity, Relaxed);
     }
 
+    pub fn set_max_flows(&self, flows: usize) {
+        self.max_flows.store(flows, Relaxed);
+    }
+
+    pub fn flows(&self) -> usize {
+        self.flows.load(Relaxed)
+    }
+
+    fn spare_flows(&self) -> usize {
+        self.max_flows.load(Relaxed).saturating_sub(self.flows())
+    }
+
     pub fn capacity(&self) -> usize {
         self.capacity.load(Relaxed)
     }
 
     pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        self.used.load(Relaxed) + self.of_pipes.load(Relaxed)
     }
 
     fn free(&self) -> usize {
-        self.capacity().saturating_sub(self.used())
+        self.capacity().saturating_sub(self.used.load(Relaxed))
     }
 
-    /// Whether file descriptors can go to something that only makes things faster, such as a pipe.
+    /// Whether file descriptors can be spared for something that only makes things faster, such as a pipe.
     pub fn has_plenty(&self) -> bool {
         self.free() > self.capacity() / 8
     }
 
-    pub fn has_room_for_listener(&self) -> bool {
-        self.used() < self.capacity() + LISTENERS_FROM_RESERVE
+    /// Pipes take so few that the reserve covers them until they have given way.
+    pub fn has_room_for_pipe(&self) -> bool {
+        self.has_plenty() && self.of_pipes.load(Relaxed) < self.capacity() / 16
     }
 
-    pub fn add(&self, fds: usize) {
+    pub fn add_pipe(&self) {
+        self.of_pipes.fetch_add(2, Relaxed);
+    }
+
+    pub fn remove_pipe(&self) {
+        self.of_pipes.fetch_sub(2, Relaxed);
+    }
+
+    pub fn has_room_for_listener(&self) -> bool {
+        self.used.load(Relaxed) < self.capacity() + LISTENERS_FROM_RESERVE
+    }
+
+    /// The last file descriptors are for the clients that displace another, and come before that one has gone.
+    fn supply(&self) -> Supply {
+        Supply::of(self.used.load(Relaxed), self.capacity() - self.capacity() / 32)
+    }
+
+    fn rule(&self, client: IpAddr, protocol: Protocol) -> Ruling {
+        match self.supply() {
+            Supply::Ample => Ruling::Admit,
+            supply => lock(&self.clients).rule(client, fds_of(protocol), supply),
+        }
+    }
+
+    fn add(&self, fds: usize) {
         self.used.fetch_add(fds, Relaxed);
     }
 
-    pub fn release(&self, fds: usize) {
+    fn release(&self, fds: usize) {
         self.used.fetch_sub(fds, Relaxed);
     }
 }
@@ -65,10 +113,12 @@ pub struct ServiceQuota {
     /// The file descriptors of its connections or flows.
     used: AtomicUsize,
     listeners: AtomicUsize,
+    /// Only TCP is counted here. All of a Service's flows are on one worker, which keeps count itself.
+    clients: Mutex<Holders>,
 }
 
 /// The file descriptors that one connection or flow takes.
-fn fds_of(protocol: Protocol) -> usize {
+pub fn fds_of(protocol: Protocol) -> usize {
     match protocol {
         Protocol::Tcp => 2,
         Protocol::Udp => 1,
@@ -77,7 +127,7 @@ fn fds_of(protocol: Protocol) -> usize {
 
 impl ServiceQuota {
     pub fn new(budget: &Arc<FdBudget>) -> Arc<Self> {
-        Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into() })
+        Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into(), clients: Mutex::default() })
     }
 
     pub fn used(&self) -> usize {
@@ -91,8 +141,54 @@ impl ServiceQuota {
         free >= fds_of(protocol)
             && match protocol {
                 Protocol::Tcp => own < 3 * free,
-                Protocol::Udp => own < free && own < 3 * MAX_FLOWS.saturating_sub(self.budget.flows.load(Relaxed)),
+                Protocol::Udp => own < free && own < 3 * self.budget.spare_flows(),
             }
+    }
+
+    pub fn supply(&self, protocol: Protocol) -> Supply {
+        match protocol {
+            _ if !self.has_room(protocol) => Supply::Exhausted,
+            Protocol::Tcp => Supply::of(self.used(), (3 * (self.used() + self.budget.free())).div_ceil(4)),
+            Protocol::Udp => Supply::Ample,
+        }
+    }
+
+    pub fn resource(&self) -> Resource {
+        Resource::ServiceFds(std::ptr::from_ref(self).addr())
+    }
+
+    /// Whether this client may have another connection or flow. If another client must give way, that is noted in
+    /// `evictions`.
+    pub fn admits(&self, client: IpAddr, protocol: Protocol, evictions: &mut Evictions) -> bool {
+        let cost = fds_of(protocol);
+        let of_service = match (self.supply(protocol), protocol) {
+            (Supply::Ample, _) => Ruling::Admit,
+            (supply, Protocol::Tcp) if self.budget.free() >= cost => lock(&self.clients).rule(client, cost, supply),
+            _ => Ruling::Refuse,
+        };
+        match (of_service, self.budget.rule(client, protocol)) {
+            (Ruling::Refuse, _) => return false,
+            // This takes no more of the node's than it frees.
+            (Ruling::Displace { .. }, _) => evictions.follow(of_service, self.resource(), cost),
+            (Ruling::Admit, Ruling::Refuse) => return false,
+            (Ruling::Admit, of_node) => evictions.follow(of_node, Resource::NodeFds, cost),
+        }
+        true
+    }
+
+    /// Counts a connection or flow as its client's, until [`Self::release_client`].
+    pub fn hold_for_client(&self, client: IpAddr, protocol: Protocol) {
+        lock(&self.budget.clients).add(client, fds_of(protocol));
+        if protocol == Protocol::Tcp {
+            lock(&self.clients).add(client, fds_of(protocol));
+        }
+    }
+
+    pub fn release_client(&self, client: IpAddr, protocol: Protocol) {
+        lock(&self.budget.clients).release(client, fds_of(protocol));
+        if protocol == Protocol::Tcp {
+            lock(&self.clients).release(client, fds_of(protocol));
+        }
     }
 
     /// Listeners may take three quarters of the file descriptors, and of the `free_ports`, that the others leave.
@@ -152,6 +248,7 @@ mod tests {
     fn flood(capacity: usize, protocols: &[Protocol]) -> Vec<usize> {
         let budget = Arc::new(FdBudget::default());
         budget.set_capacity(capacity);
+        budget.set_max_flows(24_000);
         let admitted = |protocol: &Protocol| {
             let quota = ServiceQuota::new(&budget);
             let mut count = 0;
@@ -170,7 +267,36 @@ mod tests {
     }
 
     #[test]
-    fn flows_are_bounded_however_many_fds_there_are() {
-        assert_eq!(flood(1 << 20, &[Protocol::Udp; 2]), [12_288, 3_072]);
+    fn flows_are_bounded_by_the_scarcer_of_fds_and_source_ports() {
+        assert_eq!(flood(30_000, &[Protocol::Udp]), [15_000]);
+        assert_eq!(flood(1 << 20, &[Protocol::Udp; 2]), [18_000, 4_500]);
+    }
+
+    #[test]
+    fn one_client_that_floods_every_service_leaves_room_for_another() {
+        let budget = Arc::new(FdBudget::default());
+        budget.set_capacity(3200);
+        let take_all = |quota: &ServiceQuota, client: [u8; 4]| {
+            let mut count = 0;
+            while count < 100_000 && quota.admits(client.into(), Protocol::Tcp, &mut Evictions::default()) {
+                quota.take(Protocol::Tcp);
+                quota.hold_for_client(client.into(), Protocol::Tcp);
+                count += 1;
+            }
+            count
+        };
+        let hoarded: Vec<_> = (0..4).map(|_| take_all(&ServiceQuota::new(&budget), [10, 0, 0, 1])).collect();
+        assert_eq!(hoarded, [1050, 307, 0, 0]);
+        assert!(take_all(&ServiceQuota::new(&budget), [10, 0, 0, 2]) > 150);
+    }
+
+    #[test]
+    fn pipes_take_nothing_from_a_quota() {
+        let budget = Arc::new(FdBudget::default());
+        budget.set_capacity(320);
+        while budget.has_room_for_pipe() {
+            budget.add_pipe();
+        }
+        assert_eq!((budget.used(), budget.free()), (20, 320));
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::client::Client;
 use super::dialer::Dialer;
+use super::eviction::Evictions;
 use super::gate::{Gate, NoPick, Wait};
+use super::inbox::Inbox;
 use super::keeping::Keeping;
 use super::outbox::Outbox;
 use super::pipes::Pipes;
@@ -28,9 +30,9 @@ pub struct Context {
     /// The buffer through which TCP streams are copied, unless the keeper has them.
     pub buffer: Box<[u8]>,
     pub keeping: Option<Keeping>,
-    /// The buffer for one batch of datagrams from clients.
-    pub inbox: Box<[u8]>,
+    pub inbox: Inbox,
     pub outbox: Outbox,
+    pub evictions: Evictions,
     /// The time at which the worker's present turn began.
     pub now: Millis,
     /// A failed successor or a frozen keeper may hang on with copies of our sockets, and then closing one has no effect.
@@ -47,8 +49,9 @@ impl Context {
             pipes: Pipes::new(shared.options.splice, shared.fds.clone(), shared.pipe_quota.clone()),
             buffer: vec![0; STREAM_BUFFER].into(),
             keeping: None,
-            inbox: vec![0; sys::BATCH * sys::LARGEST_DATAGRAM].into(),
+            inbox: Inbox::with_buffer(),
             outbox: Outbox::default(),
+            evictions: Evictions::default(),
             now: sys::now_millis(),
             others_have_copies: false,
         })

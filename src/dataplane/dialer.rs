@@ -19,10 +19,15 @@ use super::shared::Shared;
 use super::socket_options::configure_tcp;
 use super::source_address::{SourceAddress, SourcePlan, SourceSelector};
 use super::source_nat::{NatEntry, SourceNat, tuple_of};
-use crate::balance::Backend;
-use crate::model::{PortKey, Protocol};
+use super::source_ports::{FIRST_UNPRIVILEGED, PortChoice, SourcePortPermit};
+use crate::balance::{Backend, Millis};
+use crate::model::{Family, PortKey, Protocol};
 use crate::stats::Counter;
 use crate::sys;
+
+/// How many ports of our own choice a socket is offered, and how many such sockets try to connect. Then the kernel chooses.
+const MAX_BINDS: usize = 32;
+const MAX_CONNECTS: usize = 8;
 
 /// A connected UDP socket, or a TCP socket whose connect has begun.
 pub struct Dialled {
@@ -30,6 +35,18 @@ pub struct Dialled {
     /// The entry that gives it the client's address. It is dropped after the socket, whose RST needs it.
     pub nat: Option<NatEntry>,
     pub blame: Blame,
+    /// A TCP socket has this if it takes one of the node's ephemeral ports.
+    pub source_port: Option<SourcePortPermit>,
+}
+
+/// How a dial's socket is set up.
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    pub port: &'a PortKey,
+    pub source: SourceAddress,
+    pub mark: Option<u32>,
+    /// The traffic class of a TCP connection. Each datagram has its own.
+    pub class: u8,
 }
 
 pub struct Dialer {
@@ -43,7 +60,14 @@ impl Dialer {
         Self { shared, routes: Routes::default(), source_nat: SourceNat::default() }
     }
 
-    pub fn dial(&mut self, port: &ServedPort, client: Client, backend: &Backend) -> Result<Dialled, DialError> {
+    pub fn dial(
+        &mut self,
+        port: &ServedPort,
+        client: Client,
+        backend: &Backend,
+        class: u8,
+        now: Millis,
+    ) -> Result<Dialled, DialError> {
         let network = self.shared.network.load();
         let endpoint = backend.address;
         let path = self.shared.loops.path(&network, port, client.ip, endpoint);
@@ -58,30 +82,110 @@ impl Dialer {
         let plan = selector.plan(client, backend, port.key.protocol);
         let source = selector.node_address(endpoint.ip());
         let mark = mark_for(&network.capabilities, port.key.protocol, path);
+        let setup = Setup { port: &port.key, source, mark, class };
         let failed = |error| DialError::classify(path, error);
+        let is_privileged = (1..FIRST_UNPRIVILEGED).contains(&client.port) && network.host.owns(client.ip);
 
         if plan.by_source_nat {
-            let socket = open(&port.key, source, mark).map_err(failed)?;
-            match self.connect_as(client, &socket, &port.key, endpoint).map_err(failed) {
-                Ok(Some(nat)) => return Ok(Dialled { socket, nat: Some(nat), blame: Blame::Endpoint }),
-                Ok(None) => {}
+            let dialled = self.choose_port(&port.key, client, endpoint, now).and_then(|(choice, source_port)| {
+                let (socket, nat) =
+                    self.open_on(setup, choice, |socket| self.connect_as(client, socket, &port.key, endpoint))?;
+                Ok(Dialled { socket, nat, blame: Blame::Endpoint, source_port })
+            });
+            match dialled.map_err(failed) {
+                Ok(dialled) if dialled.nat.is_some() => return Ok(dialled),
+                Ok(_) => {}
                 // The node has no source port left for this endpoint, but each client's address has ports of its own.
                 Err(DialError::Local(_)) if plan.by_binding => {}
                 Err(error) => return Err(error),
             }
         }
         if plan.by_binding {
-            match connect(&port.key, endpoint, SourceAddress::Client(client.ip), Some(network.capabilities.dial_mark)) {
-                Ok(socket) => return Ok(Dialled { socket, nat: None, blame: Blame::Endpoint }),
+            let mark = Some(network.capabilities.dial_mark);
+            match connect(Setup { source: SourceAddress::Client(client.ip), mark, ..setup }, endpoint) {
+                Ok(socket) => return Ok(Dialled { socket, nat: None, blame: Blame::Endpoint, source_port: None }),
                 Err(error) => self.warn_of_failed_binding(port, &error),
             }
         }
-        let socket = connect(&port.key, endpoint, source, mark).map_err(failed)?;
+        let (choice, source_port) = if is_privileged {
+            (PortChoice::Privileged, None)
+        } else {
+            self.choose_port(&port.key, client, endpoint, now).map_err(failed)?
+        };
+        let (socket, ()) = self.open_on(setup, choice, |socket| begin_connect(socket, endpoint)).map_err(failed)?;
         if plan.wants_client_address() {
             port.stats.count(Counter::AddressLost);
         }
         let blame = if plan.loss_for_policy.is_some() { Blame::Unclear } else { Blame::Endpoint };
-        Ok(Dialled { socket, nat: None, blame })
+        Ok(Dialled { socket, nat: None, blame, source_port })
+    }
+
+    /// Fails if the client may have no more of the node's ports. UDP flows are bounded by their quota instead.
+    fn choose_port(
+        &self,
+        port: &PortKey,
+        client: Client,
+        endpoint: SocketAddr,
+        now: Millis,
+    ) -> io::Result<(PortChoice, Option<SourcePortPermit>)> {
+        if port.protocol == Protocol::Udp {
+            return Ok((PortChoice::Kernel, None));
+        }
+        let Some(permit) = self.shared.source_ports.request(endpoint, client.ip, now) else {
+            self.shared.warn_of_shortage(
+                now,
+                format_args!(
+                    "{port}: client {} may have no more of the node's source ports to endpoint {endpoint}; have it \
+                     close connections, add endpoints, or widen net.ipv4.ip_local_port_range",
+                    client.ip
+                ),
+            );
+            return Err(Errno::ADDRNOTAVAIL.into());
+        };
+        Ok((permit.choice, Some(permit)))
+    }
+
+    /// Opens a socket on a port as `choice` says, or else on the kernel's, and has `connect` connect it.
+    fn open_on<T>(
+        &self,
+        setup: Setup<'_>,
+        choice: PortChoice,
+        mut connect: impl FnMut(&Socket) -> io::Result<T>,
+    ) -> io::Result<(Socket, T)> {
+        if choice != PortChoice::Kernel {
+            for _ in 0..MAX_CONNECTS {
+                let socket = open(setup)?;
+                if !self.bind_to_chosen_port(&socket, setup, choice) {
+                    break;
+                }
+                match connect(&socket) {
+                    // Another connection to this endpoint has the port.
+                    Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
+                    result => return Ok((socket, result?)),
+                }
+            }
+        }
+        if choice == PortChoice::Privileged {
+            self.warn_of_missing_privileged_port(setup.port);
+        }
+        let socket = open(setup)?;
+        bind_to_address(&socket, setup.source)?;
+        let connected = connect(&socket)?;
+        Ok((socket, connected))
+    }
+
+    fn bind_to_chosen_port(&self, socket: &Socket, setup: Setup<'_>, choice: PortChoice) -> bool {
+        // This lets TCP sockets share a port. Two UDP sockets that shared one would get each other's answers.
+        if setup.port.protocol == Protocol::Tcp && socket.set_reuse_address(true).is_err() {
+            return false;
+        }
+        let ip = match setup.source {
+            SourceAddress::Any => setup.port.family.unspecified(),
+            SourceAddress::Node(ip) | SourceAddress::Client(ip) => ip,
+        };
+        let space = self.shared.source_ports.space.load();
+        let mut candidates = (0..MAX_BINDS).filter_map(|_| space.candidate(choice, rand::random()));
+        candidates.any(|port| socket.bind(&SocketAddr::new(ip, port).into()).is_ok())
     }
 
     /// What a dial for this client would do about its address.
@@ -142,6 +246,16 @@ impl Dialer {
         });
     }
 
+    fn warn_of_missing_privileged_port(&self, port: &PortKey) {
+        self.shared.privileged_port_warning.call_once(|| {
+            tracing::warn!(
+                "{port}: a client on this node has a privileged source port, but its dial gets none, which an NFS \
+                 server may refuse; that takes CAP_NET_BIND_SERVICE, and a free port from 665 to 1023. Later \
+                 failures of this kind are not logged"
+            );
+        });
+    }
+
     fn warn_of_failed_binding(&self, port: &ServedPort, error: &io::Error) {
         // An endpoint without a route fails from the node's address too, and is counted then.
         if matches!(error.kind(), io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable) {
@@ -163,24 +277,37 @@ pub fn mark_for(capabilities: &DialCapabilities, protocol: Protocol, path: DialP
     (passes_mesh || path == DialPath::Shadowed).then_some(capabilities.dial_mark)
 }
 
-pub fn connect(port: &PortKey, to: SocketAddr, source: SourceAddress, mark: Option<u32>) -> io::Result<Socket> {
-    let socket = open(port, source, mark)?;
-    match rustix::net::connect(&socket, &to) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+/// Connects from a port of the kernel's choice.
+pub fn connect(setup: Setup<'_>, to: SocketAddr) -> io::Result<Socket> {
+    let socket = open(setup)?;
+    bind_to_address(&socket, setup.source)?;
+    begin_connect(&socket, to)?;
+    Ok(socket)
+}
+
+fn begin_connect(socket: &Socket, to: SocketAddr) -> io::Result<()> {
+    match rustix::net::connect(socket, &to) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(()),
         Err(error) => Err(error.into()),
     }
 }
 
-fn open(port: &PortKey, source: SourceAddress, mark: Option<u32>) -> io::Result<Socket> {
+fn open(Setup { port, source, mark, class }: Setup<'_>) -> io::Result<Socket> {
     let socket = sys::socket(port.family, port.protocol)?;
     match port.protocol {
         Protocol::Tcp => {
             configure_tcp(&socket)?;
             let _ = sys::defer_handshake(socket.as_fd());
+            if port.family == Family::V6 {
+                let _ = sys::note_received_class(socket.as_fd(), true);
+            }
         }
         Protocol::Udp => {
-            let _ = sys::report_unreachable(socket.as_fd(), port.family);
+            let _ = sys::udp::report_unreachable(socket.as_fd(), port.family);
         }
+    }
+    if class != 0 {
+        let _ = sys::set_traffic_class(&socket, port.family, class);
     }
     if let Some(mark) = mark {
         socket.set_mark(mark)?;
@@ -188,9 +315,13 @@ fn open(port: &PortKey, source: SourceAddress, mark: Option<u32>) -> io::Result<
     if let SourceAddress::Client(_) = source {
         sys::set_transparent(&socket, port.family)?;
     }
+    Ok(socket)
+}
+
+fn bind_to_address(socket: &Socket, source: SourceAddress) -> io::Result<()> {
     if let SourceAddress::Node(source) | SourceAddress::Client(source) = source {
         let _ = sys::share_source_ports(socket.as_fd()); // The option exists since Linux 4.2.
         socket.bind(&SocketAddr::new(source, 0).into())?;
     }
-    Ok(socket)
+    Ok(())
 }

@@ -4,21 +4,19 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use socket2::Socket;
 
+use super::drops::Drops;
+use super::gro::Gro;
 use super::port::ServedPort;
 use super::record::Delivery;
-use super::socket_options::configure_tcp;
+use super::socket_options::{UDP_BUFFER, configure_tcp};
 use crate::model::{AcceptPolicy, Admission, EndpointScope, Family, ListenerId, Protocol, Role, TrafficPolicy};
 use crate::stats::Counter;
 use crate::sys;
-
-/// The size of a UDP listener's buffers. They hold bursts of queries, and replies that wait on a client that has
-/// vanished, without holding up the others. It is a limit, and costs nothing while the queues are empty.
-const UDP_BUFFER: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Binding {
@@ -62,16 +60,20 @@ fn prepare(Binding { protocol, address, transparent, is_shared }: Binding) -> io
             configure_tcp(&socket)?;
         }
         Protocol::Udp => {
-            sys::enable_packet_info(socket.as_fd(), family)?;
-            if rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, UDP_BUFFER).is_err() {
-                let _ = socket.set_recv_buffer_size(UDP_BUFFER);
-            }
-            if rustix::net::sockopt::set_socket_send_buffer_size_force(&socket, UDP_BUFFER).is_err() {
-                let _ = socket.set_send_buffer_size(UDP_BUFFER);
-            }
+            sys::udp::report_destinations(socket.as_fd(), family)?;
+            sys::set_receive_buffer(&socket, UDP_BUFFER);
+            sys::set_send_buffer(&socket, UDP_BUFFER);
         }
     }
     Ok(socket)
+}
+
+/// Makes a listener tell its clients' traffic classes. A kernel that can't do that leaves their packets unmarked.
+fn report_classes(socket: &Socket, binding: Binding) {
+    let _ = match binding.protocol {
+        Protocol::Tcp => sys::save_syns(socket.as_fd()),
+        Protocol::Udp => sys::udp::report_classes(socket.as_fd(), Family::of(binding.address.ip()), true),
+    };
 }
 
 pub struct Listener {
@@ -82,8 +84,8 @@ pub struct Listener {
     pub admission: ArcSwap<Admission>,
     /// Whether the socket is known to be in the state that `admission` asks for.
     in_force: AtomicBool,
-    /// The kernel's count of dropped packets, as far as it has been added to our counters.
-    drops: AtomicU32,
+    pub drops: Drops,
+    pub gro: Gro,
     /// The accept policy drops clients because their traffic policy leaves them no endpoint.
     lacks_endpoints: AtomicBool,
 }
@@ -95,8 +97,10 @@ impl Listener {
         if binding.protocol == Protocol::Udp && binding.address.ip() == Family::V6.unspecified() {
             let _ = socket.set_freebind_v4(true); // This one option serves both families.
         }
+        report_classes(&socket, binding);
         Self {
-            drops: sys::dropped_packets(socket.as_fd()).unwrap_or(0).into(),
+            drops: Drops::from_now(&socket),
+            gro: Gro::default(),
             port,
             role,
             socket,
@@ -160,8 +164,7 @@ impl Listener {
     }
 
     fn read_drops(&self) {
-        let Ok(total) = sys::dropped_packets(self.socket.as_fd()) else { return };
-        let new_drops = total.wrapping_sub(self.drops.swap(total, Relaxed));
+        let new_drops = self.drops.take(&self.socket);
         let reason = match (&self.admission.load().accept_policy, self.port.key.protocol) {
             (AcceptPolicy::Only(_), _) if self.lacks_endpoints.load(Relaxed) => Counter::NoEndpoints,
             (AcceptPolicy::Only(_), _) => Counter::NotAllowed,
@@ -169,7 +172,7 @@ impl Listener {
             // A SYN that finds the queue full is sent again, and nobody has been turned away.
             (_, Protocol::Tcp) => return,
         };
-        self.port.stats.add(reason, new_drops.into());
+        self.port.stats.add(reason, new_drops);
     }
 
     fn apply_to_socket(&self, accept_policy: &AcceptPolicy) -> io::Result<()> {

@@ -70,6 +70,13 @@ impl Paused {
         }
     }
 
+    /// Prepares the UDP sockets for a successor that reads only plain datagrams.
+    pub fn simplify_udp_sockets(&mut self) {
+        for worker in self.workers_mut() {
+            worker.simplify_udp_sockets();
+        }
+    }
+
     /// Gives the keeper every listener and every connection, however young, and makes the journal exact.
     pub fn keep_all(&mut self, session: &Session, deadline: Instant) -> Result<(), keeper::Error> {
         self.catch_up();

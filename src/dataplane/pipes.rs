@@ -65,7 +65,7 @@ impl Pipe {
 impl Drop for Pipe {
     fn drop(&mut self) {
         if let Some(count) = &self.count {
-            count.fds.release(2);
+            count.fds.remove_pipe();
         }
         if let Some((session, entry)) = &self.kept
             && let Some(session) = session.upgrade()
@@ -101,7 +101,11 @@ impl Pipes {
     }
 
     fn make(&mut self) -> Option<Pipe> {
-        if !self.enabled || self.refused || Arc::strong_count(&self.count) > MAX_PIPES || !self.count.fds.has_plenty() {
+        if !self.enabled
+            || self.refused
+            || Arc::strong_count(&self.count) > MAX_PIPES
+            || !self.count.fds.has_room_for_pipe()
+        {
             return None;
         }
         let permit = self.quota.reserve(PIPE_SIZE)?;
@@ -109,7 +113,7 @@ impl Pipes {
         let ends = ends.filter(|(_, write)| fcntl_setpipe_size(write, PIPE_SIZE).is_ok());
         self.refused = ends.is_none();
         let (read, write) = ends?;
-        self.count.fds.add(2);
+        self.count.fds.add_pipe();
         Some(Pipe { read, write, count: Some(self.count.clone()), kept: None, _permit: permit })
     }
 
@@ -120,12 +124,17 @@ impl Pipes {
         }
     }
 
+    /// Whether even the pipes that hold bytes are to be closed.
+    pub fn must_give_way(&self) -> bool {
+        self.quota.is_exceeded() || !self.count.fds.has_plenty()
+    }
+
     /// An idle pipe counts against the quota, which another worker may be waiting for.
     fn max_idle(&self) -> usize {
-        if self.quota.has_room(PIPE_SIZE) {
-            MAX_IDLE
-        } else if self.quota.is_exceeded() {
+        if self.must_give_way() {
             0
+        } else if self.quota.has_room(PIPE_SIZE) {
+            MAX_IDLE
         } else {
             1
         }

@@ -17,7 +17,7 @@ pub enum TokenKind {
 }
 
 /// A place in a slab. The generation tells a late event for a closed socket from one for the place's next owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Slot {
     pub index: u32,
     pub generation: u16,

@@ -9,11 +9,12 @@ use arc_swap::ArcSwapOption;
 
 use super::budget::ServiceQuota;
 use super::client::Client;
+use super::holders::Supply;
 use super::trials::Trials;
 use crate::balance::{Balancer, Candidates, EndpointGuard, Millis, Request};
-use crate::model::{DNS_PORT, FrontendKind, PortKey, ServicePort};
+use crate::model::{DNS_PORT, FrontendKind, PortKey, ServicePort, TrafficPolicy};
 use crate::policy::Direction;
-use crate::stats::{Counter, PortStats};
+use crate::stats::{CloseReason, Counter, PortStats};
 
 /// One connection tries no more endpoints than this. Those that failed are ejected, so the next one gets further.
 const MAX_TRIES: usize = 64;
@@ -54,6 +55,10 @@ impl ServedPort {
         self.latest.load().as_ref().is_some_and(|service_port| service_port.port == DNS_PORT)
     }
 
+    pub(super) fn has_several_endpoints(&self) -> bool {
+        self.balancer.nth_endpoint(TrafficPolicy::Cluster, 1).is_some()
+    }
+
     /// The address at which clients reach the port, if there is only one.
     pub(super) fn only_frontend(&self) -> Option<SocketAddr> {
         match self.latest.load().as_ref()?.frontends[..] {
@@ -67,9 +72,17 @@ impl ServedPort {
         self.quota.has_room(self.key.protocol)
     }
 
-    /// The file descriptors that the Service holds for this protocol, if it may take no more.
+    /// The file descriptors that the Service holds for this protocol, if it turns clients away for that.
     pub fn full_quota(&self) -> Option<usize> {
-        if self.has_room() { None } else { Some(self.quota.used()) }
+        if self.quota.supply(self.key.protocol) == Supply::Ample { None } else { Some(self.quota.used()) }
+    }
+
+    /// Counts the end of a connection or flow.
+    pub(super) fn count_close(&self, reason: CloseReason) {
+        self.stats.add_closes(reason, 1);
+        if let CloseReason::Denied(direction) = reason {
+            self.count_denial(direction);
+        }
     }
 
     pub(super) fn count_denial(&self, direction: Direction) {

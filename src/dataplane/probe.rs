@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use socket2::Socket;
 
-use super::dialer::{connect, mark_for};
+use super::dialer::{Setup, connect, mark_for};
 use super::loops::DialPath;
 use super::port::ServedPort;
 use super::shared::Shared;
@@ -45,6 +45,6 @@ impl Probe {
         if self.path == DialPath::Loop {
             return None;
         }
-        Some(connect(&self.port, self.endpoint, SourceAddress::Any, self.mark))
+        Some(connect(Setup { port: &self.port, source: SourceAddress::Any, mark: self.mark, class: 0 }, self.endpoint))
     }
 }

@@ -1,9 +1,13 @@
-//! The options that both sockets of a TCP connection have.
+//! The options that the sockets on both sides of the proxy have.
 
 use std::io;
 use std::time::Duration;
 
 use socket2::Socket;
+
+/// The size of a UDP socket's buffers. They hold bursts, and a listener's replies that wait on a client that has
+/// vanished, without holding up the others. It is a limit, and costs nothing while the queues are empty.
+pub const UDP_BUFFER: usize = 4 << 20;
 
 /// Sets the options that must be in force from the first byte on.
 pub fn configure_tcp(socket: &Socket) -> io::Result<()> {

@@ -1,16 +1,20 @@
 //! A worker's TCP connections: each is dialled, then relayed, then ended as a direct one would end.
 
+mod buffers;
 mod connection;
 mod dial;
+mod patience;
 mod relay;
 mod reset;
 mod side;
 mod stream;
 mod tracker;
+mod traffic_class;
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::io;
-use std::mem::take;
+use std::mem::{replace, take};
 use std::net::IpAddr;
 
 use rustix::event::epoll::EventFlags;
@@ -23,15 +27,19 @@ pub use side::{Pending, Side};
 pub use stream::{SocketFailure, StreamState};
 
 use super::context::Context;
+use super::eviction::Eviction;
 use super::keeping::{Backlog, Keeping};
 use super::poll::{Slot, Token};
 use super::record::CloseReason;
 use super::review::Review;
+use super::socket_memory::{self, Stalled};
 use crate::balance::Millis;
 use crate::keeper::MAX_FDS_AT_ONCE;
 
 /// Giving this many connections to the keeper takes a few milliseconds, after which traffic has its turn.
 const KEPT_PER_TURN: usize = 1024;
+/// Connections that began together come up for their checks together, and each check takes a few system calls.
+const PEER_CHECKS_PER_TURN: usize = 32;
 
 #[derive(Default)]
 pub struct Connections {
@@ -40,6 +48,9 @@ pub struct Connections {
     awaiting_turn: VecDeque<Slot>,
     /// The connections that are dialling, or waiting to pass on a reset.
     awaiting_tick: Vec<Slot>,
+    awaiting_peer_check: Vec<Slot>,
+    /// What this worker has added to the process's count of socket memory.
+    reported_memory: usize,
 }
 
 impl Connections {
@@ -48,7 +59,11 @@ impl Connections {
     }
 
     pub fn has_awaiting_turn(&self) -> bool {
-        !self.awaiting_turn.is_empty()
+        !self.awaiting_turn.is_empty() || !self.awaiting_peer_check.is_empty()
+    }
+
+    pub fn needs_housekeeping(&self) -> bool {
+        !self.slab.is_empty() || self.reported_memory > 0
     }
 
     pub fn needs_ticks(&self) -> bool {
@@ -62,7 +77,9 @@ impl Connections {
     /// Takes on a client that has just been accepted, and dials for it.
     pub fn start(&mut self, accepted: NewConnection, context: &mut Context) {
         let slot = context.poll.slot(self.slab.vacant_key());
-        self.slab.insert(Connection::new(slot, accepted, context.now));
+        let mut connection = Connection::new(slot, accepted, context.now);
+        connection.count_holdings(context);
+        self.slab.insert(connection);
         self.drive(slot, context, |connection, context| match connection.watch(context) {
             Ok(()) => connection.advance_dial(context),
             Err(_) => Next::Finish(CloseReason::Overload),
@@ -74,6 +91,7 @@ impl Connections {
         let slot = context.poll.slot(self.slab.vacant_key());
         let mut connection = Connection::new(slot, inherited, now);
         connection.watch(context)?;
+        connection.count_holdings(context);
         if connection.upstream().is_none() {
             connection.awaits_tick = true;
             self.awaiting_tick.push(slot);
@@ -94,6 +112,10 @@ impl Connections {
                 connection.relay(context)
             });
         }
+        for _ in 0..PEER_CHECKS_PER_TURN {
+            let Some(slot) = self.awaiting_peer_check.pop() else { break };
+            self.drive(slot, context, |connection, context| connection.check_peers(context));
+        }
     }
 
     pub fn on_tick(&mut self, context: &mut Context) {
@@ -107,8 +129,49 @@ impl Connections {
 
     pub fn housekeeping(&mut self, context: &Context) {
         self.finish_where(context, |connection| connection.housekeeping(context));
+        self.bound_memory(context);
+        let due = self.iter().filter(|connection| connection.needs_peer_check(context.now));
+        self.awaiting_peer_check = due.map(|connection| connection.slot).collect();
         if self.slab.is_empty() {
             self.slab.shrink_to_fit();
+        }
+    }
+
+    /// Measures what the kernel holds for streams whose readers are behind, and evicts some if that is too much.
+    fn bound_memory(&mut self, context: &Context) {
+        let memory = &context.shared.socket_memory;
+        let stalled: Vec<Stalled> =
+            self.slab.iter_mut().filter_map(|(_, connection)| connection.measure(memory)).collect();
+        let own = stalled.iter().map(|stalled| stalled.bytes).sum();
+        let excess = memory.report(replace(&mut self.reported_memory, own), own);
+        for Stalled { index, client, .. } in socket_memory::victims(stalled, excess) {
+            context.shared.warn_of_shortage(
+                context.now,
+                format_args!(
+                    "streams that nobody reads have filled --socket-memory-limit, so those of client {client} are \
+                     reset; it holds most. Find out why it or its backend has stopped reading, or raise the limit"
+                ),
+            );
+            self.slab.remove(index).finish(CloseReason::Evicted, context);
+        }
+    }
+
+    /// Ends as many of the holder's connections as the order still asks for. Quiet ones go first, as they lose no bytes,
+    /// and of those the newest.
+    pub fn evict(&mut self, order: &Eviction, context: &Context) {
+        let mut candidates: Vec<_> = self
+            .iter()
+            .filter_map(|connection| {
+                let amount = connection.holding(order)?;
+                Some((connection.is_busy(), Reverse(connection.state().usage.started), connection.slot.index, amount))
+            })
+            .collect();
+        candidates.sort_unstable();
+        for (_, _, index, amount) in candidates {
+            if !order.claim(amount) {
+                break;
+            }
+            self.slab.remove(index as usize).finish(CloseReason::Evicted, context);
         }
     }
 

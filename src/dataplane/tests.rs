@@ -6,7 +6,9 @@ fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
     let options = Options {
         workers: 2,
         splice: false,
-        udp_idle_timeout: Duration::ZERO,
+        udp_timeouts: Default::default(),
+        peer_timeout: Duration::MAX,
+        socket_memory_limit: usize::MAX,
         preserve_client_ip: false,
         network_policy: PolicyMode::Off,
     };

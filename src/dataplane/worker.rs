@@ -19,6 +19,7 @@ use socket2::Socket;
 
 use super::client::Client;
 use super::context::Context;
+use super::eviction::{Eviction, Resource};
 use super::judge::Judge;
 use super::keeping::{Backlog, Keeping};
 use super::listener::Listener;
@@ -55,6 +56,8 @@ pub enum WorkerCommand {
     Adopt(NewConnection),
     /// End the connections and flows on these addresses, which the node has lost.
     AbandonAddresses(Arc<[IpAddr]>),
+    /// Make room for other clients.
+    Evict(Arc<Eviction>),
     /// Give everything to this keeper from now on, or do without one.
     SetKeeper(Option<Keeping>),
     /// Send a message, which shows that all earlier commands have been carried out.
@@ -209,6 +212,13 @@ impl Worker {
                     self.connections.reset_bound_to(&lost, &self.context);
                     self.flows.close_bound_to(&lost, &self.context);
                 }
+                WorkerCommand::Evict(order) if order.is_done() => {}
+                WorkerCommand::Evict(order) => {
+                    self.connections.evict(&order, &self.context);
+                    if order.resource == Resource::NodeFds {
+                        self.flows.evict_holder(&order, &self.context);
+                    }
+                }
                 WorkerCommand::SetKeeper(keeping) => self.set_keeper(keeping),
                 WorkerCommand::Acknowledge(sender) => {
                     let _ = sender.send(());
@@ -260,6 +270,12 @@ impl Worker {
         self.context.keeping = keeping;
     }
 
+    /// See [`Flows::simplify_sockets`].
+    pub fn simplify_udp_sockets(&mut self) {
+        let listeners = self.listeners.values().filter(|listener| listener.port.key.protocol == Protocol::Udp);
+        self.flows.simplify_sockets(listeners, &mut self.context);
+    }
+
     /// Brings the keeper up to date, with the connections that began no later than `started_by`. It never waits.
     pub fn update_keeper(&mut self, started_by: Millis) -> Backlog {
         let Some(keeping) = &mut self.context.keeping else { return Backlog::None };
@@ -287,7 +303,10 @@ impl Worker {
             || self.keeper_is_due()
         {
             self.next_tick.min(self.next_housekeeping)
-        } else if self.connections.count() + self.flows.count() + self.context.pipes.idle() > 0
+        } else if let Some(hedge) = self.flows.next_hedge() {
+            hedge.max(self.next_tick).min(self.next_housekeeping)
+        } else if self.connections.needs_housekeeping()
+            || self.flows.count() + self.context.pipes.idle() > 0
             || self.context.gate.has_postponed()
             || self.context.keeping.as_ref().is_some_and(Keeping::has_work)
         {
@@ -324,8 +343,28 @@ impl Worker {
         }
         self.connections.give_turns(&mut self.context);
         self.run_timers();
+        self.order_evictions();
         self.publish_load();
         woken
+    }
+
+    fn order_evictions(&mut self) {
+        for order in self.context.evictions.take() {
+            self.context.shared.warn_of_shortage(
+                self.context.now,
+                format_args!(
+                    "{} have run out, so client {}, which holds most, loses connections to the others; find out why \
+                     it has so many, or {}",
+                    order.resource,
+                    order.holder,
+                    order.resource.remedy()
+                ),
+            );
+            let order = Arc::new(order);
+            for handle in self.handles.iter() {
+                handle.send(WorkerCommand::Evict(order.clone()));
+            }
+        }
     }
 
     pub fn publish_load(&self) {
@@ -340,6 +379,7 @@ impl Worker {
             if self.flows.has_held() {
                 self.flows.retry_held(&mut self.context);
             }
+            self.flows.hedge_overdue(&mut self.context);
             self.accepting.extend(self.stalled.drain(..));
             if self.keeper_is_due() {
                 self.update_keeper(now.saturating_sub(KEPT_FROM_AGE));
@@ -350,7 +390,8 @@ impl Worker {
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
             self.connections.housekeeping(&self.context);
-            self.flows.close_expired(&self.context);
+            self.flows.housekeeping(&self.context);
+            self.context.shared.source_ports.remove_unused(now);
             self.context.pipes.close_unused();
             self.context.gate.audit_postponed(now, &mut self.context.dialer.routes);
             self.follow_policies();
@@ -435,8 +476,18 @@ impl Worker {
             port.stats.count(Counter::NotAllowed);
             return;
         }
-        if !port.has_room() {
+        if !port.quota.admits(peer.ip(), Protocol::Tcp, &mut self.context.evictions) {
             port.stats.count(Counter::Overload);
+            self.context.shared.warn_of_shortage(
+                self.context.now,
+                format_args!(
+                    "{}: client {} is refused, as file descriptors are short and it has its share; have it close \
+                     connections, or {}",
+                    port.key,
+                    peer.ip(),
+                    Resource::NodeFds.remedy()
+                ),
+            );
             return;
         }
         port.stats.count(Counter::Connections);

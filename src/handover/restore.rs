@@ -13,7 +13,7 @@ use crate::balance::Millis;
 use crate::dataplane::{Client, ConnectionState, Delivery, NewConnection, Pending, Side, Upstream, Usage};
 use crate::dataplane::{Dataplane, Paused, QuotaPermit, ServedPort, SourcePort};
 use crate::model::TrafficPolicy;
-use crate::stats::Counter;
+use crate::stats::{CloseReason, Counter};
 use crate::sys;
 
 /// Returns the number of connections and flows.
@@ -41,7 +41,7 @@ pub fn traffic(
         }
     }
     for (port, endpoint, left) in traffic.quarantined {
-        restorer.dataplane.quarantine().add(SourcePort { port, endpoint }, restorer.now.saturating_add(left));
+        restorer.dataplane.quarantine().inherit(SourcePort { port, endpoint }, restorer.now.saturating_add(left));
     }
     Ok(count)
 }
@@ -72,6 +72,11 @@ impl Restorer<'_> {
         for (name, value) in &saved.counters {
             if let Some(counter) = Counter::from_name(name) {
                 port.stats.add(counter, *value);
+            }
+        }
+        for (name, value) in &saved.closes {
+            if let Some(reason) = CloseReason::from_name(name) {
+                port.stats.add_closes(reason, *value);
             }
         }
         port.stats.add_connects(&saved.connects);

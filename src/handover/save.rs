@@ -8,6 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::wire::{SavedConnection, SavedFlow, SavedPending, SavedPort, SavedSide, SavedTraffic};
 use crate::balance::Millis;
 use crate::dataplane::{Client, Connection, Dataplane, Paused, Pending, ServedPort, Side, SourcePort};
+use crate::stats::CloseReason;
 use crate::sys;
 
 pub fn traffic<'a>(dataplane: &'a Dataplane, paused: &'a Paused) -> (SavedTraffic, Vec<BorrowedFd<'a>>) {
@@ -94,6 +95,9 @@ impl<'a> Saver<'a> {
         if !is_orphan {
             for (counter, value) in port.stats.nonzero_counters() {
                 saved.counters.insert(counter.name().into(), value);
+            }
+            for reason in CloseReason::ALL.into_iter().filter(|reason| port.stats.closes(*reason) > 0) {
+                saved.closes.insert(reason.name().into(), port.stats.closes(reason));
             }
             saved.connects = port.stats.connects().into();
             for (client, endpoint, since) in port.balancer.sticky_clients() {

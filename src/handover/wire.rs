@@ -28,6 +28,9 @@ pub enum Message {
         /// The new process will give the keeper its own copies. Otherwise the old one must dismiss it.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         knows_keeper: bool,
+        /// The new process can read UDP sockets that have GRO, and that report traffic classes.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        knows_gro: bool,
     },
     Refused {
         reason: String,
@@ -75,6 +78,9 @@ pub struct SavedPort {
     pub key: PortKey,
     /// The counters that are above zero, by name. A name that the reader does not know is ignored.
     pub counters: BTreeMap<String, u64>,
+    /// The counts of ended connections and flows, by reason. The same holds for these.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub closes: BTreeMap<String, u64>,
     /// The buckets of the connect latency.
     pub connects: Vec<u64>,
     /// Where round robin stands in the Cluster set and in the Local set.
@@ -88,8 +94,8 @@ pub struct SavedPort {
 
 impl SavedPort {
     pub fn without_state(key: PortKey, drain_timeout: Option<u64>) -> Self {
-        let (counters, connects, turns, affinity, connections) = Default::default();
-        Self { key, counters, connects, turns, affinity, drain_timeout, connections }
+        let (counters, closes, connects, turns, affinity, connections) = Default::default();
+        Self { key, counters, closes, connects, turns, affinity, drain_timeout, connections }
     }
 }
 
@@ -188,7 +194,10 @@ mod tests {
     #[test]
     fn what_a_later_release_adds_is_ignored() {
         let hello = serde_json::from_str(r#"{"hello": {"versions": [2, 1], "colour": "red"}}"#);
-        assert_eq!(hello.ok(), Some(Message::Hello { versions: vec![2, 1], network: 0, knows_keeper: false }));
+        assert_eq!(
+            hello.ok(),
+            Some(Message::Hello { versions: vec![2, 1], network: 0, knows_keeper: false, knows_gro: false })
+        );
         assert_eq!(Counter::from_name("novel"), None);
 
         let mut traffic = released()[4]["traffic"].clone();

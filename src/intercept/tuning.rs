@@ -5,16 +5,11 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::model::Family;
+pub use crate::sys::sysctl::reuses_time_wait;
+use crate::sys::sysctl::{REUSE_EVERYWHERE, TIME_WAIT_REUSE, conntrack_path, conntrack_timeout, number as read_number};
 
-const TIME_WAIT_REUSE: &str = "/proc/sys/net/ipv4/tcp_tw_reuse";
-const REUSE_EVERYWHERE: u64 = 1;
 /// This is the kernel's default.
 const REUSE_ON_LOOPBACK_ONLY: u64 = 2;
-
-/// Whether a dial may take the source port of a connection that is in `TIME_WAIT`.
-pub fn reuses_time_wait() -> bool {
-    read_number(TIME_WAIT_REUSE) == Some(REUSE_EVERYWHERE)
-}
 
 /// Returns the number of conntrack entries and the most there can be, if conntrack is loaded.
 pub fn conntrack_use() -> Option<(usize, usize)> {
@@ -24,7 +19,7 @@ pub fn conntrack_use() -> Option<(usize, usize)> {
 
 /// How long conntrack keeps a UDP flow that has had no answer, after its last datagram.
 pub fn unanswered_udp_timeout() -> Option<Duration> {
-    read_number(&conntrack_path("udp_timeout")).map(Duration::from_secs)
+    conntrack_timeout("udp_timeout")
 }
 
 /// Whether packets that cross a bridge pass netfilter. Without the module br_netfilter, the setting is missing.
@@ -43,8 +38,8 @@ pub fn apply(settings: &Settings) {
         return;
     }
     let settings = &settings.conntrack;
-    // All dials come from one address, and a closed one holds its port for a minute. Without reuse, an endpoint can
-    // take about 470 connections a second. Only the default is changed, as a 0 is somebody's choice.
+    // All dials come from one address, and a closed one holds its port for a minute. With reuse, the dataplane
+    // seldom has to pick ports itself. Only the default is changed, as a 0 is somebody's choice.
     if read_number(TIME_WAIT_REUSE) == Some(REUSE_ON_LOOPBACK_ONLY) {
         write(TIME_WAIT_REUSE, REUSE_EVERYWHERE);
     }
@@ -67,20 +62,16 @@ pub fn apply(settings: &Settings) {
             write(&conntrack_path(name), value);
         }
     }
+    let least = settings.least_udp_stream_timeout;
+    if settings.udp_stream_timeout.is_zero() && conntrack_timeout("udp_timeout_stream").is_some_and(|now| now < least) {
+        write(&conntrack_path("udp_timeout_stream"), least.as_secs());
+    }
 }
 
 /// Counts all cores of the node, whatever CPU limit our container has.
 fn node_cores() -> u64 {
     // The first line is the sum of all cores, and each further line that begins with `cpu` is one core.
     fs::read_to_string("/proc/stat").unwrap_or_default().matches("\ncpu").count().max(1) as u64
-}
-
-fn conntrack_path(name: &str) -> String {
-    format!("/proc/sys/net/netfilter/nf_conntrack_{name}")
-}
-
-fn read_number(path: &str) -> Option<u64> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 fn write(path: &str, value: impl ToString) {

@@ -40,6 +40,8 @@ counters! {
     Undeliverable = "undeliverable",
     QueueFull = "queueFull",
     EvictedFlows = "evictedFlows",
+    /// Queries on port 53 that were also sent to a second endpoint.
+    HedgedQueries = "hedgedQueries",
     DeniedEgress = "deniedEgress",
     DeniedIngress = "deniedIngress",
     /// Dials that should have had their client's address, and had the node's.

@@ -1,8 +1,9 @@
 //! The counters of one Service port.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
+use super::close_reason::CloseReason;
 use super::counter::Counter;
 use crate::model::ServicePort;
 
@@ -21,6 +22,8 @@ pub struct PortStats {
     counters: [AtomicU64; Counter::ALL.len()],
     /// The buckets of the connect latency. They are not cumulative, and the last has no upper bound.
     connects: [AtomicU64; CONNECT_BUCKETS.len() + 1],
+    /// The counts by [`CloseReason`]. Most ports of a large cluster never have a client on this node.
+    closes: OnceLock<Box<[AtomicU64; CloseReason::ALL.len()]>>,
     /// The number of open connections or flows.
     pub active: AtomicU64,
 }
@@ -51,6 +54,16 @@ impl PortStats {
         for (bucket, count) in self.connects.iter().zip(counts) {
             bucket.fetch_add(*count, Relaxed);
         }
+    }
+
+    pub fn add_closes(&self, reason: CloseReason, amount: u64) {
+        if let Some(index) = reason.index() {
+            self.closes.get_or_init(Box::default)[index].fetch_add(amount, Relaxed);
+        }
+    }
+
+    pub fn closes(&self, reason: CloseReason) -> u64 {
+        self.closes.get().zip(reason.index()).map_or(0, |(closes, index)| closes[index].load(Relaxed))
     }
 
     pub fn nonzero_counters(&self) -> impl Iterator<Item = (Counter, u64)> {

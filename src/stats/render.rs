@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::close_reason::CloseReason;
 use super::counter::Counter;
 use super::port::{CONNECT_BUCKETS, PortStats, RegisteredPort};
 use crate::model::{Family, Protocol, TrafficPolicy};
@@ -111,8 +112,27 @@ pub fn ports(ports: &[RegisteredPort], text: &mut String) {
     for port in &ports {
         fallbacks.sample_if_any(port, Counter::Fallbacks, "");
     }
+    let help = "Queries on port 53 that stayed unanswered, and were also sent to a second endpoint.";
+    let mut hedged = Metric::begin(text, "hedged_queries_total", "counter", help);
+    for port in &ports {
+        hedged.sample_if_any(port, Counter::HedgedQueries, "");
+    }
+    close_reasons(&ports, text);
     network_policy(&ports, text);
     connect_latency(&ports, text);
+}
+
+fn close_reasons(ports: &[LabelledPort<'_>], text: &mut String) {
+    let help = "TCP connections and UDP flows that have ended.";
+    let mut closed = Metric::begin(text, "closed_connections_total", "counter", help);
+    for port in ports {
+        for reason in CloseReason::ALL {
+            let count = port.sum(|stats| stats.closes(reason));
+            if count > 0 {
+                closed.sample("", port, format_args!(",reason=\"{}\"", reason.name()), count);
+            }
+        }
+    }
 }
 
 fn network_policy(ports: &[LabelledPort<'_>], text: &mut String) {

@@ -2,24 +2,27 @@
 //!
 //! Each method that handles an event returns a [`Next`]. Nothing but [`Connection::finish`] ends a connection.
 
+mod holdings;
 mod kept;
+mod peers;
 
 use std::io;
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
-use socket2::TcpKeepalive;
 
+use super::buffers;
 use super::dial::{Dial, Upstream};
+use super::patience::Patience;
 use super::relay::{Moved, forward_end, pump};
 use super::reset::{PendingReset, ResetVerdict};
 use super::side::{Pending, Side};
 use super::stream::{Phase, SocketFailure};
 use super::tracker::Tracker;
+use super::traffic_class;
 use crate::balance::Millis;
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
@@ -36,13 +39,6 @@ use crate::sys;
 
 /// Most connections end sooner than this, and never pay for the system calls that enable keepalive.
 const KEEPALIVE_AFTER: Millis = 2_000;
-/// The probes give up after a minute, and come often enough to keep conntrack's entry for a half-closed connection.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
-/// A peer is lost when it has been silent for this long and has ignored this many retransmissions.
-const PEER_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_RETRANSMISSIONS: u8 = 3;
-const PEER_CHECK_INTERVAL: Millis = 5_000;
 
 /// When a connection wants to run again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +102,10 @@ pub struct Connection {
     pub(super) awaits_tick: bool,
     /// Something was written that its peer may not have acknowledged.
     may_have_unacknowledged: bool,
+    /// Bytes were passed on since the last housekeeping.
+    has_moved: bool,
+    /// What this process has set the keepalive probes to.
+    patience: Option<Patience>,
     next_peer_check: Millis,
     reset: Option<PendingReset>,
     /// The keeper has copies of its sockets under this number.
@@ -123,7 +123,10 @@ impl Connection {
                 upstream.side.leg = client.leg + 1;
                 Link::Up(upstream)
             }
-            None => Link::Dialling(Box::new(Dial::new(now))),
+            None => {
+                let class = traffic_class::adopt_from_client(&client.socket, permit.key.family);
+                Link::Dialling(Box::new(Dial::new(now, class)))
+            }
         };
         Self {
             slot,
@@ -134,6 +137,8 @@ impl Connection {
             awaits_turn: false,
             awaits_tick: false,
             may_have_unacknowledged: true,
+            has_moved: false,
+            patience: None,
             next_peer_check: now + KEEPALIVE_AFTER,
             reset: None,
             entry: None,
@@ -210,6 +215,8 @@ impl Connection {
                 if self.client.stream.read_method().is_none() {
                     let _ = upstream.side.socket.set_tcp_quickack(true);
                 }
+                let family = self.permit.key.family;
+                traffic_class::follow_backend(&upstream.side.socket, &self.client.socket, family, dial.class);
                 self.link = Link::Up(upstream);
                 self.keep_with_backend(context);
             }
@@ -235,6 +242,10 @@ impl Connection {
             count_bytes(&self.permit, &mut self.state.usage, &up, &down);
             endpoint.bytes.fetch_add((up.bytes + down.bytes) as u64, Relaxed);
             self.may_have_unacknowledged = true;
+            self.has_moved = true;
+            let memory = &context.shared.socket_memory;
+            buffers::bound_if_due(client, backend, self.state.usage.bytes_to_backend, memory);
+            buffers::bound_if_due(backend, client, self.state.usage.bytes_to_client, memory);
             if let Some(reset) = &mut self.reset {
                 reset.note_progress(context.now);
             }
@@ -315,18 +326,11 @@ impl Connection {
         {
             return Some(CloseReason::DrainTimeout);
         }
-        if now >= self.next_peer_check {
-            self.next_peer_check = now + PEER_CHECK_INTERVAL;
-            self.enable_keepalive();
-            if let Some(peer) = self.find_lost_peer() {
-                return Some(peer.close_reason(SocketFailure::TimedOut));
-            }
-        }
         if let Next::Finish(reason) = self.check_reset(now) {
             return Some(reason);
         }
         // A stalled reader would keep its pipe for ever.
-        if context.shared.pipe_quota.is_exceeded() && self.give_up_pipes(context).is_err() {
+        if context.pipes.must_give_way() && self.give_up_pipes(context).is_err() {
             return Some(CloseReason::PipeFailed);
         }
         None
@@ -344,38 +348,6 @@ impl Connection {
                 None
             }
         }
-    }
-
-    fn enable_keepalive(&mut self) {
-        if !self.state.has_keepalive {
-            self.state.has_keepalive = true;
-            for side in self.sides() {
-                let _ = side.socket.set_tcp_keepalive(&KEEPALIVE);
-            }
-        }
-    }
-
-    /// Keepalive sends no probe while data is outstanding, and retransmission takes a quarter of an hour to give up.
-    /// `TCP_USER_TIMEOUT` is no cure: it also ends a live peer that has merely stopped reading.
-    fn find_lost_peer(&mut self) -> Option<Peer> {
-        if !self.may_have_unacknowledged {
-            return None;
-        }
-        let mut has_unacknowledged = false;
-        for (peer, side) in [Peer::Client, Peer::Backend].into_iter().zip(self.sides()) {
-            let socket = side.socket.as_fd();
-            if sys::unacknowledged_bytes(socket).is_ok_and(|bytes| bytes > 0) {
-                has_unacknowledged = true;
-                if let Ok(progress) = sys::tcp_progress(socket)
-                    && progress.unanswered >= MAX_RETRANSMISSIONS
-                    && progress.silent_for >= PEER_TIMEOUT
-                {
-                    return Some(peer);
-                }
-            }
-        }
-        self.may_have_unacknowledged = has_unacknowledged;
-        None
     }
 
     /// Closes its pipes, and holds their bytes in memory instead.
@@ -415,9 +387,10 @@ impl Connection {
         if Record::is_logged() {
             self.record().log(reason);
         }
+        self.release_holdings(reason, context);
+        self.port().count_close(reason);
         match reason {
             CloseReason::NoEndpoints => self.port().stats.count(Counter::NoEndpoints),
-            CloseReason::Denied(direction) => self.port().count_denial(direction),
             CloseReason::DialFailed => self.port().stats.count(Counter::Undeliverable),
             CloseReason::Overload => self.port().stats.count(Counter::Overload),
             _ => {}

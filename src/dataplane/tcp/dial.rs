@@ -14,6 +14,7 @@ use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::{Blame, DialError};
 use crate::dataplane::dialer::Dialled;
+use crate::dataplane::eviction::Resource;
 use crate::dataplane::gate::NoPick;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::ServedPort;
@@ -49,11 +50,13 @@ pub struct Dial {
     tried: Vec<SocketAddr>,
     started_micros: u64,
     next_attempt_at: Millis,
+    /// The client's DSCP.
+    pub class: u8,
 }
 
 impl Dial {
-    pub fn new(now: Millis) -> Self {
-        Self { attempts: Vec::new(), tried: Vec::new(), started_micros: sys::now_micros(), next_attempt_at: now }
+    pub fn new(now: Millis, class: u8) -> Self {
+        Self { attempts: Vec::new(), tried: Vec::new(), started_micros: sys::now_micros(), next_attempt_at: now, class }
     }
 
     /// Starts the next attempt if it is due. An error is the reason to give the client up.
@@ -112,7 +115,8 @@ impl Dial {
                 report_failure(port, client, &silent.endpoint, silent.dialled.blame, Errno::TIMEDOUT, context);
             }
             let leg = self.tried.len() as u8;
-            match connect(port, client, &endpoint, Token { kind: TokenKind::Connection, slot, leg }, context) {
+            let token = Token { kind: TokenKind::Connection, slot, leg };
+            match connect(port, client, &endpoint, self.class, token, context) {
                 Ok(dialled) => {
                     let _fd = if self.attempts.is_empty() { None } else { Some(ExtraFd::new(&port.quota)) };
                     self.attempts.push(Attempt { dialled, endpoint, leg, started: context.now, _fd });
@@ -141,7 +145,8 @@ impl Dial {
         context: &Context,
     ) -> Option<Upstream> {
         let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
-        let Attempt { dialled: Dialled { socket, nat, blame }, endpoint, started, .. } = self.attempts.remove(index);
+        let Attempt { dialled: Dialled { socket, nat, blame, source_port }, endpoint, started, .. } =
+            self.attempts.remove(index);
         let mut side = Side { leg, ..Side::new(socket, StreamState::default(), None) };
         side.stream.on_event(flags);
         if flags.contains(EventFlags::ERR)
@@ -162,6 +167,10 @@ impl Dial {
             nat.keep();
             side.has_source_nat = true;
         }
+        if let Some(permit) = source_port {
+            permit.keep();
+            side.has_source_port = true;
+        }
         endpoint.mark_healthy();
         port.trials.note_served(client.ip);
         endpoint.connections.fetch_add(1, Relaxed);
@@ -177,10 +186,14 @@ fn connect(
     port: &ServedPort,
     client: Client,
     backend: &Backend,
+    class: u8,
     token: Token,
     context: &mut Context,
 ) -> Result<Dialled, DialError> {
-    let dialled = context.dialer.dial(port, client, backend)?;
+    let dialled = context.dialer.dial(port, client, backend, class, context.now)?;
+    if let Some(permit) = &dialled.source_port {
+        context.evictions.follow(permit.ruling, Resource::SourcePorts(backend.address), 1);
+    }
     context
         .poll
         .watch_edges(&dialled.socket, token)

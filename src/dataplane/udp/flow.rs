@@ -1,30 +1,38 @@
-//! One UDP flow, and its move to another endpoint when its own refuses.
+//! One UDP flow: its identity, its socket, and what may become of those.
+
+mod relay;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::ControlFlow;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, recv};
 use socket2::Socket;
 
-use super::burst::{BURST_WINDOW, Burst};
-use super::socket::{Connected, QueuedErrors, connect_to_any, quarantine, quarantine_session, take_queued_errors};
-use super::state::{AnswerCounts, FlowState};
+use super::burst::Burst;
+use super::queries::Queries;
+use super::socket::{Connected, connect_to_any, quarantine, quarantine_flow};
+use super::state::{AnswerCounts, FlowState, Stage};
 use crate::balance::{EndpointGuard, Millis};
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::Blame;
 use crate::dataplane::dialer::Dialer;
+use crate::dataplane::drops::Drops;
+use crate::dataplane::gro::Gro;
 use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::QuotaPermit;
+use crate::dataplane::quarantine::Term;
 use crate::dataplane::record::{CloseReason, Delivery};
 use crate::dataplane::source_nat::tuple_of;
+use crate::dataplane::source_ports::FIRST_UNPRIVILEGED;
 use crate::model::{EndpointScope, Protocol, TrafficPolicy};
 use crate::stats::Counter;
+use crate::sys::udp;
 
 /// How often a flow that sends makes sure of its source NAT. An entry expires in silence, and anyone may delete it.
 const NAT_CHECK_INTERVAL: Millis = 1_000;
@@ -51,6 +59,20 @@ pub struct UdpFlow {
     pub socket: Socket,
     pub endpoint: EndpointGuard,
     pub state: FlowState,
+    /// The Service port is 53.
+    pub(super) is_dns: bool,
+    /// When it chose its endpoint, or last found no better one.
+    pub(super) connected_at: Millis,
+    pub(super) queries: Queries,
+    /// The flow that repeats this one's overdue queries, or the one whose queries this one repeats.
+    pub(super) second_leg: Option<Slot>,
+    pub(super) first_leg: Option<Slot>,
+    /// An inherited socket gets its options with its next datagram, which keeps that work out of the pause.
+    has_options: bool,
+    gro: Gro,
+    drops: Drops,
+    /// Several packets were queued at once since the drops were last counted.
+    may_have_drops: bool,
     blame: Blame,
     nat_checked: Millis,
     answers: AnswerCounts,
@@ -81,6 +103,15 @@ impl UdpFlow {
             socket,
             endpoint,
             state,
+            is_dns: listener.port.is_dns(),
+            connected_at: state.last_active,
+            queries: Queries::default(),
+            second_leg: None,
+            first_leg: None,
+            has_options: true,
+            gro: Gro::default(),
+            drops: Drops::of_new_socket(),
+            may_have_drops: false,
             blame: Blame::Endpoint,
             nat_checked: state.usage.started,
             answers: AnswerCounts::NEW,
@@ -117,31 +148,72 @@ impl UdpFlow {
     ) -> io::Result<Self> {
         context.poll.watch_input(&socket, token(slot))?;
         let endpoint = listener.port.balancer.resume(endpoint, state.last_active);
-        Ok(Self { answers: AnswerCounts::inherited(&state), ..Self::new(slot, listener, socket, endpoint, state) })
+        Ok(Self {
+            answers: AnswerCounts::inherited(&state),
+            has_options: false,
+            ..Self::new(slot, listener, socket, endpoint, state)
+        })
     }
 
     pub(super) fn key(&self) -> FlowKey {
         FlowKey::new(&self.listener, self.state.client, self.state.local)
     }
 
+    pub(super) fn client(&self) -> Client {
+        Client::new(self.state.client, &self.listener.admission.load().scope)
+    }
+
+    /// The stage by which it competes for room. A name server does not count on a source port.
+    pub(super) fn rank(&self) -> Stage {
+        if self.is_dns { self.state.stage.min(Stage::Answered) } else { self.state.stage }
+    }
+
+    /// Whether nobody expects anything more of it. It has not been used since `seen`, either.
+    pub(super) fn is_spent(&self, seen: Millis, now: Millis) -> bool {
+        (self.is_dns || self.state.stage == Stage::Unanswered)
+            && !self.has_answers_due(now)
+            && !self.state.was_used_after(seen)
+    }
+
+    /// Whether its source port would have to stay in quarantine however short ports are.
+    pub(super) fn serves_full_quarantine(&self) -> bool {
+        !self.is_dns && !self.state.has_source_nat && self.state.stage != Stage::Unanswered
+    }
+
+    pub(super) fn count_drops(&mut self) {
+        if std::mem::take(&mut self.may_have_drops) {
+            self.listener.port.stats.add(Counter::QueueFull, self.drops.take(&self.socket));
+        }
+    }
+
+    /// Takes GRO and the reports of classes off the socket. Returns false if it must be read first.
+    pub(super) fn simplify_socket(&mut self, round: usize) -> bool {
+        if !self.gro.turn_off(&self.socket, round) {
+            return false;
+        }
+        self.has_options = false;
+        let _ = udp::report_classes(self.socket.as_fd(), self.listener.port.key.family, false);
+        true
+    }
+
     /// Logs and counts the end of the flow. Its socket must then be released or reassigned.
     pub(super) fn finish(&self, reason: CloseReason) {
         self.state.record(&self.listener.port.key, self.endpoint.address).log(reason);
-        match reason {
-            CloseReason::Evicted => self.listener.port.stats.count(Counter::EvictedFlows),
-            CloseReason::Denied(direction) => self.listener.port.count_denial(direction),
-            _ => {}
+        self.listener.port.count_close(reason);
+        if reason == CloseReason::Evicted {
+            self.listener.port.stats.count(Counter::EvictedFlows);
         }
     }
 
     /// Prepares the socket to be closed.
-    pub(super) fn release_socket(&self, context: &Context) {
+    pub(super) fn release_socket(&mut self, context: &Context) {
+        self.count_drops();
         if self.state.has_source_nat {
             self.remove_source_nat(context);
-        } else if self.listener.port.is_dns() {
+        } else if self.is_dns {
             self.quarantine_query(context);
         } else {
-            quarantine_session(&self.socket, self.endpoint.address, self.state.last_active, &context.shared);
+            quarantine_flow(&self.socket, self.endpoint.address, &self.state, &context.shared);
         }
         if context.others_have_copies {
             context.poll.forget(&self.socket);
@@ -171,8 +243,7 @@ impl UdpFlow {
         if self.state.has_source_nat || self.blame == Blame::Unclear || self.state.usage.bytes_to_client > 0 {
             return false;
         }
-        let client = Client::new(self.state.client, &self.listener.admission.load().scope);
-        let plan = dialer.source_plan(&self.listener.port, client, &self.endpoint);
+        let plan = dialer.source_plan(&self.listener.port, self.client(), &self.endpoint);
         plan.by_source_nat && plan.loss_for_policy.is_some()
     }
 
@@ -181,7 +252,7 @@ impl UdpFlow {
         let until = self.state.answer_deadline();
         let is_answered = !self.state.client_spoke_last && !self.answers.are_missing();
         if context.now < until && (!is_answered || context.shared.quarantine.admits_answered_query()) {
-            quarantine(&self.socket, self.endpoint.address, until, &context.shared);
+            quarantine(&self.socket, self.endpoint.address, until, Term::WhileSpare, &context.shared);
         }
     }
 
@@ -190,6 +261,8 @@ impl UdpFlow {
         !self.state.retired
             && !self.state.has_source_nat
             && self.blame == Blame::Endpoint
+            && self.state.client.port() >= FIRST_UNPRIVILEGED
+            && self.second_leg.is_none()
             && self.answers.are_even()
             && recv(&self.socket, &mut [0], RecvFlags::PEEK).err() == Some(Errno::AGAIN)
     }
@@ -200,6 +273,8 @@ impl UdpFlow {
         self.endpoint = endpoint;
         self.state = new_state(&self.listener, key, now);
         self.answers = AnswerCounts::NEW;
+        self.queries = Queries::default();
+        self.connected_at = now;
     }
 
     /// Whether its endpoint still serves, and the traffic policy still lets this client use it.
@@ -211,119 +286,5 @@ impl UdpFlow {
     /// Whether the client may still be waiting for an answer to any of its latest datagrams.
     pub fn has_answers_due(&self, now: Millis) -> bool {
         self.answers.are_due() && now < self.state.answer_deadline()
-    }
-
-    /// Passes a client's datagram on to the endpoint.
-    pub(super) fn send(&mut self, data: &[u8], context: &mut Context) -> ControlFlow<CloseReason> {
-        if !self.has_answers_due(context.now) {
-            self.answers.end_exchange();
-        }
-        self.renew_source_nat(context);
-        self.state.on_client_datagram(context.now);
-        if context.now > self.burst_started + BURST_WINDOW {
-            self.burst_started = context.now;
-            self.forget_burst();
-        }
-        // A send can fail with the ICMP error of an earlier datagram, and then this one has not been sent.
-        let mut sent = send(&self.socket, data, SendFlags::empty());
-        while let Some(error) = sent.err().filter(|error| *error != Errno::AGAIN) {
-            let endpoint = self.endpoint.address;
-            self.on_error(error, context);
-            sent = send(&self.socket, data, SendFlags::empty());
-            if self.endpoint.address == endpoint {
-                break;
-            }
-        }
-        let stats = &self.listener.port.stats;
-        if sent.is_ok() {
-            stats.add(Counter::BytesToBackend, data.len() as u64);
-            self.endpoint.bytes.fetch_add(data.len() as u64, Relaxed);
-            self.state.usage.bytes_to_backend += data.len() as u64;
-            self.answers.on_sent();
-            self.burst.push(data);
-        } else {
-            stats.count(Counter::Undeliverable);
-            if self.refused_by.contains(&self.endpoint.address) {
-                return ControlFlow::Break(CloseReason::DialFailed);
-            }
-        }
-        ControlFlow::Continue(())
-    }
-
-    /// Puts one datagram from the endpoint into the outbox.
-    pub(super) fn receive(&mut self, context: &mut Context) -> ControlFlow<CloseReason> {
-        match recv(&self.socket, context.outbox.room(&self.listener), RecvFlags::empty()) {
-            Ok((length, _)) => {
-                if self.state.usage.bytes_to_client == 0 {
-                    self.listener.port.trials.note_served(self.state.client.ip());
-                }
-                self.state.on_answer(length, context.now);
-                self.answers.on_answer();
-                self.forget_burst();
-                self.endpoint.mark_healthy();
-                self.endpoint.bytes.fetch_add(length as u64, Relaxed);
-                context.outbox.push(length, self.state.local, self.state.client);
-            }
-            Err(Errno::AGAIN | Errno::INTR) => {
-                take_queued_errors(&self.socket);
-            }
-            Err(_) if self.state.retired => return ControlFlow::Break(CloseReason::Retired),
-            Err(error) => self.on_error(error, context),
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn forget_burst(&mut self) {
-        self.burst.clear();
-        self.refused_by.clear();
-    }
-
-    /// If the error is the endpoint's, moves to another endpoint and gives it the burst that this one refused.
-    fn on_error(&mut self, error: Errno, context: &mut Context) {
-        let blames_endpoint = match take_queued_errors(&self.socket) {
-            QueuedErrors::EndpointUnreachable => true,
-            QueuedErrors::Harmless => false,
-            // Path MTU discovery and a full queue say nothing about the endpoint.
-            QueuedErrors::None => !matches!(error, Errno::MSGSIZE | Errno::NOBUFS),
-        };
-        if !blames_endpoint {
-            return;
-        }
-        let port = &self.listener.port;
-        let client = Client::new(self.state.client, &self.listener.admission.load().scope);
-        context.dialer.classify(port, client, &self.endpoint, error.into()).report(
-            port,
-            &self.endpoint,
-            self.blame,
-            context.now,
-        );
-        if !self.refused_by.contains(&self.endpoint.address) {
-            self.refused_by.push(self.endpoint.address);
-        }
-        let next = context.pick(port, client, &self.refused_by, context.now).ok();
-        let moved =
-            next.and_then(|next| connect_to_any(port, client, next, &mut self.refused_by, token(self.slot), context));
-        let Some(Connected { socket, endpoint, has_source_nat, blame }) = moved else {
-            self.burst.clear();
-            self.answers.end_exchange();
-            port.stats.count(Counter::Undeliverable);
-            return;
-        };
-        port.balancer.set_affinity(client.ip, endpoint.address, context.now);
-        self.release_socket(context);
-        self.socket = socket;
-        self.blame = blame;
-        self.state.has_source_nat = has_source_nat;
-        self.endpoint = endpoint;
-        if let Err(error) = self.send_burst_again() {
-            self.on_error(error, context);
-        }
-    }
-
-    fn send_burst_again(&self) -> Result<(), Errno> {
-        for datagram in self.burst.datagrams() {
-            send(&self.socket, datagram, SendFlags::empty())?;
-        }
-        Ok(())
     }
 }

@@ -20,6 +20,7 @@ pub struct HeldDatagram {
     pub listener: Arc<Listener>,
     pub key: FlowKey,
     pub data: Box<[u8]>,
+    pub class: u8,
     pub since: Millis,
     /// The direction whose verdict it waits for.
     pub direction: Direction,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::balance::Millis;
 use crate::dataplane::record::{CloseReason, Record, Usage};
+use crate::dataplane::udp_timeouts::UdpTimeouts;
 use crate::model::PortKey;
 
 /// The least time that an answer is waited for. Resolvers wait as long.
@@ -14,6 +15,26 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 pub const ANSWER_TIMEOUT_MILLIS: Millis = ANSWER_TIMEOUT.as_millis() as Millis;
 /// An answer this soon after its query is part of the same use of a flow.
 const SAME_USE: Millis = 100;
+/// Like conntrack, we take an answered flow for a session if it is still in use at this age.
+const SESSION_AGE: Millis = 2_000;
+
+/// How far a flow has got. It only moves forward.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    Unanswered,
+    /// There has been one exchange. This is also what a flow of the first release counts as, which has no stages.
+    #[default]
+    Answered,
+    /// The two ends keep talking, and the endpoint may count on the flow's source port.
+    Session,
+}
+
+impl Stage {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
 
 /// The part of a flow that must outlive the process, besides its socket and its endpoint. The handover sends it as it
 /// is, so a new field needs a default.
@@ -40,6 +61,8 @@ pub struct FlowState {
     /// A conntrack entry of ours gives the flow's socket the client's address.
     #[serde(default, rename = "sourceNat", skip_serializing_if = "std::ops::Not::not")]
     pub has_source_nat: bool,
+    #[serde(default, skip_serializing_if = "Stage::is_default")]
+    pub stage: Stage,
 }
 
 impl FlowState {
@@ -54,6 +77,7 @@ impl FlowState {
             client_spoke_last: false,
             retired: false,
             has_source_nat: false,
+            stage: Stage::Unanswered,
         }
     }
 
@@ -61,18 +85,26 @@ impl FlowState {
         Record { port, client: self.client, dialled: self.dialled, endpoint: Some(endpoint), usage: self.usage }
     }
 
-    pub fn on_client_datagram(&mut self, now: Millis) {
+    /// One lookup may be several queries in a row, so on port 53 only age makes a session.
+    pub fn on_client_datagram(&mut self, is_dns: bool, now: Millis) {
         self.last_active = now;
         self.client_spoke_last = true;
+        if self.stage == Stage::Answered && (!is_dns || now >= self.usage.started + SESSION_AGE) {
+            self.stage = Stage::Session;
+        }
     }
 
-    pub fn on_answer(&mut self, length: usize, now: Millis) {
+    pub fn on_answer(&mut self, now: Millis) {
+        self.stage = match self.stage {
+            Stage::Unanswered => Stage::Answered,
+            Stage::Answered if now < self.usage.started + SESSION_AGE => Stage::Answered,
+            Stage::Answered | Stage::Session => Stage::Session,
+        };
         // An endpoint that keeps sending must not keep a retired flow alive.
         if !self.retired {
             self.last_active = now;
         }
         self.client_spoke_last = false;
-        self.usage.bytes_to_client += length as u64;
     }
 
     pub fn retire(&mut self, now: Millis) {
@@ -93,12 +125,16 @@ impl FlowState {
         self.client_spoke_last && now < self.answer_deadline()
     }
 
+    pub fn idle_timeout(&self, timeouts: UdpTimeouts) -> Millis {
+        if self.stage == Stage::Session { timeouts.session } else { timeouts.exchange }
+    }
+
     /// Returns the reason if the flow has expired.
-    pub fn expiry(&self, idle_timeout: Millis, now: Millis) -> Option<CloseReason> {
+    pub fn expiry(&self, timeouts: UdpTimeouts, now: Millis) -> Option<CloseReason> {
         let (timeout, reason) = if self.retired {
             (ANSWER_TIMEOUT_MILLIS, CloseReason::Retired)
         } else {
-            (idle_timeout, CloseReason::Idle)
+            (self.idle_timeout(timeouts), CloseReason::Idle)
         };
         let has_expired = now.saturating_sub(self.last_active) >= timeout && !self.awaits_answer(now);
         has_expired.then_some(reason)
@@ -132,6 +168,11 @@ impl AnswerCounts {
         self.unanswered = self.unanswered.map(|count| count.wrapping_sub(1));
     }
 
+    /// Another endpoint has answered for this one, which may yet do so too.
+    pub fn on_answer_elsewhere(&mut self) {
+        self.due = self.due.saturating_sub(1);
+    }
+
     pub fn end_exchange(&mut self) {
         self.due = 0;
     }
@@ -157,31 +198,52 @@ mod tests {
 
     fn queried_at(now: Millis) -> FlowState {
         let mut state = FlowState::new(([10, 0, 0, 1], 4000).into(), None, None, now);
-        state.on_client_datagram(now);
+        state.on_client_datagram(false, now);
         state
     }
+
+    const DEFAULT: UdpTimeouts = UdpTimeouts::DEFAULT;
 
     #[test]
     fn a_flow_expires_after_its_last_datagram_in_either_direction() {
         let mut state = queried_at(0);
-        state.on_answer(10, 20_000);
-        assert_eq!([49_999, 50_000].map(|now| state.expiry(30_000, now)), [None, Some(CloseReason::Idle)]);
+        state.on_answer(20_000);
+        assert_eq!([49_999, 50_000].map(|now| state.expiry(DEFAULT, now)), [None, Some(CloseReason::Idle)]);
+    }
+
+    #[test]
+    fn a_flow_that_goes_on_after_its_answer_is_a_session() {
+        let timeout_after = |step: fn(&mut FlowState)| {
+            let mut state = queried_at(0);
+            state.on_answer(1);
+            step(&mut state);
+            state.idle_timeout(DEFAULT) / 1000
+        };
+        assert_eq!(timeout_after(|state| state.on_client_datagram(false, 2)), 120);
+        assert_eq!(timeout_after(|state| state.on_client_datagram(true, 1_999)), 30);
+        assert_eq!(timeout_after(|state| state.on_client_datagram(true, 2_000)), 120);
+        assert_eq!(timeout_after(|state| state.on_answer(1_999)), 30);
+        assert_eq!(timeout_after(|state| state.on_answer(2_000)), 120);
+        let mut one_way = queried_at(0);
+        one_way.on_client_datagram(false, 9_000);
+        assert_eq!(one_way.idle_timeout(DEFAULT), 30_000);
     }
 
     #[test]
     fn an_unanswered_flow_outlasts_a_short_idle_timeout() {
+        let short = UdpTimeouts { exchange: 100, session: 100 };
         let mut state = queried_at(0);
-        assert_eq!([4_999, 5_000].map(|now| state.expiry(100, now)), [None, Some(CloseReason::Idle)]);
-        state.on_answer(10, 1);
-        assert_eq!(state.expiry(100, 101), Some(CloseReason::Idle));
+        assert_eq!([4_999, 5_000].map(|now| state.expiry(short, now)), [None, Some(CloseReason::Idle)]);
+        state.on_answer(1);
+        assert_eq!(state.expiry(short, 101), Some(CloseReason::Idle));
     }
 
     #[test]
     fn answers_do_not_prolong_a_retired_flow() {
         let mut state = queried_at(0);
         state.retire(1_000);
-        state.on_answer(10, 5_000);
-        assert_eq!([5_999, 6_000].map(|now| state.expiry(30_000, now)), [None, Some(CloseReason::Retired)]);
+        state.on_answer(5_000);
+        assert_eq!([5_999, 6_000].map(|now| state.expiry(DEFAULT, now)), [None, Some(CloseReason::Retired)]);
     }
 
     #[test]

@@ -1,0 +1,258 @@
+//! The node's source ports: how many of them one TCP client may have towards one endpoint, and which a dial takes.
+//!
+//! Every dial comes from the node's address, so all pods share with the kubelet what each would have for itself under
+//! DNAT. An eighth of the ephemeral range is left to the node's own programs.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+
+use super::holders::{Holders, Ruling, Supply};
+use crate::balance::Millis;
+use crate::sys::ReservedPorts;
+
+/// The ports below this are root's alone, which an NFS server takes as proof.
+pub const FIRST_UNPRIVILEGED: u16 = 1024;
+/// The kernel's NFS client takes its own from this range.
+const PRIVILEGED: RangeInclusive<u16> = 665..=1023;
+/// These are Kerberos's kadmin, DNS over TLS, rsync, FTPS, IMAPS and POP3S, whose servers may start after our dial.
+const WELL_KNOWN: [u16; 7] = [749, 853, 873, 989, 990, 993, 995];
+
+/// How long a closed connection keeps its port from the kernel's choice, without `net.ipv4.tcp_tw_reuse` and with it.
+pub const TIME_WAIT: Millis = 60_000;
+pub const TIME_WAIT_WITH_REUSE: Millis = 1_000;
+const SHARDS: usize = 16;
+
+/// The part of `ports` that we may take.
+pub fn less_reserve(ports: usize) -> usize {
+    ports - ports.div_ceil(8)
+}
+
+/// The kernel's settings for source ports.
+pub struct PortSpace {
+    pub ephemeral: RangeInclusive<u16>,
+    pub reserved: ReservedPorts,
+    /// The number of ephemeral ports that are neither reserved nor a TCP listener's.
+    pub usable: usize,
+    pub time_wait: Millis,
+}
+
+impl Default for PortSpace {
+    fn default() -> Self {
+        let ephemeral = FIRST_UNPRIVILEGED..=u16::MAX;
+        Self { usable: ephemeral.len(), ephemeral, reserved: ReservedPorts::default(), time_wait: TIME_WAIT }
+    }
+}
+
+/// Who picks a dial's source port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortChoice {
+    Kernel,
+    /// We do, because many ports are in `TIME_WAIT`. A socket that names its port may take one of those at once, if
+    /// both ends use TCP timestamps, whatever `net.ipv4.tcp_tw_reuse` says.
+    Recycled,
+    Privileged,
+}
+
+impl PortSpace {
+    /// Returns a port to try, unless the choice is the kernel's or `random` has hit one that is not ours to take.
+    pub fn candidate(&self, choice: PortChoice, random: u32) -> Option<u16> {
+        let port = match choice {
+            PortChoice::Kernel => return None,
+            PortChoice::Privileged => PRIVILEGED.start() + (random % PRIVILEGED.len() as u32) as u16,
+            // `connect` takes every second port first, beginning with the lowest. We take the ones between, but leave
+            // their lowest quarter, as the kernel gives a port that we have named to no other program.
+            PortChoice::Recycled => {
+                let pairs = self.ephemeral.len() as u32 / 2;
+                let pair = pairs / 4 + random.checked_rem(pairs - pairs / 4)?;
+                self.ephemeral.start() + 2 * pair as u16 + 1
+            }
+        };
+        (!self.reserved.contains(port) && !WELL_KNOWN.contains(&port)).then_some(port)
+    }
+}
+
+/// Counts the connections that have closed within the last `TIME_WAIT`, and at most a seventh more.
+#[derive(Default)]
+struct RecentCloses {
+    counts: [u32; 8],
+    /// When the first of the counts began.
+    latest_began: Millis,
+}
+
+impl RecentCloses {
+    fn advance(&mut self, now: Millis, time_wait: Millis) {
+        let step = time_wait.div_ceil(self.counts.len() as Millis - 1);
+        let elapsed = now.saturating_sub(self.latest_began);
+        if elapsed >= step {
+            let steps = ((elapsed / step) as usize).min(self.counts.len());
+            self.counts.rotate_right(steps);
+            self.counts[..steps].fill(0);
+            self.latest_began = now - elapsed % step;
+        }
+    }
+
+    fn total(&self) -> usize {
+        self.counts.iter().sum::<u32>() as usize
+    }
+}
+
+#[derive(Default)]
+struct EndpointPorts {
+    open: Holders,
+    closed: RecentCloses,
+}
+
+type Shard = HashMap<SocketAddr, EndpointPorts>;
+
+/// Services on different workers can share an endpoint, so the process has one of these. No lock is held across a
+/// system call.
+#[derive(Default)]
+pub struct SourcePorts {
+    pub space: ArcSwap<PortSpace>,
+    shards: [Mutex<Shard>; SHARDS],
+}
+
+fn lock(shard: &Mutex<Shard>) -> MutexGuard<'_, Shard> {
+    shard.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn shard_index(endpoint: SocketAddr, shards: usize) -> usize {
+    let last_byte = match endpoint.ip() {
+        IpAddr::V4(ip) => ip.octets()[3],
+        IpAddr::V6(ip) => ip.octets()[15],
+    };
+    usize::from(last_byte) % shards
+}
+
+impl SourcePorts {
+    fn shard(&self, endpoint: SocketAddr) -> MutexGuard<'_, Shard> {
+        lock(&self.shards[shard_index(endpoint, SHARDS)])
+    }
+
+    /// Decides whether a client may have a port towards this endpoint. Unless it is refused, it gets a permit.
+    pub fn request(self: &Arc<Self>, endpoint: SocketAddr, client: IpAddr, now: Millis) -> Option<SourcePortPermit> {
+        let space = self.space.load();
+        let mut shard = self.shard(endpoint);
+        let EndpointPorts { open, closed } = shard.entry(endpoint).or_default();
+        let ruling = open.rule(client, 1, Supply::of(open.total(), less_reserve(space.usable)));
+        if ruling == Ruling::Refuse {
+            return None;
+        }
+        closed.advance(now, space.time_wait);
+        let is_crowded = open.total() + closed.total() >= space.usable / 2 && closed.total() > space.usable / 16;
+        let choice = if is_crowded { PortChoice::Recycled } else { PortChoice::Kernel };
+        open.add(client, 1);
+        Some(SourcePortPermit { ports: Some(self.clone()), endpoint, client, ruling, choice })
+    }
+
+    /// Counts the port of a connection that another process has dialled.
+    pub fn hold(&self, endpoint: SocketAddr, client: IpAddr) {
+        self.shard(endpoint).entry(endpoint).or_default().open.add(client, 1);
+    }
+
+    /// `closed_at` is `None` if a reset has ended the connection, which leaves no `TIME_WAIT`.
+    pub fn release(&self, endpoint: SocketAddr, client: IpAddr, closed_at: Option<Millis>) {
+        let time_wait = self.space.load().time_wait;
+        let mut shard = self.shard(endpoint);
+        let Some(EndpointPorts { open, closed }) = shard.get_mut(&endpoint) else { return };
+        open.release(client, 1);
+        if let Some(now) = closed_at {
+            closed.advance(now, time_wait);
+            closed.counts[0] += 1;
+        }
+    }
+
+    /// Forgets the endpoints towards which no port is taken.
+    pub fn remove_unused(&self, now: Millis) {
+        let time_wait = self.space.load().time_wait;
+        for shard in &self.shards {
+            lock(shard).retain(|_, EndpointPorts { open, closed }| {
+                closed.advance(now, time_wait);
+                open.total() + closed.total() > 0
+            });
+        }
+    }
+}
+
+/// The port of a dial that may yet be given up. It is released on drop.
+pub struct SourcePortPermit {
+    ports: Option<Arc<SourcePorts>>,
+    endpoint: SocketAddr,
+    client: IpAddr,
+    pub ruling: Ruling,
+    pub choice: PortChoice,
+}
+
+impl SourcePortPermit {
+    /// Leaves the port counted. It is then up to the connection to release it, which thus need not store a permit.
+    pub fn keep(mut self) {
+        self.ports = None;
+    }
+}
+
+impl Drop for SourcePortPermit {
+    fn drop(&mut self) {
+        if let Some(ports) = &self.ports {
+            ports.release(self.endpoint, self.client, None);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    const CLIENT: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1));
+
+    fn endpoint(port: u16) -> SocketAddr {
+        ([10, 0, 1, 1], port).into()
+    }
+
+    fn thousand_ports() -> Arc<SourcePorts> {
+        let reserved = ReservedPorts::parse("40999");
+        let space = PortSpace { ephemeral: 40_000..=40_999, reserved, usable: 1000, time_wait: TIME_WAIT };
+        Arc::new(SourcePorts { space: ArcSwap::from_pointee(space), ..SourcePorts::default() })
+    }
+
+    #[test]
+    fn a_client_is_bounded_for_each_endpoint_until_it_gives_ports_back() {
+        let ports = thousand_ports();
+        let held: Vec<_> = std::iter::from_fn(|| ports.request(endpoint(80), CLIENT, 0)).collect();
+        assert_eq!(held.len(), 766);
+        assert!(held.iter().all(|permit| permit.choice == PortChoice::Kernel));
+        assert!(ports.request(endpoint(81), CLIENT, 0).is_some());
+        drop(held);
+        assert!(ports.request(endpoint(80), CLIENT, 0).is_some());
+    }
+
+    #[test]
+    fn ports_are_recycled_while_half_of_them_may_be_in_time_wait() {
+        let ports = thousand_ports();
+        let choice_at = |now| ports.request(endpoint(80), CLIENT, now).unwrap().choice;
+        for _ in 0..500 {
+            assert_eq!(choice_at(1_000), PortChoice::Kernel);
+            ports.hold(endpoint(80), CLIENT);
+            ports.release(endpoint(80), CLIENT, Some(1_000));
+        }
+        assert_eq!([61_000, 70_000].map(choice_at), [PortChoice::Recycled, PortChoice::Kernel]);
+        ports.remove_unused(70_000);
+        assert!(ports.shard(endpoint(80)).is_empty());
+    }
+
+    #[test]
+    fn candidates_keep_to_their_range_and_leave_the_reserve() {
+        let space = thousand_ports().space.load_full();
+        let all = |choice| (0..2000).filter_map(|random| space.candidate(choice, random)).collect::<BTreeSet<_>>();
+        assert_eq!(all(PortChoice::Recycled), (40_251..40_999).step_by(2).collect());
+        assert_eq!(all(PortChoice::Privileged), PRIVILEGED.filter(|port| !WELL_KNOWN.contains(port)).collect());
+        assert!(all(PortChoice::Kernel).is_empty());
+        let one_port = PortSpace { ephemeral: 65_535..=65_535, ..PortSpace::default() };
+        assert_eq!(one_port.candidate(PortChoice::Recycled, 7), None);
+    }
+}
