@@ -1,29 +1,33 @@
 //! The `direct` intercept mode, which needs no netfilter. Listeners are bound to the frontends themselves, and routes
 //! deliver to them.
-//!
-//! The kernel walks routing rules one by one, so there is a rule for each protocol and port number, not for each
-//! Service. It leads to a table that holds the addresses with that port.
+
+mod frontends;
+mod gates;
+mod layout;
+mod tables;
+#[cfg(test)]
+mod tests;
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use self::frontends::Frontends;
 use super::error::Error;
 use super::interceptor::{Caveat, CheckDepth, Condition, Inherited, Interceptor};
 use super::modes::Capabilities;
-use super::policy_routing::{DIRECT_PRIORITY, FIRST_TABLE, RouteReconciler, Routing, takes_route, takes_rule_by_port};
+use super::policy_routing::{RouteReconciler, Routing, takes_route, takes_rule_by_port};
 use super::wanted::{Delta, Wanted};
 use crate::listeners::AddressSupport;
-use crate::model::{Coverage, Family, Protocol, RedirectMatch};
+use crate::model::{Coverage, Family, FrontendKey, Protocol, RedirectMatch};
 use crate::sys;
-use crate::sys::netlink::route::{LOCAL_TABLE, RouteKey, RouteKind, RoutingAction, RoutingRule};
+use crate::sys::netlink::route::{LOCAL_TABLE, RouteKey, RouteKind};
 
-const BY_PORT_PRIORITY: u32 = DIRECT_PRIORITY;
-const FRAGMENT_PRIORITY: u32 = DIRECT_PRIORITY + 1;
-const FRAGMENT_TABLE: u32 = FIRST_TABLE + 2;
 /// How often we look whether connections still need a route that is to go. That reads every TCP socket of the node.
 const BUSY_ROUTES_PERIOD: Duration = Duration::from_secs(5);
+/// So many routing rules add some microseconds to a packet that passes them all, which is worth a warning.
+const MANY_RULES: usize = 500;
 
 pub struct Direct {
     capabilities: Capabilities,
@@ -31,6 +35,8 @@ pub struct Direct {
     routes: RouteReconciler,
     /// When to look again at the routes that are kept only for open connections, if there are any.
     busy_routes_due: Option<Instant>,
+    /// The number of routing rules at which the log next warns of their cost.
+    rules_to_warn_at: usize,
 }
 
 impl Direct {
@@ -53,15 +59,47 @@ impl Direct {
             address_support,
             routes: RouteReconciler::new(family),
             busy_routes_due: None,
+            rules_to_warn_at: MANY_RULES,
         })
     }
 
     fn write_routes(&mut self, wanted: &Wanted) -> Result<(), Error> {
-        let mut routing = routing(self.capabilities.family, self.address_support, wanted);
-        let has_busy_routes =
-            keep_busy_routes(&mut routing, self.routes.present(), wanted, sys::tcp_table::busy_addresses);
+        let (family, present) = (self.capabilities.family, self.routes.present());
+        let busy_addresses = sys::tcp_table::busy_addresses;
+        let (routing, has_busy_routes) = match self.address_support {
+            AddressSupport::Ports => {
+                let mut frontends = Frontends::of(wanted, family);
+                let has_busy_routes = frontends.keep_busy(layout::routed_in(present), busy_addresses);
+                let routing = layout::routing(&frontends, present);
+                self.note_rules(routing.rules.len(), &frontends);
+                (routing, has_busy_routes)
+            }
+            AddressSupport::WholeClusterIps => whole_addresses(family, wanted, present, busy_addresses),
+            AddressSupport::None => (Routing::default(), false),
+        };
         self.busy_routes_due = has_busy_routes.then(|| Instant::now() + BUSY_ROUTES_PERIOD);
         self.routes.set(routing)
+    }
+
+    /// Warns of many rules, and again whenever their number has doubled.
+    fn note_rules(&mut self, rules: usize, frontends: &Frontends) {
+        if rules < MANY_RULES / 2 {
+            self.rules_to_warn_at = MANY_RULES;
+        }
+        if rules < self.rules_to_warn_at {
+            return;
+        }
+        self.rules_to_warn_at = 2 * rules;
+        let ranges = frontends.ranges_by_address();
+        if let Some((address, ranges)) = ranges.iter().max_by_key(|(_, ranges)| ranges.len()) {
+            tracing::warn!(
+                "the direct mode needs {rules} routing rules for {}, which slows down the Services that have them, as \
+                 the kernel tries rules one by one; {address} has the most ranges of ports, {}; use consecutive \
+                 ports, or the nftables mode",
+                self.capabilities.family,
+                ranges.len(),
+            );
+        }
     }
 }
 
@@ -121,134 +159,44 @@ impl Interceptor for Direct {
     }
 }
 
-/// A table's number holds the protocol in its third byte, and the port in its two lowest.
-fn table_of(protocol: Protocol, port: u16) -> u32 {
-    FIRST_TABLE | u32::from(protocol.number()) << 16 | u32::from(port)
-}
-
-fn protocol_and_port_of(table: u32) -> Option<(Protocol, u16)> {
-    Some((Protocol::from_number((table >> 16) as u8)?, table as u16))
-}
-
-fn routing(family: Family, address_support: AddressSupport, wanted: &Wanted) -> Routing {
-    let mut routing = Routing::default();
-    let local = RouteKind::Local { source: wanted.host.stable_ip(family) };
-    for (redirect, target) in &wanted.redirects {
-        if redirect.family() != family || wanted.host.owns(redirect.address.ip()) {
-            continue;
-        }
-        let route_in = |table| RouteKey { table, to: redirect.address.ip().into() };
-        if address_support == AddressSupport::WholeClusterIps && target.is_cluster_ip {
-            routing.routes.insert(route_in(LOCAL_TABLE), local);
-        }
-        if address_support != AddressSupport::Ports {
-            continue;
-        }
-        let protocol = redirect.protocol;
-        let port = redirect.address.port();
-        let rule = |priority, ports, action| RoutingRule {
-            protocol: Some(protocol),
-            ports,
-            ..RoutingRule::new(family, priority, action)
-        };
-        let table = table_of(protocol, port);
-        let refusal = if protocol == Protocol::Tcp { RouteKind::Unreachable } else { RouteKind::Prohibited };
-        routing.routes.insert(route_in(table), if target.refuses { refusal } else { local });
-        routing.rules.insert(rule(BY_PORT_PRIORITY, Some((port, port)), RoutingAction::Lookup(table)));
-        // A fragment has no port to match. Those for a cluster IP can be meant for nobody else; an external IP's can.
-        if protocol == Protocol::Udp && target.is_cluster_ip && !target.refuses {
-            routing.routes.insert(route_in(FRAGMENT_TABLE), local);
-            // Packets that have a port jump over the rule for fragments.
-            routing.rules.extend([
-                rule(FRAGMENT_PRIORITY, Some((1, u16::MAX - 1)), RoutingAction::Goto(FRAGMENT_PRIORITY + 2)),
-                rule(FRAGMENT_PRIORITY + 1, None, RoutingAction::Lookup(FRAGMENT_TABLE)),
-                RoutingRule::new(family, FRAGMENT_PRIORITY + 2, RoutingAction::Nothing),
-            ]);
-        }
-    }
-    routing
-}
-
-/// Adds to `routing` each route of `present` that is to go but that open connections still need, and returns whether
-/// there is one. Unlike a NAT rule, a route steers every packet and not just the first.
-fn keep_busy_routes(
-    routing: &mut Routing,
-    present: &Routing,
+/// Makes each cluster IP local as a whole, and returns whether one stays so only for open connections.
+fn whole_addresses(
+    family: Family,
     wanted: &Wanted,
+    present: &Routing,
     busy_addresses: impl FnOnce() -> BTreeSet<SocketAddr>,
-) -> bool {
-    let delivers = |routing: &Routing, key| matches!(routing.routes.get(key), Some(RouteKind::Local { .. }));
-    let busy_addresses = LazyCell::new(busy_addresses);
-    let mut has_kept_any = false;
-    for key in present.routes.keys() {
-        if !delivers(present, key) || delivers(routing, key) {
-            continue;
-        }
-        let ip = key.to.addr();
-        let family = Family::of(ip);
-        let mut busy = busy_addresses.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX));
-        if busy.any(|address| key.table == LOCAL_TABLE || key.table == table_of(Protocol::Tcp, address.port())) {
-            routing.routes.insert(*key, RouteKind::Local { source: wanted.host.stable_ip(family) });
-            let leads_to_it =
-                |rule: &&RoutingRule| rule.family == family && rule.action == RoutingAction::Lookup(key.table);
-            routing.rules.extend(present.rules.iter().filter(leads_to_it));
-            has_kept_any = true;
+) -> (Routing, bool) {
+    let local = RouteKind::Local { source: wanted.host.stable_ip(family) };
+    let mut routing = Routing::default();
+    for (redirect, target) in &wanted.redirects {
+        let ip = redirect.address.ip();
+        if redirect.family() == family && target.is_cluster_ip && !wanted.host.owns(ip) {
+            routing.routes.insert(RouteKey { table: LOCAL_TABLE, to: ip.into() }, local);
         }
     }
-    has_kept_any
+    let busy_addresses = LazyCell::new(busy_addresses);
+    let mut has_busy_routes = false;
+    for key in present.routes.keys().filter(|key| key.table == LOCAL_TABLE) {
+        let all_ports = SocketAddr::new(key.to.addr(), 0)..=SocketAddr::new(key.to.addr(), u16::MAX);
+        if !routing.routes.contains_key(key) && busy_addresses.range(all_ports).next().is_some() {
+            routing.routes.insert(*key, local);
+            has_busy_routes = true;
+        }
+    }
+    (routing, has_busy_routes)
 }
 
 /// Whether the kernel has routes of this mode, which some process has written.
 pub fn has_routes(family: Family) -> bool {
     let Ok(found) = Routing::read(family) else { return false };
-    found.routes.keys().any(|key| key.table == LOCAL_TABLE) || !redirects_in(&found).is_empty()
+    found.routes.keys().any(|key| key.table == LOCAL_TABLE) || !layout::routed_in(&found).is_empty()
 }
 
-/// The frontends that have a route to which a rule leads.
+/// The frontends that have a route to which the rules lead.
 pub fn redirects_in(found: &Routing) -> BTreeMap<RedirectMatch, u16> {
-    let actions: BTreeSet<_> = found.rules.iter().map(|rule| rule.action).collect();
     let mut redirects = BTreeMap::new();
-    for RouteKey { table, to } in found.routes.keys() {
-        if actions.contains(&RoutingAction::Lookup(*table))
-            && let Some((protocol, port)) = protocol_and_port_of(*table)
-        {
-            let address = SocketAddr::new(to.addr(), port);
-            redirects.insert(RedirectMatch { protocol, address, outside: false }, port);
-        }
+    for (FrontendKey { protocol, address }, _) in layout::routed_in(found) {
+        redirects.insert(RedirectMatch { protocol, address, outside: false }, address.port());
     }
     redirects
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_route_outlives_its_service_only_for_open_connections() {
-        let (present, mut next) = (routing(Family::V4, AddressSupport::Ports, &Wanted::example()), Routing::default());
-        assert!(!keep_busy_routes(&mut next, &present, &Wanted::default(), BTreeSet::new));
-        assert!(keep_busy_routes(&mut next, &present, &Wanted::default(), || ["10.96.0.10:80".parse().unwrap()].into()));
-        let kept: Vec<_> = next.routes.keys().map(|key| (key.table, key.to.to_string())).collect();
-        assert_eq!((kept, next.rules.len()), (vec![(table_of(Protocol::Tcp, 80), "10.96.0.10/32".into())], 1));
-    }
-
-    #[test]
-    fn routes_and_rules() {
-        let mut wanted = Wanted::example();
-        wanted.redirects.retain(|redirect, _| !redirect.outside && !redirect.is_node_port());
-        let text = |address_support| {
-            let [Routing { mut routes, mut rules }, ipv6] =
-                Family::ALL.map(|family| routing(family, address_support, &wanted));
-            routes.extend(ipv6.routes);
-            rules.extend(ipv6.rules);
-            let routes = routes.iter().map(|(key, kind)| format!("table {:#x} {} {kind:?}\n", key.table, key.to));
-            format!(
-                "# {address_support:?}\n{}",
-                routes.chain(rules.iter().map(|rule| format!("{rule:?}\n"))).collect::<String>()
-            )
-        };
-        insta::assert_snapshot!(
-            [AddressSupport::Ports, AddressSupport::WholeClusterIps, AddressSupport::None].map(text).concat()
-        );
-    }
 }

@@ -1,10 +1,13 @@
 //! A set of routes and routing rules of ours, which can be read from the kernel and written to it.
 //!
-//! The priorities and table numbers are the version of this layout: a later layout takes other numbers.
+//! Whatever is ours within these priorities and tables is read back, and removed unless it is wanted. That is how one
+//! release replaces the layout of another.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::Range;
+
+use ipnet::IpNet;
 
 use crate::intercept::error::{Error, failed_to};
 use crate::model::Family;
@@ -15,8 +18,8 @@ use crate::sys::netlink::route::{self, LOCAL_TABLE, RouteKey, RouteKind, Routing
 /// ahead of the rules of common network plugins. Release 0.1.0 has its rules for marks at 70 to 72, and can't delete a
 /// rule that matches a whole mark, as these do.
 pub const REPLY_PRIORITY: u32 = 67;
-/// The priority of the first rule of the `direct` mode.
-pub const DIRECT_PRIORITY: u32 = 73;
+/// The priority of the first rule of the `direct` mode. Its last is 78, as release 0.1.0 deletes no others.
+pub const DIRECT_PRIORITY: u32 = 70;
 pub const PROBE_PRIORITY: u32 = 79;
 pub const FIRST_TABLE: u32 = 0x6b00_0000;
 
@@ -41,6 +44,12 @@ impl Routing {
             routes: routes.filter(|(key, _)| TABLES.contains(&key.table) || key.table == LOCAL_TABLE).collect(),
             rules: rules.filter(|rule| PRIORITIES.contains(&rule.priority)).collect(),
         })
+    }
+
+    pub fn routes_in(&self, table: u32) -> impl Iterator<Item = (IpNet, RouteKind)> {
+        // The default, `0.0.0.0/0`, sorts before every other prefix.
+        let from_table_on = self.routes.range(RouteKey { table, to: IpNet::default() }..);
+        from_table_on.take_while(move |(key, _)| key.table == table).map(|(key, kind)| (key.to, *kind))
     }
 
     /// Removes all routes and rules of ours from the kernel.

@@ -20,7 +20,7 @@ pub struct RouteKey {
     pub to: IpNet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RouteKind {
     /// Packets are delivered to this node's sockets. The node's own connections get the address `source`.
     Local { source: Option<IpAddr> },

@@ -2,12 +2,15 @@
 
 use std::io;
 
+use ipnet::IpNet;
+
 use super::message::{Header, OUR_PROTOCOL, attribute, dump_request, ignore_errno, u32_attribute};
 use super::routes::MAIN_TABLE;
 use crate::model::{Family, Protocol};
-use crate::sys::netlink::{ACK, CREATE, EXCLUSIVE, Message, Netlink, text};
+use crate::sys::netlink::{ACK, CREATE, EXCLUSIVE, Message, Netlink, ip, text};
 
 // These are the names of `linux/fib_rules.h`.
+const FRA_DST: u16 = 1;
 const FRA_IIFNAME: u16 = 3;
 const FRA_GOTO: u16 = 4;
 const FRA_PRIORITY: u16 = 6;
@@ -32,8 +35,10 @@ pub struct RoutingRule {
     pub mark: Option<MarkMatch>,
     /// The rule has `iif lo`, so it matches only what the node itself sends.
     pub from_loopback: bool,
+    /// The destinations that the rule matches. A prefix of length 0 must be written as `None`.
+    pub to: Option<IpNet>,
     pub protocol: Option<Protocol>,
-    /// The first and the last destination port that the rule matches.
+    /// The first and the last destination port that the rule matches. The kernel takes neither 0 nor 65535 here.
     pub ports: Option<(u16, u16)>,
     pub action: RoutingAction,
 }
@@ -71,11 +76,13 @@ enum Owner {
 impl RoutingRule {
     /// Makes a rule that matches every packet.
     pub fn new(family: Family, priority: u32, action: RoutingAction) -> Self {
-        Self { family, priority, mark: None, from_loopback: false, protocol: None, ports: None, action }
+        Self { family, priority, mark: None, from_loopback: false, to: None, protocol: None, ports: None, action }
     }
 
     fn message(&self, message_type: u16, flags: u16) -> Message {
-        let with_action = |kind| Header { kind, ..Header::new(self.family) }.into_message(message_type, flags | ACK);
+        let destination_prefix_length = self.to.map_or(0, |to| to.prefix_len());
+        let header = Header { destination_prefix_length, ..Header::new(self.family) };
+        let with_action = |kind| Header { kind, ..header }.into_message(message_type, flags | ACK);
         let mut message = match self.action {
             RoutingAction::Lookup(table) => with_action(FR_ACT_TO_TBL).with(FRA_TABLE, &table.to_ne_bytes()),
             RoutingAction::Goto(priority) => with_action(FR_ACT_GOTO).with(FRA_GOTO, &priority.to_ne_bytes()),
@@ -88,6 +95,9 @@ impl RoutingRule {
         }
         if self.from_loopback {
             message = message.with_text(FRA_IIFNAME, LOOPBACK_NAME);
+        }
+        if let Some(to) = self.to {
+            message = message.with_ip(FRA_DST, to.addr());
         }
         if let Some(protocol) = self.protocol {
             message = message.with(FRA_IP_PROTO, &[protocol.number()]);
@@ -113,6 +123,7 @@ impl RoutingRule {
             priority: number_or_zero(FRA_PRIORITY),
             mark: u32_attribute(body, FRA_FWMASK).map(|mask| MarkMatch { value: number_or_zero(FRA_FWMARK), mask }),
             from_loopback: attribute(body, FRA_IIFNAME).is_some_and(|name| text(name) == LOOPBACK_NAME),
+            to: attribute(body, FRA_DST).and_then(|to| IpNet::new(ip(to)?, header.destination_prefix_length).ok()),
             protocol: attribute(body, FRA_IP_PROTO).and_then(|number| Protocol::from_number(*number.first()?)),
             ports: attribute(body, FRA_DPORT_RANGE).and_then(parse_port_range),
             action,
