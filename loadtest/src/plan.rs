@@ -16,6 +16,7 @@ pub enum Workload {
     SmallRequests,
     NewConnections,
     UdpFlows,
+    UdpBulk,
     Dns,
     Idle,
     BesideBulk,
@@ -34,6 +35,7 @@ impl Workload {
             Self::SmallRequests => "Small requests",
             Self::NewConnections => "New connections",
             Self::UdpFlows => "UDP flows",
+            Self::UdpBulk => "UDP bulk",
             Self::Dns => "DNS",
             Self::Idle => "Idle connections",
             Self::BesideBulk => "Small beside bulk",
@@ -52,6 +54,7 @@ impl Workload {
             Self::SmallRequests => "100 bytes on 64 connections",
             Self::NewConnections => "one request each, 32 at a time",
             Self::UdpFlows => "100 bytes on 64 flows",
+            Self::UdpBulk => "40 datagrams per request, 8 flows",
             Self::Dns => "a new port for each query",
             Self::Idle => "5,000 held, then a request on each",
             Self::BesideBulk => "requests beside one download",
@@ -70,6 +73,7 @@ impl Workload {
             Self::SmallRequests | Self::BesideKubeProxy => Load::new(Shape::Requests, 64, 100),
             Self::NewConnections => Load::new(Shape::Connections, 32, 100),
             Self::UdpFlows => Load::new(Shape::Udp, 64, 100),
+            Self::UdpBulk => Load::new(Shape::UdpBulk, 8, 1),
             Self::Dns => Load::new(Shape::Dns, 64, 100),
             Self::Idle => Load::new(Shape::Requests, 5000, 65_536),
             Self::BesideBulk | Self::Scale => Load::new(Shape::Requests, 4, 100).paced(Duration::from_millis(1)),
@@ -206,6 +210,7 @@ mod tests {
         let all = plan("--splice-off");
         assert_eq!(all.subjects(Workload::Bulk), [KubeSplice, SpliceOff, Haproxy, Nginx, Dnat]);
         assert_eq!(all.subjects(Workload::Dns), [KubeSplice, Nginx, Dnat]);
+        assert_eq!(all.subjects(Workload::UdpBulk), [KubeSplice, Nginx, Dnat]);
         assert_eq!(all.subjects(Workload::Upgrade), [KubeSplice]);
         assert_eq!(all.subjects(Workload::Restart), [KubeSplice]);
         assert_eq!(plan("--subjects haproxy --workloads scale,dns,idle").workloads(), [Workload::Idle]);

@@ -1,5 +1,6 @@
 //! The load generator: a server, and a client that checks what comes back. Each is one thread on epoll.
 
+mod batch;
 mod client;
 mod pattern;
 mod server;
@@ -14,7 +15,8 @@ pub use client::Client;
 pub use server::Server;
 pub use tally::{Failures, Tally};
 
-/// The first byte of a connection that asks for an endless stream. Any other asks for an echo.
+/// The first byte of a connection that asks for an endless stream, or of a datagram that asks for a batch. Any other
+/// asks for an echo.
 const STREAM_REQUEST: u8 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -27,17 +29,19 @@ pub enum Shape {
     Connections,
     /// Request and reply on UDP flows that stay open
     Udp,
+    /// QUIC-like downloads: each request draws 40 datagrams of 1200 bytes, sent as one batch
+    UdpBulk,
     /// A new UDP source port for each request
     Dns,
 }
 
 impl Shape {
     pub fn is_udp(self) -> bool {
-        matches!(self, Self::Udp | Self::Dns)
+        matches!(self, Self::Udp | Self::UdpBulk | Self::Dns)
     }
 
     fn reuses_sockets(self) -> bool {
-        matches!(self, Self::Requests | Self::Udp)
+        matches!(self, Self::Requests | Self::Udp | Self::UdpBulk)
     }
 
     fn largest_message(self) -> usize {
@@ -50,7 +54,7 @@ impl Shape {
 pub struct Load {
     pub shape: Shape,
     pub connections: usize,
-    /// Bytes in a request, and so in its reply.
+    /// Bytes in a request, and so in its reply. Downloads ignore it.
     pub size: usize,
     /// The rest between a reply and the next request.
     pub pause: Duration,

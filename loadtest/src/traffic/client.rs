@@ -15,7 +15,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::tally::Failure;
-use super::{Load, STREAM_REQUEST, Shape, Tally, pattern};
+use super::{Load, STREAM_REQUEST, Shape, Tally, batch, pattern};
 
 /// How often timeouts are looked for, and the rest after a failure.
 const TICK: Duration = Duration::from_millis(10);
@@ -215,8 +215,9 @@ impl Client {
     fn send(&mut self, index: usize) -> Result<(), Failure> {
         let slot = &mut self.slots[index];
         let Some(socket) = &slot.socket else { return Ok(()) };
-        let request = match self.load.shape {
+        let request: &[u8] = match self.load.shape {
             Shape::Bulk => &[STREAM_REQUEST],
+            Shape::UdpBulk => &batch::request(slot.start),
             _ => pattern::slice(slot.start, self.load.size),
         };
         match socket.send(&request[slot.sent..]) {
@@ -234,7 +235,8 @@ impl Client {
     fn receive(&mut self, index: usize) -> Result<(), Failure> {
         let slot = &mut self.slots[index];
         let Some(socket) = &slot.socket else { return Ok(()) };
-        let (shape, size) = (self.load.shape, self.load.size as u64);
+        let shape = self.load.shape;
+        let size = if shape == Shape::UdpBulk { batch::SIZE } else { self.load.size } as u64;
         let room = match shape {
             Shape::Bulk if self.spot_checking => SPOT_CHECK,
             Shape::Bulk => pattern::MAX_SLICE,
@@ -247,6 +249,7 @@ impl Client {
         let fits = match shape {
             Shape::Bulk => true,
             Shape::Udp | Shape::Dns => len as u64 == size,
+            Shape::UdpBulk => len == usize::from(batch::DATAGRAM_SIZE),
             Shape::Requests | Shape::Connections => slot.received + len as u64 <= slot.sent as u64,
         };
         let Some(since) = slot.since else { return Err(Failure::Corrupt) };

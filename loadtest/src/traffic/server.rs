@@ -1,4 +1,4 @@
-//! Echoes TCP and UDP, or sends the pattern without end to a client that asks for it.
+//! Echoes TCP and UDP, or sends the pattern to a client that asks for it: without end over TCP, a batch over UDP.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
@@ -11,7 +11,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, Socket, Type};
 
-use super::{STREAM_REQUEST, pattern};
+use super::{STREAM_REQUEST, batch, pattern};
 
 // A connection's token is its file descriptor.
 const LISTENER: u64 = u64::MAX;
@@ -71,7 +71,7 @@ impl Server {
             for event in &events[..ready] {
                 match event.data() {
                     LISTENER => self.accept()?,
-                    DATAGRAMS => self.echo_datagrams(),
+                    DATAGRAMS => self.answer_datagrams(),
                     token => self.advance(token as usize),
                 }
             }
@@ -99,11 +99,14 @@ impl Server {
         Ok(())
     }
 
-    fn echo_datagrams(&mut self) {
+    fn answer_datagrams(&mut self) {
         for _ in 0..BATCH {
             let Ok((len, client)) = self.udp.recv_from(&mut self.buffer) else { break };
             // The client counts a reply that could not be sent as a timeout.
-            let _ = self.udp.send_to(&self.buffer[..len], client);
+            let _ = match batch::requested_by(&self.buffer[..len]) {
+                Some(bytes) => batch::send(&self.udp, bytes, client),
+                None => self.udp.send_to(&self.buffer[..len], client),
+            };
         }
     }
 

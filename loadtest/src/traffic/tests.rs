@@ -51,6 +51,23 @@ fn udp_echo(damage: Damage) -> SocketAddr {
     address
 }
 
+/// Answers one request for a batch in datagrams of `size`, and leaves out the one at the index `lost`.
+fn batch_sender(size: usize, lost: Option<usize>) -> SocketAddr {
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = socket.local_addr().unwrap();
+    thread::spawn(move || -> io::Result<()> {
+        let mut request = [0; 100];
+        let (len, client) = socket.recv_from(&mut request)?;
+        for (index, datagram) in batch::requested_by(&request[..len]).unwrap().chunks(size).enumerate() {
+            if Some(index) != lost {
+                socket.send_to(datagram, client)?;
+            }
+        }
+        Ok(())
+    });
+    address
+}
+
 /// Corrupt replies, timeouts and errors of one request.
 fn one_request(shape: Shape, target: SocketAddr, timeout: Duration) -> (u64, u64, u64) {
     let tally = Client::new(target, Load { timeout, ..Load::new(shape, 1, 100) }).unwrap().sweep().unwrap();
@@ -91,6 +108,15 @@ fn damaged_replies_are_corrupt() {
     for damage in [FLIP_A_BIT, LOSE_THE_END, ADD_A_BYTE, Vec::clear] {
         assert_eq!(one_request(Shape::Udp, udp_echo(damage), PATIENT), (1, 0, 0));
     }
+}
+
+#[test]
+fn a_batch_must_come_whole_and_in_datagrams_of_its_size() {
+    assert_eq!(one_request(Shape::UdpBulk, batch_sender(1200, None), PATIENT), (0, 0, 0));
+    for (size, lost) in [(600, None), (2400, None), (1200, Some(7))] {
+        assert_eq!(one_request(Shape::UdpBulk, batch_sender(size, lost), PATIENT), (1, 0, 0));
+    }
+    assert_eq!(one_request(Shape::UdpBulk, batch_sender(1200, Some(39)), IMPATIENT), (0, 1, 0));
 }
 
 #[test]
