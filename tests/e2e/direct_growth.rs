@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Mode, Service, Target, eventually};
+use crate::harness::{Cluster, Mode, Outcome, Service, Target, eventually};
 
 /// Publishes `service` with these ports in both protocols. All but the `unready` ones lead to `red`.
 fn publish(c: &Cluster, service: &Service, ports: impl IntoIterator<Item = u16>, unready: &[u16]) {
@@ -65,6 +65,8 @@ fn a_change_of_one_port_of_a_range_spares_the_others() {
     proxy.settle();
     assert_all_work();
     c.assert_refused(&c.node, targets(&ips, &[2031]));
+    // Only IPv6 sends a RST from an address that the node does not have.
+    assert_eq!(ips.map(|ip| c.pod.outcome(Target::tcp(ip, 2031))), [Outcome::Unreachable, Outcome::Refused]);
 
     // So many ranges bring the gates, and then they go again.
     publish(&c, &media, (2000..2060).step_by(2), &[]);
