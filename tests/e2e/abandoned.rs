@@ -4,33 +4,62 @@ use std::time::Duration;
 
 use crate::harness::{Cluster, Outcome, Target, eventually, throughout, within};
 
-/// This is twice the 60 s after which keepalive gives up.
+/// This is twice the 60 s after which keepalive gives up on a connection that is half-closed.
 const LIMIT: Duration = Duration::from_secs(120);
 
+const ACTIVE: &str = "kube_splice_active_connections";
+
+/// The outage lasts until the connections that can't expect their peer back have been freed, which takes a minute.
 #[test]
-fn connections_to_a_vanished_peer_are_freed_and_quiet_ones_are_kept() {
+fn in_an_outage_only_the_half_closed_and_those_of_a_departed_endpoint_are_freed() {
     let c = Cluster::new();
     let lost_backend = c.blue.acceptor(9000);
     let live_backend = c.red.acceptor(9000);
-    let lost = c.service("lost").to(&[&c.blue]).target_port(9000).apply();
+    let departing = c.service("departing").to(&[&c.blue]).target_port(9000).apply();
+    let staying = c.service("staying").to(&[&c.blue]).target_port(9000).apply();
     let live = c.service("live").to(&[&c.red]).target_port(9000).apply();
     let proxy = c.start();
-    let (left_client, _server) = lost_backend.pair(&c.pod, lost.tcp());
-    let (_client, left_server) = live_backend.pair(&c.green, live.tcp());
+    let patient = [lost_backend.pair(&c.pod, staying.tcp()), live_backend.pair(&c.green, live.tcp())];
+    let (left_client, _server) = lost_backend.pair(&c.pod, departing.tcp());
     let (half_closed, waiting_server) = live_backend.pair(&c.green, live.tcp());
     half_closed.finish();
     assert_eq!(waiting_server.rest().1, Outcome::Closed);
-    let (quiet_client, quiet_server) = live_backend.pair(&c.pod, live.tcp());
-    proxy.await_metric("kube_splice_active_connections", 4);
+    proxy.await_metric(ACTIVE, 4);
 
     c.blue.vanish();
     c.green.vanish();
-    within(LIMIT, "only the quiet connection is left", || proxy.metric("kube_splice_active_connections") == 1);
+    eventually("the probes have begun", || c.node.sh("ss -Htno").matches("keepalive").count() == 8);
+    departing.to(&[]).apply();
+    within(LIMIT, "two connections are left", || proxy.metric(ACTIVE) == 2);
     assert_eq!(left_client.rest().1, Outcome::Reset);
-    assert_eq!(left_server.rest().1, Outcome::Reset);
     eventually("the half-closed one is reset", || waiting_server.0.take_error().unwrap().is_some());
-    quiet_client.send(b"still here");
-    assert_eq!(quiet_server.receive(10), b"still here");
+    for selector in ["service=departing reason=backend_timeout", "service=live reason=client_timeout"] {
+        assert_eq!(proxy.metric(&format!("kube_splice_closed_connections_total {selector}")), 1);
+    }
+    throughout(Duration::from_secs(3), || assert_eq!(proxy.metric(ACTIVE), 2));
+    c.blue.reappear();
+    c.green.reappear();
+    for (client, server) in patient {
+        client.send(b"still here");
+        assert_eq!(server.receive(10), b"still here");
+    }
+}
+
+/// One connection is idle and the other has bytes under way. A predecessor has set the idle one's probes.
+#[test]
+fn the_peer_timeout_frees_connections_to_a_vanished_peer_and_keeps_quiet_ones() {
+    let c = Cluster::new();
+    let [lost, live] = [("lost", &c.blue), ("live", &c.red)].map(|(name, host)| c.service(name).to(&[host]).apply());
+    let old = c.start();
+    let [idle, sending, quiet] = [&lost, &lost, &live].map(|service| c.pod.open(service.tcp()).0);
+    eventually("the probes have begun", || c.node.sh("ss -Htno").matches("keepalive").count() == 6);
+    let proxy = c.proxy().flag("--peer-timeout=5s").start();
+    old.stop();
+    c.blue.vanish();
+    sending.send(b"lost");
+    proxy.await_metric("kube_splice_closed_connections_total reason=backend_timeout", 2);
+    assert_eq!([idle.rest().1, sending.rest().1], [Outcome::Reset, Outcome::Reset]);
+    quiet.assert_echoes(10);
 }
 
 /// The client has closed its socket, and the backend neither answers nor closes.

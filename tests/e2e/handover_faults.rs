@@ -11,13 +11,16 @@ use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::UdpGroSegment;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::Uid;
 use serde_json::{Value, json};
 
+use crate::datagrams::{End, backend_socket, devices};
 use crate::handover::Clients;
-use crate::harness::{Cluster, Mode, Outcome, Proxy, TIMEOUT, eventually};
+use crate::harness::{Cluster, Mode, Outcome, Proxy, TIMEOUT, eventually, noise};
 use crate::keeper::await_all_kept;
 
 /// The messages in order. The new process sends the first, and then they take turns.
@@ -168,6 +171,45 @@ macro_rules! at_each_step {
 
 at_each_step!(dies_before: hello, listeners, prepared, traffic, restored);
 at_each_step!(hangs_before: hello, listeners, prepared, traffic, restored);
+
+/// The first release would read a packet of GRO as one datagram. The test hides that the successor knows better.
+#[test]
+fn a_successor_that_knows_no_gro_gets_empty_sockets_without_it() {
+    let c = Cluster::new();
+    let backend = backend_socket(&c.red);
+    let (_, [target, _]) = devices(&c, &[&c.red]);
+    let old = c.start();
+    let [client, server] = End::pair(&c.pod, target, &backend);
+    let data = noise(1, 400 * 1200);
+    let exchange_bursts = |meanwhile: &dyn Fn()| {
+        old.freeze();
+        client.send(&data, 1200, true);
+        server.send(&data, 1200, true);
+        meanwhile();
+        old.thaw();
+        client.assert_receives(&data, 1200);
+        server.assert_receives(&data, 1200);
+    };
+    let with_gro = || old.sockets().iter().filter(|socket| getsockopt(*socket, UdpGroSegment) == Ok(true)).count();
+    exchange_bursts(&|| ());
+    assert_eq!(with_gro(), 2);
+
+    let (between, new) = Between::start(&c);
+    let mut hello = Frame::read(&between.new);
+    assert!(hello.json["message"]["hello"].as_object_mut().unwrap().remove("knowsGro").is_some());
+    hello.write(&between.old);
+    Frame::read(&between.old).write(&between.new);
+    let prepared = Frame::read(&between.new);
+    exchange_bursts(&|| prepared.write(&between.old));
+    Frame::read(&between.old);
+    assert_eq!(with_gro(), 0);
+
+    new.kill();
+    drop(between);
+    old.await_metric(FAILED, 1);
+    exchange_bursts(&|| ());
+    assert_eq!(with_gro(), 2);
+}
 
 #[test]
 fn a_successor_that_dies_right_after_its_last_message_costs_nothing() {

@@ -5,31 +5,20 @@ use std::net::UdpSocket;
 use serde_json::json;
 use socket2::Type;
 
-use crate::harness::{Cluster, Connection, Flow, Launch, Outcome, Proxy, Service, TIMEOUT, Target, eventually, ip};
+use crate::fairness::hoard;
+use crate::harness::{Cluster, Connection, Flow, Launch, Proxy, Service, TIMEOUT, Target, eventually, ip};
 
 const FILES: usize = 600;
 
-/// Opens connections until the proxy sheds one, which it must do with a reset.
-fn fill(c: &Cluster, target: Target) -> Vec<Connection> {
-    let mut held = Vec::new();
-    loop {
-        assert!(held.len() < FILES, "nothing is shed");
-        let opened = c.pod.try_connect(target, TIMEOUT).and_then(|new| new.greeting().map(|_| new));
-        match opened {
-            Ok(connection) => held.push(connection),
-            Err(error) => {
-                assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
-                return held;
-            }
-        }
-    }
-}
-
-/// Six Services that each take all they can get, which leaves next to nothing.
+/// Six Services, on each of which a client of its own takes all that it can get. That leaves next to nothing.
 fn exhaust(c: &Cluster, files: usize) -> (Proxy, Vec<Service>, Vec<Connection>) {
     let hogs: Vec<_> = (0..6).map(|n| c.service(&format!("hog-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
     let proxy = c.proxy().max_fds(files).start();
-    let held: Vec<_> = hogs.iter().flat_map(|service| fill(c, service.tcp())).collect();
+    let mut held = Vec::new();
+    for (number, service) in (100..).zip(&hogs) {
+        c.pod.configure(&format!("address add 10.244.1.{number}/24 dev eth0"));
+        held.extend(hoard(&c.pod.sending_from(ip(&format!("10.244.1.{number}"))), service.tcp()));
+    }
     assert!(held.len() > 100, "only {} connections fit", held.len());
     let limit = proxy.metric("kube_splice_files_limit");
     assert!(limit < files, "no files are kept in reserve");
@@ -42,7 +31,8 @@ fn at_the_file_limit_only_new_connections_suffer() {
     let c = Cluster::new();
     let (proxy, hogs, held) = exhaust(&c, FILES);
     assert_eq!(proxy.metric("kube_splice_refused_connections_total reason=overload"), 6);
-    let _crowd: Vec<_> = (0..200).map(|_| c.pod.try_connect(hogs[0].tcp(), TIMEOUT)).collect();
+    let hoarder = c.pod.sending_from(ip("10.244.1.100"));
+    let _crowd: Vec<_> = (0..200).map(|_| hoarder.try_connect(hogs[0].tcp(), TIMEOUT)).collect();
     proxy.assert_rests();
     held[0].assert_echoes(4 << 20);
     assert_eq!(proxy.health("/healthz"), 200);
@@ -116,12 +106,13 @@ fn a_service_that_leaks_connections_leaves_room_for_others() {
     let c = Cluster::new();
     let [leaky, modest] = ["leaky", "modest"].map(|name| c.service(name).to(&[&c.red]).apply());
     let proxy = c.proxy().max_fds(FILES).start();
-    let held = fill(&c, leaky.tcp());
+    let held = hoard(&c.pod, leaky.tcp());
     assert!((FILES / 5..=FILES * 3 / 8).contains(&held.len()), "it got {} connections", held.len());
     let _others: Vec<_> = (0..20).map(|_| c.pod.open(modest.tcp())).collect();
     c.pod.assert_reaches([modest.udp()], &[&c.red]);
-    // Its share is the Service's, whatever the family.
-    assert_eq!(c.pod.outcome(Target::tcp(leaky.ip6, 80)), Outcome::Reset);
+    // The quota is the Service's, whatever the family, so the pod's other address gets its part of the same.
+    let more = hoard(&c.pod, Target::tcp(leaky.ip6, 80));
+    assert!((1..held.len() * 2 / 3).contains(&more.len()), "it got {} more", more.len());
     assert!(proxy.metric("kube_splice_refused_connections_total service=leaky") > 0);
     assert!(proxy.series("kube_splice_refused_connections_total service=modest").is_empty());
 }
@@ -144,9 +135,9 @@ fn a_flood_of_flows_evicts_only_its_own() {
 }
 
 #[test]
-fn flows_are_capped_and_the_oldest_goes() {
-    /// Three quarters of the 16,384 flows that all Services share.
-    const CAP: usize = 12_288;
+fn flows_are_capped_and_the_oldest_keep_their_ports() {
+    /// Three quarters of what the node's reserve leaves of 28,232 source ports.
+    const CAP: usize = 18_528;
     let c = Cluster::new();
     // The backend answers with the source port, which tells one flow from the next.
     let _backend =
@@ -154,7 +145,7 @@ fn flows_are_capped_and_the_oldest_goes() {
     let ports = json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 5683}]});
     let devices = c.service("devices").spec(ports).to(&[&c.red]).target_port(9000).apply();
     let proxy = c.proxy().flag("--udp-timeout=1h").start();
-    // Where the hard limit on files is below about 25,000, half of the free files is the lower quota.
+    // Where the hard limit on files is below about 37,000, half of the free files is the lower quota.
     proxy.await_metric("kube_splice_files_used", 2);
     let quota = CAP.min((proxy.metric("kube_splice_files_limit") - 2).div_ceil(2));
     let open = |count| (0..count).map(|_| c.pod.flow(Target::udp(devices.ip, 5683))).collect::<Vec<_>>();
@@ -169,14 +160,12 @@ fn flows_are_capped_and_the_oldest_goes() {
     }
     source_ports(&open(quota % 32));
     assert_eq!(proxy.series("kube_splice_evicted_flows_total service=devices"), [0.0]);
-    let newest = open(32);
-    let newest_ports = source_ports(&newest);
-    // A few flows can look busy, if the machine stalled between a query and its answer, and are passed over.
-    (0..4).for_each(|_| drop(source_ports(&open(32))));
+    for _ in 0..5 {
+        source_ports(&open(32));
+    }
     assert_eq!(proxy.metric("kube_splice_active_connections service=devices"), quota);
     assert_eq!(proxy.metric("kube_splice_evicted_flows_total service=devices"), 5 * 32);
-    assert_eq!(source_ports(&newest), newest_ports);
-    assert!(source_ports(&oldest).iter().all(|port| !oldest_ports.contains(port)), "an oldest flow was kept");
+    assert_eq!(source_ports(&oldest), oldest_ports);
 }
 
 #[test]

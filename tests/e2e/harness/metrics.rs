@@ -1,6 +1,6 @@
 //! Reads values from a scrape, by selectors such as `name service=web protocol=TCP`.
 
-const MANUAL: &str = include_str!("../../../docs/metrics.md");
+const MANUAL: &str = concat!(include_str!("../../../docs/metrics.md"), include_str!("../../../docs/faults.md"));
 
 /// The values of the series that the selector matches.
 pub fn series(scrape: &str, selector: &str) -> Vec<f64> {
@@ -31,6 +31,7 @@ fn awaits_first_event(scrape: &str, selector: &str) -> bool {
     let name = words.next().unwrap();
     let (sparse_label, mut witness) = match name {
         "kube_splice_dial_errors_total"
+        | "kube_splice_closed_connections_total"
         | "kube_splice_refused_connections_total"
         | "kube_splice_dropped_datagrams_total" => ("reason=", vec!["kube_splice_connections_total"]),
         "rest_client_requests_total" => ("code=", vec![name]),

@@ -1,0 +1,199 @@
+//! One client costs no other client anything, and the node's own programs neither.
+
+use std::io::{ErrorKind, Write};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::harness::{Cluster, Connection, Host, Outcome, Proxy, TIMEOUT, Target, each_mode, eventually, noise};
+
+each_mode!(only_a_privileged_client_on_the_node_gets_a_privileged_port);
+
+const EVICTED: &str = "kube_splice_closed_connections_total reason=evicted";
+
+/// Opens connections until the proxy sheds one, which it must do with a reset.
+pub fn hoard(client: &Host, target: Target) -> Vec<Connection> {
+    let mut held = Vec::new();
+    loop {
+        assert!(held.len() < 1000, "nothing is shed");
+        match client.try_connect(target, TIMEOUT).and_then(|new| new.greeting().map(|_| new)) {
+            Ok(connection) => held.push(connection),
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+                return held;
+            }
+        }
+    }
+}
+
+fn count_open(connections: &[Connection]) -> usize {
+    connections.iter().filter(|connection| connection.0.peer_addr().is_ok()).count()
+}
+
+/// One hoarder is stopped early. A second takes the rest and then half of all, and neither costs a third anything.
+fn assert_hoarders_give_way(c: &Cluster, proxy: &Proxy, target: Target) -> Vec<Connection> {
+    let first = hoard(&c.pod, target);
+    let modest: Vec<_> = (0..10).map(|_| c.outside.open(target).0).collect();
+    assert!(proxy.series(EVICTED).is_empty());
+    proxy.await_log(&["WARN", &format!("client {}", c.pod.ip)]);
+
+    let second = hoard(&c.green, target);
+    assert!(second.len() > first.len() * 2 / 5, "{} and then {}", first.len(), second.len());
+    let late: Vec<_> = (0..10).map(|_| c.outside.open(target).0).collect();
+    eventually("the hoarders have equal parts", || count_open(&first).abs_diff(count_open(&second)) <= 12);
+    let lost = || first.len() + second.len() - count_open(&first) - count_open(&second);
+    eventually("each loss is counted", || proxy.metric(EVICTED) == lost());
+    for connection in [&first[0], &second[0]].into_iter().chain(&modest).chain(&late) {
+        connection.assert_echoes(10);
+    }
+    [first, second].into_iter().flatten().collect()
+}
+
+#[test]
+fn the_client_that_holds_most_of_a_services_descriptors_gives_way() {
+    let c = Cluster::new();
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    let proxy = c.proxy().max_fds(600).flag("--workers=3").start();
+    assert_hoarders_give_way(&c, &proxy, web.node_ports(&[c.node.ip])[0]);
+}
+
+#[test]
+fn the_client_that_holds_most_source_ports_gives_way_and_the_node_keeps_its_reserve() {
+    let c = Cluster::new();
+    let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
+    let proxy = c.proxy().flag("--workers=3").start();
+    let _held = assert_hoarders_give_way(&c, &proxy, web.node_ports(&[c.node.ip])[0]);
+    let _probes: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
+}
+
+#[test]
+fn a_client_that_hoards_on_every_service_leaves_room_on_each_also_after_an_upgrade() {
+    let c = Cluster::new();
+    let services: Vec<_> = (0..5).map(|n| c.service(&format!("web-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
+    let launch = c.proxy().max_fds(1000);
+    let old = launch.start();
+    let held: Vec<_> = services.iter().flat_map(|service| hoard(&c.pod, service.tcp())).collect();
+    let _new = launch.start();
+    old.stop();
+    assert_eq!(c.pod.outcome(services[4].tcp()), Outcome::Reset);
+    let _others: Vec<_> = services.iter().flat_map(|service| (0..4).map(|_| c.green.open(service.tcp()))).collect();
+    c.green.assert_reaches([services[0].udp()], &[&c.red]);
+    assert_eq!(count_open(&held), held.len());
+}
+
+/// The client closes first, so each connection leaves a port of the node in `TIME_WAIT`.
+#[test]
+fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
+    c.node.sysctl("ipv4/tcp_tw_reuse", 0);
+    let proxy = c.start();
+    for ip in [web.ip, web.ip6] {
+        for _ in 0..500 {
+            let (connection, _) = c.pod.open(Target::tcp(ip, 80));
+            connection.finish();
+            assert_eq!(connection.rest().1, Outcome::Closed);
+        }
+        let _probes: Vec<_> =
+            (0..20).map(|_| c.node.open(Target::tcp(c.red.ips()[usize::from(ip.is_ipv6())], 8080))).collect();
+    }
+    proxy.await_metric("kube_splice_closed_connections_total reason=closed", 1000);
+}
+
+fn only_a_privileged_client_on_the_node_gets_a_privileged_port(c: &Cluster) {
+    let tcp_backend = c.blue.acceptor(9000);
+    let udp_backend = UdpSocket::from(c.blue.bind(Type::DGRAM, 9000));
+    udp_backend.set_read_timeout(Some(TIMEOUT)).unwrap();
+    let nfs = c.service("nfs").to(&[&c.blue]).target_port(9000).apply();
+    let _proxy = c.start();
+    for (client, port, is_privileged) in [(&c.node, 600, true), (&c.node, 1024, false), (&c.pod, 600, false)] {
+        for Target { protocol, address } in nfs.cluster_ips() {
+            let is_tcp = protocol == crate::harness::Protocol::Tcp;
+            let kind = if is_tcp { Type::STREAM } else { Type::DGRAM };
+            let socket = client.enter(|| Socket::new(Domain::for_address(address), kind, None)).unwrap();
+            let any = crate::harness::ip(if address.is_ipv4() { "0.0.0.0" } else { "::" });
+            socket.set_reuse_address(true).unwrap();
+            socket.bind(&SocketAddr::new(any, port).into()).unwrap();
+            socket.connect(&address.into()).unwrap();
+            socket.send(b"mount").unwrap();
+            let seen = if is_tcp {
+                tcp_backend.accept().0.peer_addr().unwrap()
+            } else {
+                udp_backend.recv_from(&mut [0; 8]).unwrap().1
+            };
+            assert_eq!(
+                seen.port() < 1024,
+                is_privileged,
+                "{} from port {port} to {address} came as {seen}",
+                client.name
+            );
+        }
+    }
+}
+
+const MEMORY: &str = "kube_splice_socket_memory_bytes";
+
+/// Writes until the path takes no more, and returns how much that was.
+fn write_until_stalled(mut stream: &TcpStream, data: &[u8]) -> usize {
+    stream.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
+    let mut written = 0;
+    while let Ok(count @ 1..) = stream.write(&data[written..]) {
+        written += count;
+    }
+    written
+}
+
+/// The kernel's own figure for all TCP sockets of the node.
+fn queued_on_node(c: &Cluster) -> usize {
+    let listing = c.node.sh("ss -Htmn");
+    let fields = listing.split(['(', ',']).filter_map(|field| field.strip_prefix(['r', 'w'])?.parse::<usize>().ok());
+    fields.sum()
+}
+
+#[test]
+fn a_reader_that_stops_after_a_fast_transfer_pins_little_memory_and_loses_nothing() {
+    let c = Cluster::new();
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    let proxy = c.start();
+    let data = noise(1, 48 << 20);
+    let (client, server) = backend.pair(&c.pod, web.tcp());
+    for (writer, reader) in [(&server, &client), (&client, &server)] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| writer.send(&data));
+            reader.receive(data.len());
+        });
+        let written = write_until_stalled(&writer.0, &data);
+        eventually("the metric has what the kernel has", || proxy.metric(MEMORY) >= queued_on_node(&c).max(1));
+        assert!((256 << 10..=3 << 19).contains(&proxy.metric(MEMORY)), "it holds {}", proxy.metric(MEMORY));
+        assert!(reader.receive(written) == data[..written]);
+        writer.0.set_write_timeout(Some(TIMEOUT)).unwrap();
+        proxy.await_metric(MEMORY, 0);
+    }
+}
+
+#[test]
+fn at_the_limit_of_socket_memory_the_client_that_holds_most_is_reset() {
+    let c = Cluster::new();
+    let backend = c.red.acceptor(9000);
+    let web = c.service("web").to(&[&c.red]).target_port(9000).apply();
+    c.red.sysctl("ipv4/tcp_wmem", "4096 16384 65536");
+    let proxy = c.proxy().flag("--socket-memory-limit=4").flag("--workers=1").start();
+    let data = noise(1, 16 << 20);
+    let stall = |host| {
+        let (client, server) = backend.pair(host, web.tcp());
+        (write_until_stalled(&server.0, &data), client, server)
+    };
+    let (written, modest, _server) = stall(&c.green);
+    let mut hoarded = Vec::new();
+    eventually("a connection is evicted", || {
+        hoarded.push(stall(&c.pod));
+        !proxy.series(EVICTED).is_empty()
+    });
+    proxy.await_log(&["--socket-memory-limit", &format!("client {}", c.pod.ip)]);
+    eventually("the limit holds", || proxy.metric(MEMORY) <= proxy.metric("kube_splice_socket_memory_limit_bytes"));
+    assert!(modest.receive(written) == data[..written]);
+}
