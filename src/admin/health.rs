@@ -1,6 +1,6 @@
 //! The state from which health checks are answered. The main thread writes it, and the HTTP thread reads it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -35,6 +35,11 @@ pub struct Health {
     pub cannot_fall_back: bool,
     /// The saved state is served, as the API server's lists have not come. That fails no check.
     pub is_stale: bool,
+    /// The number of Service ports that lack a listener. `/healthz` tells it and still passes: every node has the same
+    /// Services, so a failure would make load balancers drop all nodes for all Services.
+    pub unserved_ports: usize,
+    /// The Services whose `healthCheckNodePort` fails, because they lack a listener.
+    pub unserved_services: BTreeSet<ObjectName>,
     /// Whether the Node is being removed, so that load balancers should stop sending to it.
     pub node_is_leaving: bool,
     /// The health check of each Service that has a `healthCheckNodePort`.
@@ -59,6 +64,8 @@ impl Health {
             lacks_pods_since: None,
             cannot_fall_back: false,
             is_stale: false,
+            unserved_ports: 0,
+            unserved_services: BTreeSet::new(),
             node_is_leaving: false,
             checks: BTreeMap::new(),
             has_hung_thread: false,
@@ -104,6 +111,12 @@ impl Health {
     /// of labelled Services, which need neither the lease nor the watch.
     pub fn is_serving(&self, now: Instant) -> bool {
         self.phase == Phase::Serving && self.can_relay(now)
+    }
+
+    /// Whether a Service's `healthCheckNodePort` passes, given a local endpoint.
+    pub fn serves(&self, service: &ObjectName, check: &HealthCheck, now: Instant) -> bool {
+        let has_failed_family = check.families.iter().any(|family| self.has_failed_in(*family, now));
+        self.is_serving(now) && !has_failed_family && !self.unserved_services.contains(service)
     }
 
     /// Returns the Service whose `healthCheckNodePort` is `port`, and its check.

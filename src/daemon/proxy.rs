@@ -203,6 +203,7 @@ impl<'a> Proxy<'a> {
         self.beside
             .apply(&changes, beside::Context { cluster, listeners: &mut self.listeners, dataplane: &self.dataplane });
         // The health checks come second, or a load balancer could send clients to a listener that still drops them.
+        self.publish_unserved(cluster);
         cluster.publish_health_checks(&changes);
         if host_changed || !changes.health_checks.is_empty() {
             self.reconcile_admin(cluster);
@@ -216,6 +217,21 @@ impl<'a> Proxy<'a> {
         } else {
             self.send_batch(cluster, timing);
         }
+    }
+
+    /// Tells the health checks and the metrics which Service ports lack a listener.
+    fn publish_unserved(&mut self, cluster: &ClusterState) {
+        if !self.listeners.take_failures_changed() {
+            return;
+        }
+        let ports = self.listeners.failed_ports().count();
+        // Where the mode can't deliver a load-balancer IP, a load balancer can still use the node ports.
+        let unhealthy = self.listeners.failed_ports().filter(|(_, cause)| !cause.is_undeliverable());
+        let services = unhealthy.map(|(key, _)| key.service.clone()).collect();
+        stats::node::unserved_ports(ports);
+        let mut health = cluster.admin.health();
+        health.unserved_ports = ports;
+        health.unserved_services = services;
     }
 
     fn reconcile_admin(&mut self, cluster: &ClusterState) {
@@ -271,6 +287,7 @@ impl<'a> Proxy<'a> {
                 }
             }
         }
+        self.publish_unserved(cluster);
         self.send_batch(cluster, Timing::now());
     }
 
@@ -337,6 +354,7 @@ impl<'a> Proxy<'a> {
         stats::node::upkeep();
         self.dataplane.count_drops();
         self.listeners.retry(&mut self.dataplane);
+        self.publish_unserved(cluster);
 
         let lost = self.lost_addresses.take_due(Instant::now());
         if !lost.is_empty() {

@@ -1,14 +1,17 @@
 //! Gives the table of listeners its sockets, which are the dataplane's.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use socket2::Socket;
 
 use crate::dataplane::{self, Binding, Dataplane};
-use crate::listeners::{BindAddress, ListenError, ListenerPlan, Sockets};
-use crate::model::{Admission, ListenerId, PortKey, ServicePort};
-use crate::sys::ReservedPorts;
+use crate::listeners::{Activity, BindAddress, FdUsage, ListenerPlan, Sockets, SourcePorts};
+use crate::model::{Admission, ListenerId, PortKey, Protocol, ServicePort};
+use crate::stats::Counter;
+use crate::sys::{self, ReservedPorts};
 
 impl Sockets for Dataplane {
     fn set_service_port(&mut self, service_port: &Arc<ServicePort>) {
@@ -21,14 +24,25 @@ impl Sockets for Dataplane {
         self.remove_port(key);
     }
 
-    fn check_room(&self, key: &PortKey, free_proxy_ports: usize) -> Result<(), ListenError> {
-        if !self.has_room_for_listener() {
-            return Err(ListenError::NoFileDescriptor);
+    fn fds(&self) -> FdUsage {
+        let (used, capacity) = self.fd_usage();
+        FdUsage { used, capacity }
+    }
+
+    fn has_fd_for_listener(&self) -> bool {
+        self.has_room_for_listener()
+    }
+
+    fn activity(&self, key: &PortKey) -> Activity {
+        match self.port(key) {
+            Some(port) if port.stats.active.load(Relaxed) > 0 => Activity::Busy,
+            Some(port) if port.stats.get(Counter::Connections) > 0 => Activity::Idle,
+            _ => Activity::Unused,
         }
-        if !self.is_within_quota(key, free_proxy_ports) {
-            return Err(ListenError::QuotaUsedUp);
-        }
-        Ok(())
+    }
+
+    fn is_free(&self, protocol: Protocol, address: SocketAddr) -> bool {
+        dataplane::bind(Binding { protocol, address, transparent: false, is_shared: false }).is_ok()
     }
 
     fn open(&mut self, id: &ListenerId, address: BindAddress, admission: Admission) -> io::Result<()> {
@@ -49,8 +63,13 @@ impl Sockets for Dataplane {
         Dataplane::wait_until_closed(self);
     }
 
-    fn reserved_ports(&self) -> io::Result<ReservedPorts> {
-        ReservedPorts::read()
+    fn source_ports(&self) -> io::Result<SourcePorts> {
+        let reserved = match ReservedPorts::read() {
+            // A kernel without the sysctl reserves nothing.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => ReservedPorts::default(),
+            result => result?,
+        };
+        Ok(SourcePorts { ephemeral: sys::process::ephemeral_ports()?, reserved })
     }
 }
 

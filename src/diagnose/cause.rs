@@ -16,7 +16,7 @@ use crate::admin::control;
 use crate::intercept::audit::{BypassedMesh, MarkUser, Obstruction, Outranked};
 use crate::intercept::diagnosis::{ClosedChain, IpvsInterface, KubeProxyRules, UnreadNatTable};
 use crate::intercept::{self, Capabilities, ChainPath, Evidence, Presence, Rejection};
-use crate::listeners::{Limitation, Unserved};
+use crate::listeners::{Limitation, ListenError, Unserved};
 use crate::model::{Family, FrontendKind, Marks, ObjectName, PolicyMode, Protocol, Staleness};
 use crate::services::Notice;
 use crate::source::api;
@@ -142,10 +142,13 @@ pub enum ProxyCause {
     RulesWithoutProxy,
     RulesFail(Family, Arc<intercept::Error>),
     /// An address of this Service has no listener, and so it is for so many `others`.
-    UnservedServices {
-        first: ObjectName,
-        others: usize,
+    /// So many of the Service's ports lack a listener, and the first of them for this cause.
+    UnservedService {
+        service: ObjectName,
+        ports: usize,
+        cause: ListenError,
     },
+    MoreUnservedServices(usize),
 }
 
 /// What the kernel offers, and what is left of its resources.

@@ -17,13 +17,14 @@ use crate::config::Intercept;
 use crate::intercept::audit::{Audit, Subject};
 use crate::intercept::diagnosis::{self, Neighbours};
 use crate::intercept::{InterceptModes, tuning};
-use crate::listeners::{AddressSupport, ListenMode};
-use crate::model::{Marks, PolicyMode};
+use crate::listeners::{AddressSupport, ListenError, ListenMode};
+use crate::model::{Marks, ObjectName, PolicyMode};
 use crate::sys;
 
 /// A connection takes two file descriptors, so this is room for about 2,000.
 const FEW_FDS: usize = 4096;
 const MAX_LISTED_MARK_USERS: usize = 8;
+const MAX_LISTED_UNSERVED: usize = 8;
 
 /// Returns nothing if the process is ending.
 pub async fn with_proxy(input: DoctorInput, wording: Wording) -> Option<Checkup> {
@@ -139,12 +140,21 @@ fn check_serving(checks: &mut Checks, node: &str, serving: &ServingSnapshot) {
     if let Some((family, error)) = serving.rule_failures.first_key_value() {
         checks.add(Topic::Proxy, Finding::fault(ProxyCause::RulesFail(*family, error.clone())));
     }
-    if let Some(first) = serving.unserved.first() {
-        let cause = ProxyCause::UnservedServices { first: first.clone(), others: serving.unserved.len() - 1 };
-        checks.add(Topic::Proxy, Finding::fault(cause));
-    }
+    check_listeners(checks, &serving.unserved);
     if let Some(state) = &serving.beside {
         beside_checks::check_fallbacks(checks, state);
+    }
+}
+
+fn check_listeners(checks: &mut Checks, unserved: &[(ObjectName, ListenError)]) {
+    let mut services = unserved.chunk_by(|(one, _), (other, _)| one == other);
+    for ports in services.by_ref().take(MAX_LISTED_UNSERVED) {
+        let (service, cause) = ports[0].clone();
+        checks.add(Topic::Proxy, Finding::fault(ProxyCause::UnservedService { service, ports: ports.len(), cause }));
+    }
+    let others = services.count();
+    if others > 0 {
+        checks.add(Topic::Proxy, Finding::fault(ProxyCause::MoreUnservedServices(others)));
     }
 }
 

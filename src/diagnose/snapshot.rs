@@ -23,7 +23,9 @@ use crate::dataplane::{Dataplane, Probe, ServedPort};
 use crate::fallback::Fallbacks;
 use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
-use crate::listeners::{Limitation, ListenMode, ListenerPlan, ListenerStatus, Listeners, Placement, Unserved};
+use crate::listeners::{
+    Limitation, ListenError, ListenMode, ListenerPlan, ListenerStatus, Listeners, Placement, Unserved,
+};
 use crate::model::{
     Duty, EndpointScope, Family, FrontendKind, ObjectName, PolicyMode, RedirectMatch, Serve, ServicePort, Staleness,
     TrafficPolicy,
@@ -76,8 +78,8 @@ pub struct ServingSnapshot {
     pub fds_used: usize,
     pub fd_limit: usize,
     pub rule_failures: RuleFailures,
-    /// The Services that lack a listener.
-    pub unserved: BTreeSet<ObjectName>,
+    /// The Service ports that lack a listener, in the order of their Services.
+    pub unserved: Vec<(ObjectName, ListenError)>,
     pub policy: PolicyState,
     pub beside: Option<BesideState>,
     pub subject: Subject,
@@ -199,7 +201,7 @@ impl ProxyView<'_> {
             fds_used,
             fd_limit,
             rule_failures: self.rule_failures.clone(),
-            unserved: self.listeners.failed_ports().map(|key| key.service.clone()).collect(),
+            unserved: self.listeners.failed_ports().map(|(key, cause)| (key.service.clone(), cause)).collect(),
             policy: PolicyState {
                 policies: self.policy_table.policy_count(),
                 missing_lists: self.policy_table.missing_lists(),

@@ -15,15 +15,23 @@ pub enum ListenError {
     NoRoutingByPort,
     #[error("no file descriptor is left for its listener; raise the limit on open files")]
     NoFileDescriptor,
+    #[error("listeners have all the file descriptors that connections can spare; raise the limit on open files")]
+    TooManyListeners,
     #[error(
         "the Service has so many ports that it has used up its quota of listeners; raise the limit on open files, \
          widen --proxy-port-range, or give it fewer"
     )]
     QuotaUsedUp,
     #[error(
-        "no proxy port is free; widen --proxy-port-range, or reserve less of it in net.ipv4.ip_local_reserved_ports"
+        "no proxy port is free; widen --proxy-port-range outside net.ipv4.ip_local_port_range, or reserve either all \
+         or less of it in net.ipv4.ip_local_reserved_ports"
     )]
     NoProxyPort,
+    #[error(
+        "its port is in net.ipv4.ip_local_port_range, of which listeners have a third already; add the Service's ports \
+         to net.ipv4.ip_local_reserved_ports, or give it others"
+    )]
+    NoSourcePortToSpare,
     #[error(
         "another program has the port; find it with `ss -lnp --{} 'sport = :{port}'` and bind it to one address, or \
          give the Service another port",
@@ -34,6 +42,13 @@ pub enum ListenError {
     Bind(Errno),
     #[error("cannot listen on port {port}: {errno}")]
     Listen { port: u16, errno: Errno },
+}
+
+impl ListenError {
+    /// Whether the node's intercept mode can never deliver the frontend. The Service's other frontends may well work.
+    pub fn is_undeliverable(self) -> bool {
+        matches!(self, Self::RoutesForbidden | Self::NoRoutingByPort)
+    }
 }
 
 /// A cause is kept and compared, which an `io::Error` can't be. Every failure of a socket call has an errno.

@@ -12,7 +12,8 @@
 //! ```
 //!
 //! A listener that is not wanted goes to `AwaitingRuleRemoval` from `AwaitingRules` too. It is closed at once if it is
-//! `Inherited` or on a frontend. From any phase it is closed at once if its Service port is removed or an action fails.
+//! `Inherited` or on a frontend. From any phase it is closed at once if its Service port is removed, it is evicted, or
+//! an action fails.
 
 use super::batch::BatchId;
 use super::error::ListenError;
@@ -91,6 +92,8 @@ pub enum Event {
     /// The Service port's plan does not have this listener.
     Unwanted,
     ServicePortRemoved,
+    /// Others need the listener's port or file descriptor. The next [`Event::Wanted`] asks for a new socket.
+    Evicted,
     /// [`Action::Bind`] has bound a socket.
     Opened(BoundTo),
     /// [`Action::Bind`] has bound the proxy port that the listener had in an earlier process.
@@ -123,7 +126,9 @@ pub fn step(state: State, event: Event, rules: Rules) -> (State, Option<Action>)
 fn step_without_socket(event: Event, rules: Rules) -> (State, Option<Action>) {
     match event {
         Event::Wanted { needs_socket: true } => (State::Closed, Some(Action::Bind)),
-        Event::Wanted { needs_socket: false } | Event::Unwanted | Event::ServicePortRemoved => (State::Closed, None),
+        Event::Wanted { needs_socket: false } | Event::Unwanted | Event::ServicePortRemoved | Event::Evicted => {
+            (State::Closed, None)
+        }
         Event::Opened(bound_to @ BoundTo::ProxyPort(_)) => {
             keep(bound_to, Phase::AwaitingRules(rules.next_batch), rules)
         }
@@ -139,7 +144,7 @@ fn step_with_socket(bound_to: BoundTo, phase: Phase, event: Event, rules: Rules)
     match event {
         Event::Wanted { .. } => keep(bound_to, phase, rules),
         Event::Unwanted => retire(bound_to, phase, rules),
-        Event::ServicePortRemoved => (State::Closed, Some(close(bound_to, phase, rules))),
+        Event::ServicePortRemoved | Event::Evicted => (State::Closed, Some(close(bound_to, phase, rules))),
         Event::Failed(error) => (State::Failed(error), Some(close(bound_to, phase, rules))),
         Event::Opened(_) | Event::Reopened(_) | Event::Adopted(_) => (State::Open(bound_to, phase), None),
     }

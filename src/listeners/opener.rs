@@ -1,5 +1,6 @@
-//! Opens and closes listeners' sockets, and keeps account of the proxy ports that they take.
+//! Opens and closes listeners' sockets, and keeps account of the ports and file descriptors that they take.
 
+use std::collections::HashSet;
 use std::io::ErrorKind;
 
 use super::batch::{BatchId, ProxyPort};
@@ -7,22 +8,44 @@ use super::error::{ListenError, errno};
 use super::life_cycle::{BoundTo, Event};
 use super::plan::{ListenerPlan, Placement};
 use super::proxy_ports::ProxyPorts;
+use super::quotas::{Count, Quotas, Resource};
 use super::sockets::Sockets;
-use crate::model::ListenerId;
+use super::source_ports::SourcePorts;
+use crate::model::{Family, ListenerId, PortKey, Protocol};
 
 pub struct Opener {
     pub proxy_ports: ProxyPorts,
-    /// The reserved ports are read once in each update, and only if that update needs a proxy port.
-    has_read_reserved_ports: bool,
+    pub quotas: Quotas,
+    /// The source ports that no listener may be bound to as its frontend's port.
+    pub barred: HashSet<(Protocol, u16)>,
+    source_ports: SourcePorts,
+    has_read_source_ports: bool,
 }
 
 impl Opener {
     pub fn new(proxy_ports: ProxyPorts) -> Self {
-        Self { proxy_ports, has_read_reserved_ports: false }
+        Self {
+            proxy_ports,
+            quotas: Quotas::default(),
+            barred: HashSet::new(),
+            source_ports: SourcePorts::default(),
+            has_read_source_ports: false,
+        }
     }
 
-    pub fn begin_update(&mut self) {
-        self.has_read_reserved_ports = false;
+    pub fn source_ports(&self) -> &SourcePorts {
+        &self.source_ports
+    }
+
+    /// Works out the quotas, for what the Services want and the node has now.
+    pub fn share_out(&mut self, sockets: &impl Sockets) {
+        self.quotas.share_out(Resource::FileDescriptors, sockets.fds().capacity);
+        for family in Family::ALL {
+            for protocol in Protocol::ALL {
+                let capacity = self.proxy_ports.capacity(family, protocol);
+                self.quotas.share_out(Resource::ProxyPorts(family, protocol), capacity);
+            }
+        }
     }
 
     /// Returns the outcome, as an event for the listener's state machine.
@@ -34,6 +57,9 @@ impl Opener {
             }
             Placement::Unreachable { cause, .. } => Err(cause),
         };
+        if outcome.is_ok() {
+            self.quotas.take(&id.port, Count::one(plan.placement == Placement::ProxyPort));
+        }
         outcome.unwrap_or_else(Event::Failed)
     }
 
@@ -43,10 +69,7 @@ impl Opener {
         id: &ListenerId,
         plan: &ListenerPlan,
     ) -> Result<Event, ListenError> {
-        if !self.has_read_reserved_ports {
-            self.read_reserved_ports(sockets);
-        }
-        self.check_room(sockets, id)?;
+        self.check_room(sockets, &id.port, Count::one(true))?;
         let bind = |port| sockets.open(id, plan.bind_address(id.port.family, port), plan.dropping_all());
         let port = self.proxy_ports.take(plan, bind)?;
         if self.proxy_ports.is_earlier(&proxy_port(id, port)) {
@@ -63,7 +86,10 @@ impl Opener {
         plan: &ListenerPlan,
         port: u16,
     ) -> Result<Event, ListenError> {
-        self.check_room(sockets, id)?;
+        if self.barred.contains(&(id.port.protocol, port)) {
+            return Err(ListenError::NoSourcePortToSpare);
+        }
+        self.check_room(sockets, &id.port, Count::one(false))?;
         // The address may have been another Service's a moment ago.
         sockets.wait_until_closed();
         match sockets.open(id, plan.bind_address(id.port.family, port), plan.dropping_all()) {
@@ -75,22 +101,24 @@ impl Opener {
         }
     }
 
-    fn check_room(&self, sockets: &impl Sockets, id: &ListenerId) -> Result<(), ListenError> {
-        sockets.check_room(&id.port, self.proxy_ports.free(id.port.family, id.port.protocol))
+    pub fn check_room(&self, sockets: &impl Sockets, key: &PortKey, listener: Count) -> Result<(), ListenError> {
+        self.quotas.check(key, listener, sockets.fds())?;
+        if sockets.has_fd_for_listener() { Ok(()) } else { Err(ListenError::NoFileDescriptor) }
     }
 
     pub fn may_keep(&mut self, sockets: &impl Sockets, plan: &ListenerPlan, port: u16) -> bool {
         if plan.placement != Placement::ProxyPort {
             return true;
         }
-        if !self.has_read_reserved_ports {
-            self.read_reserved_ports(sockets);
+        if !self.has_read_source_ports {
+            self.read_source_ports(sockets);
         }
         self.proxy_ports.may_keep(plan, port)
     }
 
     /// Accounts for a socket that a predecessor has bound to `port`.
     pub fn adopt(&mut self, id: &ListenerId, plan: &ListenerPlan, port: u16) -> BoundTo {
+        self.quotas.take(&id.port, Count::one(plan.placement == Placement::ProxyPort));
         if plan.placement != Placement::ProxyPort {
             return BoundTo::Frontend(port);
         }
@@ -101,17 +129,22 @@ impl Opener {
     /// `batch` is the one that removes the rules which lead to the socket.
     pub fn close(&mut self, sockets: &mut impl Sockets, id: &ListenerId, bound_to: BoundTo, batch: BatchId) {
         sockets.close(id);
+        self.quotas.give_back(&id.port, Count::one(matches!(bound_to, BoundTo::ProxyPort(_))));
         if let BoundTo::ProxyPort(port) = bound_to {
             self.proxy_ports.release(proxy_port(id, port), batch);
         }
     }
 
-    /// A listener that is on a reserved port already stays there, as moving it would end its UDP flows.
-    pub fn read_reserved_ports(&mut self, sockets: &impl Sockets) {
-        self.has_read_reserved_ports = true;
-        // A kernel without the sysctl reserves nothing, and after a passing failure the last value holds.
-        let Ok(reserved) = sockets.reserved_ports() else { return };
-        let in_use = self.proxy_ports.set_reserved(reserved);
+    /// Returns whether the sysctls have changed. A listener that is on a reserved port already stays there, as moving it
+    /// would end its UDP flows.
+    pub fn read_source_ports(&mut self, sockets: &impl Sockets) -> bool {
+        self.has_read_source_ports = true;
+        // After a passing failure the last value holds.
+        match sockets.source_ports() {
+            Ok(source_ports) if source_ports != self.source_ports => self.source_ports = source_ports,
+            Ok(_) | Err(_) => return false,
+        }
+        let in_use = self.proxy_ports.follow(&self.source_ports);
         if let Some(first) = in_use.first() {
             tracing::warn!(
                 "net.ipv4.ip_local_reserved_ports reserves {} of the proxy ports that are in use, such as {first}; \
@@ -119,6 +152,7 @@ impl Opener {
                 in_use.len()
             );
         }
+        true
     }
 }
 

@@ -66,6 +66,11 @@ impl ListenerPlan {
         !(is_node_address && self.admission.accept_policy == AcceptPolicy::Refuse)
     }
 
+    /// Whether the listener takes a file descriptor when all goes well.
+    pub(super) fn takes_socket(&self) -> bool {
+        self.needs_socket() && !matches!(self.placement, Placement::Unreachable { .. })
+    }
+
     /// The admission that drops every client.
     pub(super) fn dropping_all(&self) -> Admission {
         Admission { accept_policy: AcceptPolicy::drop_all(), scope: self.admission.scope.clone() }

@@ -2,36 +2,41 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use super::batch::{BatchId, ProxyPort};
 use super::error::{ListenError, errno};
 use super::plan::ListenerPlan;
+use super::port_pool::PortPool;
+use super::source_ports::SourcePorts;
 use crate::model::{Family, FrontendKind, Protocol, RedirectMatch, Role};
-use crate::sys::ReservedPorts;
-
-/// The default range is above the ephemeral ports, where nothing else is likely to be.
-const PREFERRED: RangeInclusive<u16> = 61_000..=65_535;
-/// When the default range runs out, ephemeral ports are taken from the top down. Each is then one source port less for
-/// outgoing connections.
-const OVERFLOW: RangeInclusive<u16> = 32_768..=60_999;
 
 /// Each pair of a family and a protocol has port numbers of its own.
 type PortSpace = (Family, Protocol);
 
+/// How far a search has got in one tier of the pool.
+#[derive(Clone, Copy, Default)]
+struct Search {
+    /// The position of the port that was given out last. Going on from there spares each listener a walk past all others.
+    cursor: usize,
+    /// Nothing was found. The search is not repeated for each of thousands of waiting listeners.
+    is_exhausted: bool,
+}
+
 pub struct ProxyPorts {
-    preferred: RangeInclusive<u16>,
-    may_overflow: bool,
-    reserved: ReservedPorts,
-    /// The number of ports that we may give out in each space.
-    capacity: usize,
+    /// This is `--proxy-port-range`.
+    range: Option<RangeInclusive<u16>>,
+    pool: PortPool,
     used: HashMap<PortSpace, HashSet<u16>>,
-    /// The spaces in which a search has found nothing. It is not repeated for each of thousands of waiting listeners.
-    exhausted: HashSet<PortSpace>,
+    /// The used ports that the pool does not have. A predecessor has bound them, or a sysctl has changed since.
+    strays: HashSet<ProxyPort>,
+    /// The ports of the pool that could not be bound. No Service's quota may count on them.
+    held_by_others: HashMap<PortSpace, HashSet<u16>>,
     /// Free ports that conntrack entries may still lead to, each with the batch that removed its rules.
     quarantined: HashMap<ProxyPort, BatchId>,
-    /// The port that was given out last in each space. A search goes on from there, so a freed port is reused last.
-    cursors: HashMap<PortSpace, u16>,
+    /// The key has the number of the tier.
+    searches: HashMap<(PortSpace, usize), Search>,
     /// The redirects that an earlier process left in the kernel, each with its proxy port.
     earlier: BTreeMap<RedirectMatch, u16>,
     /// The number of those redirects that lead to each port.
@@ -45,20 +50,17 @@ impl ProxyPorts {
             *earlier_counts.entry(ProxyPort::of(redirect, *port)).or_default() += 1;
         }
         let quarantined = earlier_counts.keys().copied();
-        let mut ports = Self {
-            may_overflow: range.is_none(),
-            reserved: ReservedPorts::default(),
-            capacity: 0,
-            preferred: range.unwrap_or(PREFERRED),
+        Self {
+            pool: PortPool::new(range.as_ref(), &SourcePorts::default()),
+            range,
             used: HashMap::new(),
-            exhausted: HashSet::new(),
+            strays: HashSet::new(),
+            held_by_others: HashMap::new(),
             quarantined: quarantined.map(|port| (port, BatchId::EARLIER_PROCESS)).collect(),
-            cursors: HashMap::new(),
+            searches: HashMap::new(),
             earlier,
             earlier_counts,
-        };
-        ports.capacity = ports.count_unreserved();
-        ports
+        }
     }
 
     /// Keeps new listeners off the ports that conntrack entries lead to already.
@@ -66,24 +68,17 @@ impl ProxyPorts {
         self.quarantined.extend(ports.into_iter().map(|port| (port, BatchId::EARLIER_PROCESS)));
     }
 
-    /// Keeps new listeners off the reserved ports. If those have changed, returns the ones that listeners have already.
-    pub(super) fn set_reserved(&mut self, mut reserved: ReservedPorts) -> BTreeSet<u16> {
-        // A range that was given to us and is reserved as a whole is reserved for us, to keep source ports out of it.
-        if !self.may_overflow && reserved.count_in(&self.preferred) == self.preferred.len() {
-            reserved = ReservedPorts::default();
+    /// Makes the pool anew. Returns the ports that listeners have although they are reserved for others.
+    pub(super) fn follow(&mut self, source_ports: &SourcePorts) -> BTreeSet<u16> {
+        self.pool = PortPool::new(self.range.as_ref(), source_ports);
+        self.searches.clear();
+        self.held_by_others.clear();
+        self.strays.clear();
+        for (&(family, protocol), used) in &self.used {
+            let strays = used.iter().filter(|port| !self.pool.contains(**port));
+            self.strays.extend(strays.map(|&port| ProxyPort { family, protocol, port }));
         }
-        if reserved == self.reserved {
-            return BTreeSet::new();
-        }
-        self.reserved = reserved;
-        self.capacity = self.count_unreserved();
-        self.search_again();
-        self.used.values().flatten().copied().filter(|port| self.reserved.contains(*port)).collect()
-    }
-
-    fn count_unreserved(&self) -> usize {
-        let unreserved = |range: &RangeInclusive<u16>| range.len() - self.reserved.count_in(range);
-        unreserved(&self.preferred) + if self.may_overflow { unreserved(&OVERFLOW) } else { 0 }
+        self.strays.iter().map(|stray| stray.port).filter(|port| source_ports.reserved.contains(*port)).collect()
     }
 
     /// Calls `bind` with one port after another, and returns the first that no other program holds.
@@ -94,55 +89,101 @@ impl ProxyPorts {
     ) -> Result<u16, ListenError> {
         let Some((_, first)) = plan.redirects.first() else { return Err(ListenError::NoProxyPort) };
         let space = (first.family(), first.protocol);
-        let earlier_port = self.earlier_port(plan);
-        for port in earlier_port.into_iter().chain(self.search_order(space)) {
-            let proxy_port = ProxyPort::of(first, port);
-            let is_used = self.used.get(&space).is_some_and(|used| used.contains(&port));
-            // The flows that lead to a listener's earlier port are its own.
-            let has_foreign_flows = self.quarantined.contains_key(&proxy_port) && Some(port) != earlier_port;
-            if is_used || has_foreign_flows || self.reserved.contains(port) {
+        // The flows that lead to a listener's earlier port are its own, so the quarantine does not apply.
+        if let Some(port) = self.earlier_port(plan)
+            && self.try_port(ProxyPort::of(first, port), &mut bind)?
+        {
+            return Ok(port);
+        }
+        for tier in 0..self.pool.tiers().len() {
+            let Search { cursor, is_exhausted } = self.searches.get(&(space, tier)).copied().unwrap_or_default();
+            if is_exhausted {
                 continue;
             }
-            match bind(port) {
-                Ok(()) => {
-                    self.cursors.insert(space, port);
-                    self.mark_used(proxy_port);
-                    return Ok(port);
+            for position in (cursor..self.pool.tiers()[tier].len()).chain(0..cursor) {
+                let port = ProxyPort::of(first, self.pool.tiers()[tier][position]);
+                if !self.quarantined.contains_key(&port) && self.try_port(port, &mut bind)? {
+                    self.searches.insert((space, tier), Search { cursor: position, is_exhausted: false });
+                    return Ok(port.port);
                 }
-                Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {}
-                Err(error) => return Err(ListenError::Bind(errno(&error))),
             }
+            self.searches.insert((space, tier), Search { cursor, is_exhausted: true });
         }
-        self.exhausted.insert(space);
         Err(ListenError::NoProxyPort)
     }
 
-    fn search_order(&self, space: PortSpace) -> Box<dyn Iterator<Item = u16>> {
-        if self.exhausted.contains(&space) {
-            return Box::new(std::iter::empty());
+    /// Returns whether the port was free, and is now bound.
+    fn try_port(&mut self, port: ProxyPort, bind: &mut impl FnMut(u16) -> io::Result<()>) -> Result<bool, ListenError> {
+        let space = (port.family, port.protocol);
+        if self.used.get(&space).is_some_and(|used| used.contains(&port.port)) {
+            return Ok(false);
         }
-        let (start, end) = self.preferred.clone().into_inner();
-        let cursor = self.cursors.get(&space).copied().unwrap_or(start);
-        let preferred = (cursor.max(start)..=end).chain(start..cursor.max(start));
-        if !self.may_overflow {
-            return Box::new(preferred);
+        match bind(port.port) {
+            Ok(()) => {
+                self.mark_used(port);
+                Ok(true)
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::AddrInUse | ErrorKind::PermissionDenied) => {
+                self.held_by_others.entry(space).or_default().insert(port.port);
+                Ok(false)
+            }
+            Err(error) => Err(ListenError::Bind(errno(&error))),
         }
-        let all = preferred.chain(OVERFLOW.rev());
-        if cursor >= start {
-            return Box::new(all);
-        }
-        // While overflowing, the search goes on from the cursor, or each new listener would walk past all the others.
-        Box::new((*OVERFLOW.start()..=cursor).rev().chain(all))
     }
 
-    /// Allows another search, as other programs may have given up ports since the last one failed.
+    /// Allows another search, as other programs may have given up ports since the last one failed. The first tier is
+    /// searched from where it was left, so a freed port is reused last. The others are used as little as possible.
     pub(super) fn search_again(&mut self) {
-        self.exhausted.clear();
+        self.searches.retain(|(_, tier), _| *tier == 0);
+        for search in self.searches.values_mut() {
+            search.is_exhausted = false;
+        }
     }
 
-    /// The number of ports that none of our listeners has.
-    pub(super) fn free(&self, family: Family, protocol: Protocol) -> usize {
-        self.capacity.saturating_sub(self.used.get(&(family, protocol)).map_or(0, HashSet::len))
+    /// Counts on those ports again that other programs have given up.
+    pub(super) fn reclaim(&mut self, is_free: impl Fn(Protocol, SocketAddr) -> bool) {
+        for (&(family, protocol), ports) in &mut self.held_by_others {
+            ports.retain(|port| !is_free(protocol, (family.unspecified(), *port).into()));
+        }
+    }
+
+    /// The number of ports that listeners can have.
+    pub(super) fn capacity(&self, family: Family, protocol: Protocol) -> usize {
+        self.pool.len().saturating_sub(self.held_by_others.get(&(family, protocol)).map_or(0, HashSet::len))
+    }
+
+    pub(super) fn is_in_pool(&self, port: u16) -> bool {
+        self.pool.contains(port)
+    }
+
+    /// The ports that listeners should leave, as they are on too many source ports.
+    pub(super) fn movable(&self, source_ports: &SourcePorts) -> Movable {
+        let mut movable = Movable::default();
+        for protocol in Protocol::ALL {
+            let is_in_the_way = |stray: &&ProxyPort| stray.protocol == protocol && source_ports.contains(stray.port);
+            let strays: Vec<_> = self.strays.iter().filter(is_in_the_way).collect();
+            if strays.is_empty() {
+                continue;
+            }
+            let used = Family::ALL.iter().filter_map(|family| self.used.get(&(*family, protocol))).flatten();
+            let taken: HashSet<_> = used.filter(|port| source_ports.contains(**port)).collect();
+            if taken.len() <= source_ports.listener_limit() {
+                continue;
+            }
+            movable.ports.extend(strays);
+            for family in Family::ALL {
+                // Half is left, because other programs may turn out to hold some.
+                movable.room.insert((family, protocol), self.count_free((family, protocol)).div_ceil(2));
+            }
+        }
+        movable
+    }
+
+    fn count_free(&self, space @ (family, protocol): PortSpace) -> usize {
+        let used = self.used.get(&space).into_iter().flatten().copied();
+        let quarantined = self.quarantined.keys().filter(|port| (port.family, port.protocol) == space);
+        let taken = used.chain(quarantined.map(|port| port.port)).filter(|port| self.pool.contains(*port));
+        self.capacity(family, protocol).saturating_sub(taken.count())
     }
 
     /// The port that this listener had before a restart. A cluster IP identifies its Service. Other frontends can move
@@ -151,13 +192,13 @@ impl ProxyPorts {
         let (kind, first) = plan.redirects.first()?;
         let port = *self.earlier.get(first)?;
         let is_cluster_ip = plan.role == Role::Main && *kind == FrontendKind::ClusterIp;
-        (self.may_use(port) && (is_cluster_ip || self.leads_only_from(plan, port))).then_some(port)
+        (self.pool.contains(port) && (is_cluster_ip || self.leads_only_from(plan, port))).then_some(port)
     }
 
     /// Whether a listener may stay on the port that an earlier process has bound for it, with the clients that wait
     /// there. Those came by the earlier rules, and may have dialled a frontend that is another Service's by now.
     pub(super) fn may_keep(&self, plan: &ListenerPlan, port: u16) -> bool {
-        self.may_use(port) && self.leads_only_from(plan, port)
+        self.pool.contains(port) && self.leads_only_from(plan, port)
     }
 
     /// Whether every earlier redirect to the port is one of the plan's.
@@ -165,11 +206,6 @@ impl ProxyPorts {
         let Some((_, first)) = plan.redirects.first() else { return false };
         let own_count = plan.redirects.iter().filter(|(_, redirect)| self.earlier.get(redirect) == Some(&port)).count();
         self.earlier_counts.get(&ProxyPort::of(first, port)).copied().unwrap_or(0) == own_count
-    }
-
-    fn may_use(&self, port: u16) -> bool {
-        let is_in_range = self.preferred.contains(&port) || (self.may_overflow && OVERFLOW.contains(&port));
-        is_in_range && !self.reserved.contains(port)
     }
 
     /// Whether an earlier process's rules may still lead to the port.
@@ -180,11 +216,16 @@ impl ProxyPorts {
     pub(super) fn mark_used(&mut self, port: ProxyPort) {
         self.quarantined.remove(&port);
         self.used.entry((port.family, port.protocol)).or_default().insert(port.port);
+        self.held_by_others.entry((port.family, port.protocol)).or_default().remove(&port.port);
+        if !self.pool.contains(port.port) {
+            self.strays.insert(port);
+        }
     }
 
     /// Puts a port in quarantine. `batch` is the one that removes the rules which lead to it.
     pub(super) fn release(&mut self, port: ProxyPort, batch: BatchId) {
         self.used.entry((port.family, port.protocol)).or_default().remove(&port.port);
+        self.strays.remove(&port);
         self.quarantined.insert(port, batch);
     }
 
@@ -197,11 +238,40 @@ impl ProxyPorts {
     }
 }
 
+/// Proxy ports that listeners should leave, and the room that there is for those listeners elsewhere.
+#[derive(Default)]
+pub(super) struct Movable {
+    ports: HashSet<ProxyPort>,
+    room: HashMap<PortSpace, usize>,
+}
+
+impl Movable {
+    pub fn is_empty(&self) -> bool {
+        self.room.values().all(|room| *room == 0)
+    }
+
+    /// Returns whether the listener on this port is to move, and then sets room aside for it.
+    pub fn take(&mut self, port: ProxyPort) -> bool {
+        match self.room.get_mut(&(port.family, port.protocol)) {
+            Some(room) if *room > 0 && self.ports.contains(&port) => {
+                *room -= 1;
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::listeners::plan::Placement;
     use crate::model::{AcceptPolicy, Admission, EndpointScope};
+    use crate::sys::ReservedPorts;
+
+    fn reserving(list: &str) -> SourcePorts {
+        SourcePorts { reserved: ReservedPorts::parse(list), ..SourcePorts::default() }
+    }
 
     fn redirect(host: u8) -> RedirectMatch {
         RedirectMatch { protocol: Protocol::Udp, address: ([10, 96, 0, host], 53).into(), outside: false }
@@ -248,28 +318,28 @@ mod tests {
     #[test]
     fn a_reserved_port_is_neither_inherited_nor_given_out() {
         let mut ports = ProxyPorts::new(Some(100..=105), [(redirect(1), 100)].into());
-        assert!(ports.set_reserved(ReservedPorts::parse("90-101,104")).is_empty());
-        assert_eq!(ports.free(Family::V4, Protocol::Udp), 3);
+        assert!(ports.follow(&reserving("90-101,104")).is_empty());
+        assert_eq!(ports.capacity(Family::V4, Protocol::Udp), 3);
         assert_eq!([1, 2, 3].map(|host| take(&mut ports, host)), [Some(102), Some(105), None]);
-        assert_eq!(ports.set_reserved(ReservedPorts::parse("100-102")), [102].into());
+        assert_eq!(ports.follow(&reserving("100-102")), [102].into());
         assert_eq!(take(&mut ports, 3), Some(104));
     }
 
     #[test]
     fn a_given_range_that_is_reserved_as_a_whole_is_ours() {
         let mut ports = ProxyPorts::new(Some(100..=101), BTreeMap::new());
-        ports.set_reserved(ReservedPorts::parse("100-101"));
+        ports.follow(&reserving("100-101"));
         assert_eq!(take(&mut ports, 1), Some(100));
 
         let mut ports = ProxyPorts::new(None, BTreeMap::new());
-        ports.set_reserved(ReservedPorts::parse("60999-65535"));
+        ports.follow(&reserving("60999-65535"));
         assert_eq!(take(&mut ports, 1), Some(60_998));
     }
 
     #[test]
     fn the_default_range_overflows_downward() {
         let mut ports = ProxyPorts::new(None, BTreeMap::new());
-        assert!(PREFERRED.clone().all(|expected| take(&mut ports, 1) == Some(expected)));
+        assert!((61_000..=65_535).all(|expected| take(&mut ports, 1) == Some(expected)));
         assert_eq!([1, 1].map(|host| take(&mut ports, host)), [Some(60_999), Some(60_998)]);
     }
 }

@@ -1,6 +1,7 @@
 //! The one owner of every listener's state. It turns changes of Service ports and of the rules into events for each
 //! listener's state machine, carries out the actions, and collects the changes of rules that follow.
 
+mod eviction;
 #[cfg(test)]
 mod tests;
 
@@ -15,11 +16,12 @@ use super::life_cycle::{self, Action, BoundTo, Event, Phase, Rules, RulesStatus,
 use super::limitation::Limitation;
 use super::mode::{FamilySupport, ListenMode};
 use super::opener::Opener;
-use super::plan::ListenerPlan;
+use super::plan::{ListenerPlan, Placement};
 use super::proxy_ports::ProxyPorts;
+use super::quotas::Count;
 use super::sockets::Sockets;
 use super::warnings::Warnings;
-use crate::model::{Duty, Family, FrontendKind, Host, ListenerId, PortKey, RedirectMatch, Role, ServicePort};
+use crate::model::{Duty, Family, Frontend, FrontendKind, Host, ListenerId, PortKey, RedirectMatch, Role, ServicePort};
 
 pub struct Listeners {
     families: BTreeMap<Family, FamilySupport>,
@@ -27,8 +29,14 @@ pub struct Listeners {
     ports: HashMap<PortKey, PortListeners>,
     /// The Service ports that have a listener which waits for the rules.
     waiting: BTreeSet<PortKey>,
-    /// The Service ports that have a listener which could not be opened.
-    failed: BTreeSet<PortKey>,
+    /// The Service ports that have a listener which could not be opened, each with its cause.
+    failed: BTreeMap<PortKey, ListenError>,
+    /// `failed` has changed since [`Self::take_failures_changed`].
+    have_failures_changed: bool,
+    /// What the Services want has changed since the quotas were worked out.
+    are_quotas_stale: bool,
+    /// The source ports that frontends want, or that the node has, have changed since some were barred.
+    are_bars_stale: bool,
     rules: BTreeMap<Family, RulesStatus>,
     /// The changes of rules that have not been sent yet.
     batch: Batch,
@@ -38,8 +46,10 @@ pub struct Listeners {
 
 struct PortListeners {
     service_port: Arc<ServicePort>,
-    /// The listeners are sorted by role. Most Service ports have one, and some have thousands.
+    /// The listeners are sorted by role. Most Service ports have one, and some have thousands. Closed
+    /// ones are here only during an update, so that opening and closing moves no other.
     states: Vec<(Role, State)>,
+    wanted: Count,
     /// The redirects that the rules thread has been given for this Service port.
     redirects: Box<[(RedirectMatch, RedirectTarget)]>,
 }
@@ -61,7 +71,10 @@ impl Listeners {
             host,
             ports: HashMap::new(),
             waiting: BTreeSet::new(),
-            failed: BTreeSet::new(),
+            failed: BTreeMap::new(),
+            have_failures_changed: false,
+            are_quotas_stale: false,
+            are_bars_stale: false,
             rules: Family::ALL.map(|family| (family, RulesStatus::NotYetTried)).into(),
             opener: Opener::new(proxy_ports),
             warnings: Warnings::default(),
@@ -77,10 +90,13 @@ impl Listeners {
         self.families.get(&service_port.key.family)?.coverage.duty(service_port.policies.serve)
     }
 
+    /// The plans are sorted by role, as listeners are, so that each one that is opened or adopted goes at the end.
     pub fn plans(&self, service_port: &ServicePort) -> Vec<ListenerPlan> {
         match self.families.get(&service_port.key.family) {
             Some(support) if self.duty(service_port).is_some() => {
-                ListenerPlan::all_for(service_port, support.listen_mode, &self.host)
+                let mut plans = ListenerPlan::all_for(service_port, support.listen_mode, &self.host);
+                plans.sort_by_key(|plan| plan.role);
+                plans
             }
             _ => Vec::new(),
         }
@@ -111,9 +127,14 @@ impl Listeners {
         self.ports.keys().any(|key| key.family == family)
     }
 
-    /// The Service ports that lack a listener which they need.
-    pub fn failed_ports(&self) -> impl Iterator<Item = &PortKey> {
-        self.failed.iter()
+    /// The Service ports that lack a listener which they need, in the order of their keys.
+    pub fn failed_ports(&self) -> impl Iterator<Item = (&PortKey, ListenError)> {
+        self.failed.iter().map(|(key, cause)| (key, *cause))
+    }
+
+    /// Whether [`Self::failed_ports`] has changed since the last call.
+    pub fn take_failures_changed(&mut self) -> bool {
+        mem::take(&mut self.have_failures_changed)
     }
 
     /// The batch that is being collected, for the changes that have nothing to do with listeners.
@@ -169,13 +190,24 @@ impl Listeners {
     pub fn set_families(&mut self, sockets: &mut impl Sockets, families: BTreeMap<Family, FamilySupport>) {
         self.families = families;
         self.batch.follows_new_modes = true;
+        self.are_bars_stale = true;
         let all: Vec<_> = self.ports.keys().cloned().collect();
         self.apply_again(sockets, &all);
     }
 
     /// Brings the listeners in line with Service ports that are new, have changed or have gone.
     pub fn apply(&mut self, sockets: &mut impl Sockets, changed: &[Arc<ServicePort>], removed: &[PortKey]) {
-        self.opener.begin_update();
+        self.update(sockets, changed, removed, HashSet::new());
+    }
+
+    /// `evicted` are further Service ports, which have just lost a listener.
+    fn update(
+        &mut self,
+        sockets: &mut impl Sockets,
+        changed: &[Arc<ServicePort>],
+        removed: &[PortKey],
+        mut evicted: HashSet<PortKey>,
+    ) {
         // Everything that goes is closed first, because another Service port may be about to take its address.
         for key in removed {
             self.remove_service_port(sockets, key);
@@ -184,9 +216,29 @@ impl Listeners {
             self.set_service_port(sockets, service_port);
             self.retire_unwanted(sockets, service_port);
         }
+        self.make_room(sockets, &mut evicted);
         for service_port in changed {
+            evicted.remove(&service_port.key);
+        }
+        for service_port in changed.iter().chain(&self.service_ports(&evicted)) {
             self.serve_wanted(sockets, service_port);
             self.update_indexes(&service_port.key);
+        }
+    }
+
+    /// Brings the bounds up to date before any listener is opened, so that the order of the Services does not matter.
+    fn make_room(&mut self, sockets: &mut impl Sockets, evicted: &mut HashSet<PortKey>) {
+        if mem::take(&mut self.are_quotas_stale) {
+            self.are_bars_stale |= self.opener.read_source_ports(sockets);
+            self.opener.share_out(sockets);
+        }
+        if mem::take(&mut self.are_bars_stale) {
+            self.bar_source_ports(sockets, evicted);
+        }
+        self.evict_beyond_quotas(sockets, evicted);
+        if !evicted.is_empty() {
+            // The listeners that come next may need these file descriptors.
+            sockets.wait_until_closed();
         }
     }
 
@@ -208,31 +260,71 @@ impl Listeners {
         self.retry(sockets);
     }
 
-    /// Tries again to open the listeners that have failed.
+    /// Follows the node's limits, which can be changed from outside, and tries again to open the listeners that have
+    /// failed.
     pub fn retry(&mut self, sockets: &mut impl Sockets) {
-        if self.families.values().any(|support| support.listen_mode == ListenMode::ProxyPort) {
-            self.opener.read_reserved_ports(sockets);
+        if !self.failed.is_empty() {
+            self.opener.proxy_ports.reclaim(|protocol, address| sockets.is_free(protocol, address));
         }
         self.opener.proxy_ports.search_again();
-        let failed: Vec<_> = self.failed.iter().cloned().collect();
-        self.apply_again(sockets, &failed);
+        self.are_quotas_stale = true;
+        let mut evicted = HashSet::new();
+        self.make_room(sockets, &mut evicted);
+        self.move_off_source_ports(sockets, &mut evicted);
+        let hopeful = self.failed.iter().filter(|(key, cause)| self.is_worth_retrying(sockets, key, **cause));
+        let service_ports = self.service_ports(hopeful.map(|(key, _)| key));
+        self.update(sockets, &service_ports, &[], evicted);
+    }
+
+    /// A Service beyond its bounds can have a hundred thousand failed listeners, which are too many to plan each second.
+    fn is_worth_retrying(&self, sockets: &impl Sockets, key: &PortKey, cause: ListenError) -> bool {
+        let Some(port) = self.ports.get(key) else { return false };
+        if cause == ListenError::NoSourcePortToSpare {
+            let is_barred = |frontend: &Frontend| self.opener.barred.contains(&(key.protocol, frontend.address.port()));
+            return !port.service_port.frontends.iter().all(is_barred);
+        }
+        self.opener.check_room(sockets, key, Count::one(port.wanted.proxy_ports > 0)) != Err(cause)
     }
 
     fn apply_again(&mut self, sockets: &mut impl Sockets, keys: &[PortKey]) {
-        let known = keys.iter().filter_map(|key| self.ports.get(key));
-        let service_ports: Vec<_> = known.map(|port| port.service_port.clone()).collect();
-        self.apply(sockets, &service_ports, &[]);
+        self.apply(sockets, &self.service_ports(keys), &[]);
+    }
+
+    fn service_ports<'a>(&self, keys: impl IntoIterator<Item = &'a PortKey>) -> Vec<Arc<ServicePort>> {
+        keys.into_iter().filter_map(|key| self.ports.get(key)).map(|port| port.service_port.clone()).collect()
     }
 
     fn set_service_port(&mut self, sockets: &mut impl Sockets, service_port: &Arc<ServicePort>) {
         sockets.set_service_port(service_port);
         if let Some(port) = self.ports.get_mut(&service_port.key) {
-            port.service_port = service_port.clone();
+            let old = mem::replace(&mut port.service_port, service_port.clone());
+            if !Arc::ptr_eq(&old, service_port) && old.frontends != service_port.frontends {
+                self.note_change_of_frontends(&service_port.key);
+            }
             return;
         }
-        let port =
-            PortListeners { service_port: service_port.clone(), states: Vec::with_capacity(1), redirects: [].into() };
+        let port = PortListeners {
+            service_port: service_port.clone(),
+            states: Vec::with_capacity(1),
+            wanted: Count::default(),
+            redirects: [].into(),
+        };
         self.ports.insert(service_port.key.clone(), port);
+    }
+
+    fn set_wanted(&mut self, key: &PortKey, wanted: Count) {
+        let Some(port) = self.ports.get_mut(key) else { return };
+        let old = mem::replace(&mut port.wanted, wanted);
+        if old != wanted {
+            self.opener.quotas.set_wanted(key, old, wanted);
+            self.are_quotas_stale = true;
+            self.note_change_of_frontends(key);
+        }
+    }
+
+    fn note_change_of_frontends(&mut self, key: &PortKey) {
+        let wants_source_port = self.ports.get(key).is_some_and(|port| self.wants_source_port(port));
+        self.are_bars_stale |= wants_source_port || !self.opener.barred.is_empty();
     }
 
     fn remove_service_port(&mut self, sockets: &mut impl Sockets, key: &PortKey) {
@@ -240,6 +332,7 @@ impl Listeners {
             self.drive(sockets, &ListenerId { port: key.clone(), role }, Event::ServicePortRemoved, None);
         }
         self.set_redirects(key, Vec::new());
+        self.set_wanted(key, Count::default());
         self.ports.remove(key);
         self.update_indexes(key);
         self.warnings.forget(&key.service);
@@ -248,12 +341,23 @@ impl Listeners {
 
     fn retire_unwanted(&mut self, sockets: &mut impl Sockets, service_port: &ServicePort) {
         let key = &service_port.key;
-        let wanted: HashSet<Role> = self.plans(service_port).iter().map(|plan| plan.role).collect();
+        let plans = self.plans(service_port);
+        let mut new_roles: HashSet<Role> = plans.iter().map(|plan| plan.role).collect();
         for role in self.roles_from_last(key) {
-            if !wanted.contains(&role) {
+            if !new_roles.remove(&role) {
                 self.drive(sockets, &ListenerId { port: key.clone(), role }, Event::Unwanted, None);
             }
         }
+        if let Some(port) = self.ports.get_mut(key).filter(|_| !new_roles.is_empty()) {
+            port.states.extend(new_roles.into_iter().map(|role| (role, State::Closed)));
+            port.states.sort_unstable_by_key(|(role, _)| *role);
+        }
+        let mut wanted = Count::default();
+        for plan in plans.iter().filter(|plan| plan.takes_socket()) {
+            wanted.listeners += 1;
+            wanted.proxy_ports += u32::from(plan.placement == Placement::ProxyPort);
+        }
+        self.set_wanted(key, wanted);
     }
 
     fn serve_wanted(&mut self, sockets: &mut impl Sockets, service_port: &ServicePort) {
@@ -350,20 +454,16 @@ impl Listeners {
         }
     }
 
-    /// A closed listener is not stored.
     fn store_state(&mut self, id: &ListenerId, state: State) {
         let Some(PortListeners { states, .. }) = self.ports.get_mut(&id.port) else { return };
         match states.binary_search_by_key(&id.role, |(role, _)| *role) {
-            Ok(index) if state == State::Closed => {
-                states.remove(index);
-            }
             Ok(index) => states[index].1 = state,
             Err(_) if state == State::Closed => {}
             Err(index) => states.insert(index, (id.role, state)),
         }
     }
 
-    /// Listeners are closed in this order, because taking the last one out of a sorted list moves no other.
+    /// Listeners are closed in this order, because taking the last one out of the dataplane's sorted list moves no other.
     fn roles_from_last(&self, key: &PortKey) -> Vec<Role> {
         let Some(port) = self.ports.get(key) else { return Vec::new() };
         port.states.iter().rev().map(|(role, _)| *role).collect()
@@ -380,15 +480,29 @@ impl Listeners {
     }
 
     fn update_indexes(&mut self, key: &PortKey) {
-        self.waiting.remove(key);
-        self.failed.remove(key);
-        let Some(port) = self.ports.get(key) else { return };
-        if port.states.iter().any(|(_, state)| matches!(state, State::Open(_, phase) if *phase != Phase::Serving)) {
+        let mut is_waiting = false;
+        let mut cause = None;
+        if let Some(PortListeners { states, .. }) = self.ports.get_mut(key) {
+            states.retain(|(_, state)| *state != State::Closed);
+            is_waiting =
+                states.iter().any(|(_, state)| matches!(state, State::Open(_, phase) if *phase != Phase::Serving));
+            let causes = states.iter().filter_map(|(_, state)| match state {
+                State::Failed(cause) => Some(*cause),
+                State::Closed | State::Open(..) => None,
+            });
+            // The cause that stands for the port is one that counts against the Service's health, if there is one.
+            cause = causes.min_by_key(|cause| cause.is_undeliverable());
+        }
+        if is_waiting {
             self.waiting.insert(key.clone());
+        } else {
+            self.waiting.remove(key);
         }
-        if port.states.iter().any(|(_, state)| matches!(state, State::Failed(_))) {
-            self.failed.insert(key.clone());
-        }
+        let old_cause = match cause {
+            Some(cause) => self.failed.insert(key.clone(), cause),
+            None => self.failed.remove(key),
+        };
+        self.have_failures_changed |= old_cause != cause;
     }
 }
 

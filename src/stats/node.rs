@@ -30,6 +30,7 @@ const RULE_REPAIRS: &str = "kube_splice_rule_repairs_total";
 const BLOCKING_RULES: &str = "kube_splice_blocking_rules";
 const ACTIVE_FALLBACKS: &str = "kube_splice_active_fallbacks";
 const STATE_STALE: &str = "kube_splice_state_stale";
+const UNSERVED_PORTS: &str = "kube_splice_unserved_service_ports";
 const FDS_USED: &str = "kube_splice_files_used";
 const FDS_LIMIT: &str = "kube_splice_files_limit";
 const NETWORK_POLICIES: &str = "kube_splice_network_policies";
@@ -85,6 +86,7 @@ fn describe() {
     );
     describe_gauge!(ACTIVE_FALLBACKS, "Clients and whole Service ports that we serve because the kernel did not.");
     describe_gauge!(STATE_STALE, "1 while the saved state is served, as the API server's lists have not come.");
+    describe_gauge!(UNSERVED_PORTS, "Service ports that lack a listener, so that an address of theirs is not served.");
     describe_gauge!(FDS_USED, "File descriptors held for listeners, connections, flows and pipes.");
     describe_gauge!(FDS_LIMIT, "File descriptors available for listeners, connections, flows and pipes.");
     describe_gauge!(NETWORK_POLICIES, "NetworkPolicies that the proxy knows. It reads none while the mode is off.");
@@ -100,6 +102,7 @@ fn describe() {
     blocking_rules(0);
     active_fallbacks(0);
     stale(false);
+    unserved_ports(0);
     policy_objects(0, 0);
     keeper(false, 0);
     restored_connections(0, 0);
@@ -164,6 +167,10 @@ pub fn active_fallbacks(count: usize) {
 
 pub fn stale(is_stale: bool) {
     gauge!(STATE_STALE).set(u8::from(is_stale));
+}
+
+pub fn unserved_ports(count: usize) {
+    gauge!(UNSERVED_PORTS).set(count as f64);
 }
 
 pub fn services_changed(count: usize) {

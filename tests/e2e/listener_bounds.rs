@@ -1,1 +1,170 @@
-//! To be written.
+//! Listeners leave source ports and file descriptors to connections, and a Service that lacks one is reported.
+
+use std::ops::Range;
+
+use serde_json::json;
+
+use crate::debugging::{explain, says};
+use crate::harness::{Cluster, Mode, Service, Target, each_mode, eventually};
+
+each_mode!(huge_services_leave_source_ports, huge_services_leave_file_descriptors);
+
+const EPHEMERAL: &str = "ipv4/ip_local_port_range";
+const UNSERVED: &str = "kube_splice_unserved_service_ports";
+
+/// Publishes the Service for IPv4, with these ports in both protocols beside the usual two.
+fn apply_wide(c: &Cluster, service: Service, numbers: Range<u16>) -> Service {
+    let mut objects = service.ipv4_only().objects();
+    for number in numbers {
+        for protocol in ["TCP", "UDP"] {
+            let name = format!("p{number}-{}", protocol.to_lowercase());
+            let port = |number| json!({"name": name, "protocol": protocol, "port": number});
+            objects[0]["spec"]["ports"].as_array_mut().unwrap().push(port(number));
+            objects[1]["ports"].as_array_mut().unwrap().push(port(Service::BACKEND_PORT));
+        }
+    }
+    c.publish(&service.name, objects);
+    service
+}
+
+/// Holds so many connections and so many flows at once.
+#[track_caller]
+fn assert_carries(c: &Cluster, service: &Service, count: usize) {
+    let _connections: Vec<_> = (0..count).map(|_| c.pod.open(service.tcp())).collect();
+    let flows: Vec<_> = (0..count).map(|_| c.pod.flow(service.udp())).collect();
+    for flow in &flows {
+        flow.ask();
+    }
+}
+
+/// The listeners want the ephemeral range as their proxy ports, or in `direct` as their frontends' ports.
+fn huge_services_leave_source_ports(c: &Cluster) {
+    c.node.sysctl(EPHEMERAL, "40000 40119");
+    for (name, numbers) in [("huge-a", 40_000..40_060), ("huge-b", 40_060..40_120)] {
+        apply_wide(c, c.service(name).to(&[&c.green]), numbers);
+    }
+    let small = c.service("small").to(&[&c.red]).apply();
+    let proxy = c.proxy().flag("--proxy-port-range=40000-40119").start();
+    assert_carries(c, &small, 50);
+    let _of_the_node: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, Service::BACKEND_PORT))).collect();
+    assert!(proxy.metric(UNSERVED) > 0);
+
+    // Reserved ports are no source ports, so listeners may have them all.
+    c.node.sysctl(EPHEMERAL, "40000 41999");
+    c.node.sysctl("ipv4/ip_local_reserved_ports", "40000-40119");
+    eventually("the listeners take the reserved ports", || {
+        c.proxy_ports().iter().filter(|(_, port)| (40_000..40_120).contains(port)).count() > 2 * 40
+    });
+}
+
+fn huge_services_leave_file_descriptors(c: &Cluster) {
+    let huge = ["huge-a", "huge-b", "huge-c"].map(|name| apply_wide(c, c.service(name).to(&[&c.green]), 1000..1100));
+    let early = c.service("small").to(&[&c.red]).apply();
+    let proxy = c.proxy().max_fds(600).start();
+    eventually("the file descriptors are counted", || proxy.metric("kube_splice_files_used") > 0);
+    assert!(proxy.metric("kube_splice_files_used") <= proxy.metric("kube_splice_files_limit") / 2);
+    assert_carries(c, &early, 50);
+
+    // These need more than the huge ones had left.
+    let late: Vec<_> = (0..20).map(|n| c.service(&format!("late-{n}")).to(&[&c.red]).apply()).collect();
+    for target in late.iter().flat_map(Service::cluster_ips) {
+        c.pod.await_backend(target, &c.red);
+    }
+    for service in late.iter().chain(&huge) {
+        service.delete();
+    }
+    proxy.await_metric(UNSERVED, 0);
+}
+
+#[test]
+fn the_default_range_is_left_for_free_ports_and_not_for_ephemeral_ones() {
+    let c = Cluster::new();
+    c.node.sysctl(EPHEMERAL, "60900 60999");
+    c.node.sysctl("ipv4/ip_local_reserved_ports", "32768-60859,61010-65535");
+    let wide = apply_wide(&c, c.service("wide").to(&[&c.red]), 1000..1150);
+    let proxy = c.start();
+    assert_eq!(proxy.metric(UNSERVED), 0);
+    assert_carries(&c, &wide, 40);
+    let ports = c.proxy_ports();
+    let count = |range: Range<u16>| ports.iter().filter(|(_, port)| range.contains(port)).count() / 2;
+    assert_eq!([61_000..61_010, 60_860..60_900, 60_900..61_000, 29_000..30_000].map(count), [10, 40, 33, 68]);
+}
+
+#[test]
+fn a_service_without_a_listener_fails_only_its_own_health_check_and_is_named() {
+    let c = Cluster::new();
+    let balanced = |service: Service, number| {
+        service.ipv4_only().load_balancer(&c.external_ips(number)[..1]).external_local().to(&[&c.red]).apply()
+    };
+    let (huge, small) = (balanced(c.service("huge"), 1), balanced(c.service("small"), 2));
+    let proxy = c.proxy().flag("--proxy-port-range=2000-2039").start();
+    let health_of = |service: &Service| c.outside.get(c.node.ip, service.health_port(), "/healthz").status;
+    let node_health = || c.outside.get(c.node.ip, 10256, "/healthz");
+    assert_eq!([health_of(&huge), health_of(&small)], [200, 200]);
+
+    apply_wide(&c, huge.clone(), 1000..1050);
+    eventually("the Service's check fails", || health_of(&huge) == 503);
+    assert_eq!([health_of(&small), node_health().status, proxy.health("/livez")], [200; 3]);
+    // Of its 51 ports in each protocol, 40 - 10 - 2 listeners serve at most 28.
+    assert!(proxy.metric(UNSERVED) >= 46);
+    assert_eq!(node_health().json()["unservedServicePorts"], proxy.metric(UNSERVED));
+    says(&c.proxy(), "doctor", 1, &["not served for Service default/huge", "quota of listeners"]);
+    says(&c.proxy(), &format!("explain {}:1049", huge.ip), 1, &["is not served", "quota of listeners"]);
+    says(&c.proxy(), &explain(&small), 0, &["It works"]);
+
+    huge.apply();
+    eventually("the Service's check passes", || health_of(&huge) == 200);
+    proxy.await_metric(UNSERVED, 0);
+    assert_eq!(node_health().json().get("unservedServicePorts"), None);
+}
+
+#[test]
+fn a_successor_closes_unused_listeners_that_take_too_many_file_descriptors() {
+    for mode in [Mode::Nftables, Mode::Direct] {
+        let upgrade = move || {
+            let c = Cluster::using(mode);
+            let huge = apply_wide(&c, c.service("huge").to(&[&c.green]), 10..50);
+            let wider = apply_wide(&c, c.service("wider").to(&[&c.green]), 1000..1160);
+            let small = c.service("small").to(&[&c.red]).apply();
+            let old = c.start();
+            let (connection, _) = c.pod.open(wider.tcp());
+            let flow = c.pod.flow(huge.udp());
+            let source = flow.ask().client;
+            let new = c.proxy().max_fds(600).start();
+            old.stop();
+            assert!(new.metric(UNSERVED) > 0);
+            assert_carries(&c, &small, 50);
+            connection.assert_echoes(1000);
+            assert_eq!(flow.ask().client, source);
+            c.pod.assert_reaches([wider.tcp()], &[&c.green]);
+        };
+        std::thread::spawn(upgrade).join().unwrap();
+    }
+}
+
+#[test]
+fn listeners_move_off_ports_that_become_ephemeral_in_an_upgrade_or_a_restart() {
+    let c = Cluster::new();
+    let wide = apply_wide(&c, c.service("wide").to(&[&c.green]), 1000..1090);
+    let launch = c.proxy().flag("--proxy-port-range=20000-20299");
+    let taken = |range: Range<u16>| c.proxy_ports().iter().filter(|(_, port)| range.contains(port)).count() / 2;
+    let old = launch.start();
+    let (connection, _) = c.pod.open(wide.tcp());
+    old.freeze();
+    c.node.sysctl(EPHEMERAL, "20000 20089");
+    let new = launch.spawn();
+    old.thaw();
+    new.await_ready();
+    old.stop();
+    eventually("two thirds of the ephemeral ports are free", || taken(20_000..20_090) == 30);
+    connection.assert_echoes(1000);
+    new.await_metric(UNSERVED, 0);
+    assert_carries(&c, &wide, 40);
+
+    new.kill();
+    c.node.sysctl(EPHEMERAL, "20090 20149");
+    let restarted = launch.start();
+    assert!(taken(20_090..20_150) <= 20);
+    assert_eq!(restarted.metric(UNSERVED), 0);
+    c.pod.assert_reaches(wide.ipv4(), &[&c.green]);
+}

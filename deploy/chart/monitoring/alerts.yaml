@@ -19,6 +19,15 @@ groups:
           summary: kube-splice on {{ $labels.instance }} can't update the kernel's rules.
           description: New and changed Services don't work on that node, or beside kube-proxy have no fallback. Its log has the kernel's error.
 
+      - alert: KubeSpliceServicePortsUnserved
+        expr: kube_splice_unserved_service_ports > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: kube-splice on {{ $labels.instance }} lacks a listener for {{ $value }} Service ports.
+          description: Their clients on that node are not served, or beside kube-proxy have no fallback. `kube-splice doctor` there names the Services and the cause.
+
       - alert: KubeSpliceRulesKeepVanishing
         expr: increase(kube_splice_rule_repairs_total[30m]) > 5
         labels:

@@ -64,6 +64,20 @@ tests:
           - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceStateStale", severity="warning", instance="a"}'
             value: 1
 
+  - name: a listener that comes late is no alert
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_unserved_service_ports{instance="a"}'
+        values: 0 40x10
+      - series: 'kube_splice_unserved_service_ports{instance="b"}'
+        values: 0x6 1 1 0x2
+    promql_expr_test:
+      - eval_time: 8m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceServicePortsUnserved", severity="critical", instance="a"}'
+            value: 1
+
   - name: only our own lasting API errors count
     interval: 1m
     input_series:

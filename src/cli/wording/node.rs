@@ -41,12 +41,12 @@ pub fn proxy(cause: &ProxyCause) -> Words {
             format!("the rules can't be updated: {error} ({family})"),
             "fix that, or restart the proxy with another --intercept",
         ),
-        ProxyCause::UnservedServices { first, others } => {
-            let others = if *others > 0 { format!(" and {others} more") } else { String::new() };
-            problem(
-                format!("an address is not served for Service {first}{others}"),
-                format!("run `kube-splice explain {first}`"),
-            )
+        ProxyCause::UnservedService { service, ports, cause } => problem(
+            format!("an address is not served for Service {service}, on {ports} of its ports: {cause}"),
+            format!("run `kube-splice explain {service}`"),
+        ),
+        ProxyCause::MoreUnservedServices(count) => {
+            problem(format!("an address is not served for {count} more Services"), "the proxy's log names each")
         }
     }
 }

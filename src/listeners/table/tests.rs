@@ -1,12 +1,15 @@
+mod bounds;
+
 use std::io;
+use std::ops::RangeInclusive;
 
 use super::*;
 use crate::listeners::mode::AddressSupport;
-use crate::listeners::sockets::BindAddress;
+use crate::listeners::sockets::{Activity, BindAddress, FdUsage};
+use crate::listeners::source_ports::SourcePorts;
 use crate::model::{
     AcceptPolicy, Admission, Endpoint, Frontend, InterceptMode, ObjectName, Policies, Protocol, TrafficPolicy,
 };
-use crate::sys::ReservedPorts;
 
 /// Like the kernel, it refuses an address that is bound, or whose socket a worker has yet to close.
 #[derive(Default)]
@@ -14,6 +17,10 @@ struct FakeSockets {
     open: BTreeMap<ListenerId, (SocketAddr, AcceptPolicy)>,
     closing: Vec<SocketAddr>,
     held_by_others: Vec<u16>,
+    fd_capacity: Option<usize>,
+    fds_of_connections: usize,
+    ephemeral: Option<RangeInclusive<u16>>,
+    activity: HashMap<PortKey, Activity>,
 }
 
 impl FakeSockets {
@@ -29,8 +36,20 @@ impl Sockets for FakeSockets {
         assert!(self.open.keys().all(|id| id.port != *key), "a listener outlives its Service port");
     }
 
-    fn check_room(&self, _: &PortKey, _: usize) -> Result<(), ListenError> {
-        Ok(())
+    fn fds(&self) -> FdUsage {
+        FdUsage { used: self.open.len() + self.fds_of_connections, capacity: self.fd_capacity.unwrap_or(1 << 20) }
+    }
+
+    fn has_fd_for_listener(&self) -> bool {
+        self.fds().used < self.fds().capacity
+    }
+
+    fn activity(&self, key: &PortKey) -> Activity {
+        self.activity.get(key).copied().unwrap_or(Activity::Unused)
+    }
+
+    fn is_free(&self, _: Protocol, address: SocketAddr) -> bool {
+        !self.held_by_others.contains(&address.port())
     }
 
     fn open(&mut self, id: &ListenerId, BindAddress { address, .. }: BindAddress, first: Admission) -> io::Result<()> {
@@ -55,14 +74,15 @@ impl Sockets for FakeSockets {
         self.closing.clear();
     }
 
-    fn reserved_ports(&self) -> io::Result<ReservedPorts> {
-        Ok(ReservedPorts::default())
+    fn source_ports(&self) -> io::Result<SourcePorts> {
+        let ephemeral = self.ephemeral.clone().ok_or(io::ErrorKind::NotFound)?;
+        Ok(SourcePorts { ephemeral, ..SourcePorts::default() })
     }
 }
 
 const OPEN: AcceptPolicy = AcceptPolicy::Open;
 
-fn listeners(listen_mode: ListenMode, proxy_ports: std::ops::RangeInclusive<u16>) -> Listeners {
+fn listeners(listen_mode: ListenMode, proxy_ports: RangeInclusive<u16>) -> Listeners {
     let support = FamilySupport {
         intercept_mode: InterceptMode::Nftables,
         listen_mode,
@@ -132,7 +152,7 @@ fn a_freed_proxy_port_goes_to_another_service_only_when_conntrack_is_clean() {
     sockets.wait_until_closed();
     listeners.retry(&mut sockets);
     assert_eq!(listeners.statuses(&new)[0].error, Some(ListenError::NoProxyPort));
-    assert_eq!(listeners.failed_ports().collect::<Vec<_>>(), [&new.key]);
+    assert_eq!(listeners.failed_ports().collect::<Vec<_>>(), [(&new.key, ListenError::NoProxyPort)]);
 
     listeners.conntrack_cleaned(&mut sockets, batch.id, &BTreeSet::new());
     assert_eq!(sockets.policies(), [(100, OPEN)]);
