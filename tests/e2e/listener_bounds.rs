@@ -143,6 +143,28 @@ fn a_successor_closes_unused_listeners_that_take_too_many_file_descriptors() {
 }
 
 #[test]
+fn connections_outlive_a_listener_that_makes_room() {
+    for mode in [Mode::Nftables, Mode::Direct] {
+        let crowd = move || {
+            let c = Cluster::using(mode);
+            let wide = apply_wide(&c, c.service("wide").to(&[&c.red]), 1000..1040);
+            let proxy = c.proxy().max_fds(600).start();
+            let targets: Vec<_> = (1000..1040).map(|port| Target::tcp(wide.ip, port)).collect();
+            let connections: Vec<_> = targets.iter().map(|target| c.pod.open(*target).0).collect();
+            for n in 0..5 {
+                apply_wide(&c, c.service(&format!("other-{n}")).to(&[&c.green]), 1000..1040);
+            }
+            proxy.settle();
+            says(&c.proxy(), &format!("explain {}:1039", wide.ip), 1, &["1039/TCP is not served"]);
+            for connection in &connections {
+                connection.assert_echoes(1000);
+            }
+        };
+        std::thread::spawn(crowd).join().unwrap();
+    }
+}
+
+#[test]
 fn listeners_move_off_ports_that_become_ephemeral_in_an_upgrade_or_a_restart() {
     let c = Cluster::new();
     let wide = apply_wide(&c, c.service("wide").to(&[&c.green]), 1000..1090);
