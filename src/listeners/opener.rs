@@ -135,8 +135,8 @@ impl Opener {
         }
     }
 
-    /// Returns whether the sysctls have changed. A listener that is on a reserved port already stays there, as moving it
-    /// would end its UDP flows.
+    /// Returns whether the sysctls have changed. A listener that is on a reserved port already stays there, as moving
+    /// it would end its UDP flows.
     pub fn read_source_ports(&mut self, sockets: &impl Sockets) -> bool {
         self.has_read_source_ports = true;
         // After a passing failure the last value holds.

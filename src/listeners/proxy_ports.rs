@@ -18,7 +18,7 @@ type PortSpace = (Family, Protocol);
 /// How far a search has got in one tier of the pool.
 #[derive(Clone, Copy, Default)]
 struct Search {
-    /// The position of the port that was given out last. Going on from there spares each listener a walk past all others.
+    /// The position of the port that was given out last. Without it, each listener would walk past all others.
     cursor: usize,
     /// Nothing was found. The search is not repeated for each of thousands of waiting listeners.
     is_exhausted: bool,

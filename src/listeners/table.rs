@@ -276,7 +276,7 @@ impl Listeners {
         self.update(sockets, &service_ports, &[], evicted);
     }
 
-    /// A Service beyond its bounds can have a hundred thousand failed listeners, which are too many to plan each second.
+    /// A Service beyond its bounds can have a hundred thousand failed listeners: too many to plan each second.
     fn is_worth_retrying(&self, sockets: &impl Sockets, key: &PortKey, cause: ListenError) -> bool {
         let Some(port) = self.ports.get(key) else { return false };
         if cause == ListenError::NoSourcePortToSpare {
@@ -463,7 +463,7 @@ impl Listeners {
         }
     }
 
-    /// Listeners are closed in this order, because taking the last one out of the dataplane's sorted list moves no other.
+    /// Listeners are closed in this order, as taking the last one out of the dataplane's sorted list moves no other.
     fn roles_from_last(&self, key: &PortKey) -> Vec<Role> {
         let Some(port) = self.ports.get(key) else { return Vec::new() };
         port.states.iter().rev().map(|(role, _)| *role).collect()
