@@ -143,7 +143,7 @@ impl Dataplane {
             frozen_addresses: OfferedAddresses::new(),
         };
         dataplane.refresh_fd_limit(0);
-        dataplane.refresh_pipe_quota();
+        dataplane.refresh_sysctls();
         Ok(dataplane)
     }
 
@@ -154,7 +154,7 @@ impl Dataplane {
     }
 
     /// Follows the sysctls for pipes, source ports and UDP timeouts, which can be changed from outside.
-    pub fn refresh_pipe_quota(&self) {
+    pub fn refresh_sysctls(&self) {
         limits::refresh(&self.shared, self.all_listeners().map(|listener| listener.binding));
     }
 
@@ -309,11 +309,6 @@ impl Dataplane {
 
     pub fn has_room_for_listener(&self) -> bool {
         self.shared.fds.has_room_for_listener()
-    }
-
-    /// Whether the port's Service may have another listener, when this many proxy ports are free.
-    pub fn is_within_quota(&self, key: &PortKey, free_ports: usize) -> bool {
-        self.port(key).is_some_and(|port| port.quota.may_add_listener(free_ports))
     }
 
     /// Serves a socket that is bound as `binding` says. The socket's state stays as it is until `set_admission`.

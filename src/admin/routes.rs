@@ -88,6 +88,9 @@ fn node_health(health: &Health, probe: Probe) -> Response {
         if health.is_stale {
             body["stale"] = true.into();
         }
+        if health.unserved_ports > 0 {
+            body["unservedServicePorts"] = health.unserved_ports.into();
+        }
     }
     stats::node::health_answered(probe != Probe::Healthz, passes);
     respond_json(check_status(passes), &body)
@@ -96,7 +99,7 @@ fn node_health(health: &Health, probe: Probe) -> Response {
 fn service_health(health: &Health, port: u16) -> Response {
     let Some((name, check)) = health.check_on(port) else { return not_found() };
     let now = Instant::now();
-    let healthy = health.is_serving(now) && !check.families.iter().any(|family| health.has_failed_in(*family, now));
+    let healthy = health.serves(name, check, now);
     let body = json!({"service": name, "localEndpoints": check.local_endpoints, "serviceProxyHealthy": healthy});
     let mut response = respond_json(check_status(healthy && check.local_endpoints > 0), &body);
     response.headers_mut().insert("x-load-balancing-endpoint-weight", check.local_endpoints.into());

@@ -347,9 +347,11 @@ impl<'a> Proxy<'a> {
         }
         self.beside.on_tick(beside::Context { cluster, listeners: &mut self.listeners, dataplane: &self.dataplane });
         self.dataplane.refresh_fd_limit(self.admin.sockets().len());
-        self.dataplane.refresh_pipe_quota();
+        self.dataplane.refresh_sysctls();
         let (used, limit) = self.dataplane.fd_usage();
         stats::node::fds(used, limit);
+        let (used, limit) = self.dataplane.socket_memory();
+        stats::node::socket_memory(used, limit);
         cluster.publish_policy_state();
         stats::node::upkeep();
         self.dataplane.count_drops();

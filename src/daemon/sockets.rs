@@ -69,7 +69,7 @@ impl Sockets for Dataplane {
             Err(error) if error.kind() == io::ErrorKind::NotFound => ReservedPorts::default(),
             result => result?,
         };
-        Ok(SourcePorts { ephemeral: sys::process::ephemeral_ports()?, reserved })
+        Ok(SourcePorts { ephemeral: sys::sysctl::ephemeral_ports(), reserved })
     }
 }
 

@@ -12,9 +12,6 @@ use super::eviction::{Evictions, Resource};
 use super::holders::{Holders, Ruling, Supply};
 use crate::model::Protocol;
 
-/// A Service may have this many listeners whatever the others use: a flood must not keep a new Service from starting.
-const FEW_LISTENERS: usize = 64;
-
 /// This many listeners may come out of the reserve of file descriptors, which a flood leaves alone.
 const LISTENERS_FROM_RESERVE: usize = 16;
 
@@ -112,7 +109,6 @@ pub struct ServiceQuota {
     budget: Arc<FdBudget>,
     /// The file descriptors of its connections or flows.
     used: AtomicUsize,
-    listeners: AtomicUsize,
     /// Only TCP is counted here. All of a Service's flows are on one worker, which keeps count itself.
     clients: Mutex<Holders>,
 }
@@ -127,7 +123,7 @@ pub fn fds_of(protocol: Protocol) -> usize {
 
 impl ServiceQuota {
     pub fn new(budget: &Arc<FdBudget>) -> Arc<Self> {
-        Arc::new(Self { budget: budget.clone(), used: 0.into(), listeners: 0.into(), clients: Mutex::default() })
+        Arc::new(Self { budget: budget.clone(), used: 0.into(), clients: Mutex::default() })
     }
 
     pub fn used(&self) -> usize {
@@ -191,18 +187,11 @@ impl ServiceQuota {
         }
     }
 
-    /// Listeners may take three quarters of the file descriptors, and of the `free_ports`, that the others leave.
-    pub fn may_add_listener(&self, free_ports: usize) -> bool {
-        self.listeners.load(Relaxed) < FEW_LISTENERS.max(3 * self.budget.free().min(free_ports))
-    }
-
     pub fn add_listener(&self) {
-        self.listeners.fetch_add(1, Relaxed);
         self.budget.add(1);
     }
 
     pub fn remove_listener(&self) {
-        self.listeners.fetch_sub(1, Relaxed);
         self.budget.release(1);
     }
 

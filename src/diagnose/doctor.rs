@@ -60,8 +60,7 @@ fn check_proxy_and_node(DoctorInput { settings, modes, progress }: &DoctorInput)
     match serving {
         Some(serving) => {
             check_neighbours(&mut checks, &serving.subject, neighbours, Some(&serving.neighbourhood));
-            // A proxy turns this on when it starts, if it may, and unless the node's settings are kube-proxy's.
-            if !modes.is_beside() && !tuning::reuses_time_wait() {
+            if !tuning::has_tcp_timestamps() {
                 checks.add(Topic::SourcePorts, Finding::warning(NodeCause::TimeWaitHoldsPorts));
             }
             checks.add(Topic::FileDescriptors, file_descriptors(serving.fds_used, serving.fd_limit));

@@ -5,11 +5,15 @@ use std::time::Duration;
 
 use crate::config::Settings;
 use crate::model::Family;
-pub use crate::sys::sysctl::reuses_time_wait;
 use crate::sys::sysctl::{REUSE_EVERYWHERE, TIME_WAIT_REUSE, conntrack_path, conntrack_timeout, number as read_number};
 
 /// This is the kernel's default.
 const REUSE_ON_LOOPBACK_ONLY: u64 = 2;
+
+/// Without timestamps, no dial may take the source port of a connection that is in `TIME_WAIT`.
+pub fn has_tcp_timestamps() -> bool {
+    read_number("/proc/sys/net/ipv4/tcp_timestamps") != Some(0)
+}
 
 /// Returns the number of conntrack entries and the most there can be, if conntrack is loaded.
 pub fn conntrack_use() -> Option<(usize, usize)> {

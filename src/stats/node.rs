@@ -33,6 +33,8 @@ const STATE_STALE: &str = "kube_splice_state_stale";
 const UNSERVED_PORTS: &str = "kube_splice_unserved_service_ports";
 const FDS_USED: &str = "kube_splice_files_used";
 const FDS_LIMIT: &str = "kube_splice_files_limit";
+const SOCKET_MEMORY: &str = "kube_splice_socket_memory_bytes";
+const SOCKET_MEMORY_LIMIT: &str = "kube_splice_socket_memory_limit_bytes";
 const NETWORK_POLICIES: &str = "kube_splice_network_policies";
 const POLICY_PODS: &str = "kube_splice_policy_pods";
 const HANDOVERS: &str = "kube_splice_handovers_total";
@@ -89,6 +91,8 @@ fn describe() {
     describe_gauge!(UNSERVED_PORTS, "Service ports that lack a listener, so that an address of theirs is not served.");
     describe_gauge!(FDS_USED, "File descriptors held for listeners, connections, flows and pipes.");
     describe_gauge!(FDS_LIMIT, "File descriptors available for listeners, connections, flows and pipes.");
+    describe_gauge!(SOCKET_MEMORY, "Kernel memory held for TCP connections of which a peer is behind with reading.");
+    describe_gauge!(SOCKET_MEMORY_LIMIT, "The socket memory above which such connections are reset.");
     describe_gauge!(NETWORK_POLICIES, "NetworkPolicies that the proxy knows. It reads none while the mode is off.");
     describe_gauge!(POLICY_PODS, "Pods that the proxy knows. It reads none while there is no NetworkPolicy.");
     describe_counter!(HANDOVERS, "Handovers between an old and a new process.");
@@ -228,6 +232,11 @@ pub fn policy_objects(policies: usize, pods: usize) {
 pub fn fds(used: usize, limit: usize) {
     gauge!(FDS_USED).set(used as f64);
     gauge!(FDS_LIMIT).set(limit as f64);
+}
+
+pub fn socket_memory(used: usize, limit: usize) {
+    gauge!(SOCKET_MEMORY).set(used as f64);
+    gauge!(SOCKET_MEMORY_LIMIT).set(limit as f64);
 }
 
 pub fn keeper(is_connected: bool, kept_connections: usize) {

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::ops::RangeInclusive;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -48,16 +47,6 @@ pub fn user_pipe_limit() -> Option<usize> {
     let limits = [pages("pipe-user-pages-soft"), pages("pipe-user-pages-hard")];
     let lowest = limits.into_iter().flatten().filter(|pages| *pages > 0).min()?;
     Some(lowest.saturating_mul(rustix::param::page_size()))
-}
-
-/// `net.ipv4.ip_local_port_range`, from which the kernel picks the source ports of both families.
-pub fn ephemeral_ports() -> io::Result<RangeInclusive<u16>> {
-    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range")?;
-    let mut numbers = text.split_whitespace().map(str::parse);
-    match (numbers.next(), numbers.next()) {
-        (Some(Ok(first)), Some(Ok(last))) => Ok(first..=last),
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    }
 }
 
 /// Tells network namespaces apart, in which the same state directory may be mounted.

@@ -101,6 +101,10 @@ fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
             (0..20).map(|_| c.node.open(Target::tcp(c.red.ips()[usize::from(ip.is_ipv6())], 8080))).collect();
     }
     proxy.await_metric("kube_splice_closed_connections_total reason=closed", 1000);
+    let is_warned_of = || c.proxy().command(&["doctor"]).1.contains("net.ipv4.tcp_timestamps=1");
+    assert!(!is_warned_of());
+    c.node.sysctl("ipv4/tcp_timestamps", 0);
+    assert!(is_warned_of());
 }
 
 fn only_a_privileged_client_on_the_node_gets_a_privileged_port(c: &Cluster) {

@@ -77,8 +77,8 @@ pub fn node(cause: &NodeCause, level: Level) -> Words {
             "a full table drops new connections; raise conntrack.maxPerCore or nf_conntrack_max",
         ),
         NodeCause::TimeWaitHoldsPorts => problem(
-            "closed connections hold their ports, so an endpoint can take about 470 new ones a second",
-            "run `sysctl net.ipv4.tcp_tw_reuse=1` on the node, or install the chart with setSysctls=true",
+            "without TCP timestamps, closed connections hold their ports, so an endpoint can take about 470 new ones a second",
+            "run `sysctl net.ipv4.tcp_timestamps=1` on the node",
         ),
         NodeCause::FileDescriptorUse { used, limit } => usage(
             format!("{used} of {limit} file descriptors are in use; a connection takes two"),

@@ -133,12 +133,15 @@ fn describe_slices(ObjectName { namespace, name }: &ObjectName) -> String {
 fn quota_used_up(protocol: Protocol, held: usize) -> Words {
     let cause = match held {
         0 => "the proxy has no file descriptors to spare".into(),
-        _ => format!("the Service holds {held} file descriptors for {protocol}, which is all of its quota"),
+        _ => {
+            format!("the Service holds {held} file descriptors for {protocol}, which is all or nearly all of its quota")
+        }
     };
     let effect = match (protocol, held) {
-        (Protocol::Tcp, _) => "new connections are reset",
+        (Protocol::Tcp, 0) => "new connections are reset",
+        (Protocol::Tcp, _) => "new connections are reset for the clients that hold most",
         (Protocol::Udp, 0) => "new flows are dropped",
-        (Protocol::Udp, _) => "each new flow ends one of its oldest",
+        (Protocol::Udp, _) => "each new flow ends another or is dropped",
     };
     problem(
         format!("{cause}, so {effect}"),
