@@ -11,7 +11,10 @@ use serde::Serialize;
 
 use crate::admin::control::report::{Finding, Level};
 use crate::config::DEFAULT_STATE_DIR;
-use crate::model::printable;
+use crate::model::{printable, printable_within};
+
+/// A part of a report's line may be a command with a long list in it, which must stay whole to be of use.
+const MAX_PART_BYTES: usize = 4096;
 
 #[derive(Debug, Args)]
 pub struct Common {
@@ -47,13 +50,13 @@ impl Common {
 
 /// The exit code is 2, so that a script can tell a broken Service from a question that could not be asked.
 pub fn no_answer(error: impl Display) -> ExitCode {
-    fail(printable(&error.to_string()));
+    fail(error);
     ExitCode::from(2)
 }
 
 pub fn fail(error: impl Display) -> ExitCode {
     // Not `eprintln!`, which panics when stderr is closed.
-    let _ = writeln!(io::stderr(), "error: {error}");
+    let _ = writeln!(io::stderr(), "error: {}", printable(error));
     ExitCode::FAILURE
 }
 
@@ -106,7 +109,7 @@ impl Page {
     pub fn line(&mut self, parts: &[(Style, &str)]) {
         for (style, text) in parts {
             let style = if self.has_colour { *style } else { NORMAL };
-            self.text += &format!("{style}{}{style:#}", printable(text));
+            self.text += &format!("{style}{}{style:#}", printable_within(text, MAX_PART_BYTES));
         }
         self.text.truncate(self.text.trim_end_matches(' ').len());
         self.text.push('\n');

@@ -11,12 +11,14 @@ use signal_hook::low_level::signal_name;
 
 use crate::sys;
 
+use crate::model::printable_within;
+
 const RUN_TIMEOUT: Duration = Duration::from_secs(60);
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(500);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// An error quotes this much of what the program has printed.
 const MAX_QUOTED_LINES: usize = 2;
-const MAX_QUOTED_CHARS: usize = 400;
+const MAX_QUOTED_BYTES: usize = 400;
 
 /// How a run of a program has failed. Each message is meant to follow the program's name.
 #[derive(Debug, thiserror::Error)]
@@ -113,8 +115,7 @@ fn wait_for(mut child: Child) -> Result<ExitStatus, Failure> {
 fn excerpt(stderr: &str) -> Option<String> {
     let lines = stderr.lines().map(str::trim).filter(|line| line.chars().any(char::is_alphanumeric));
     let joined = lines.take(MAX_QUOTED_LINES).collect::<Vec<_>>().join(": ");
-    let text: String = joined.chars().filter(|c| !c.is_control()).take(MAX_QUOTED_CHARS).collect();
-    if text.is_empty() { None } else { Some(text) }
+    if joined.is_empty() { None } else { Some(printable_within(joined, MAX_QUOTED_BYTES)) }
 }
 
 #[cfg(test)]
@@ -142,10 +143,10 @@ mod tests {
     #[test]
     fn a_failure_quotes_the_first_lines_that_hold_words() {
         let complain = r"printf 'bad rule\n  ^^^\nat line\a 2\nmore\n' >&2";
-        assert_eq!(failure_of(&format!("{complain}; exit 1")).to_string(), "failed: bad rule: at line 2");
+        assert_eq!(failure_of(&format!("{complain}; exit 1")).to_string(), r"failed: bad rule: at line\u{7} 2");
         assert_eq!(
             failure_of(&format!("{complain}; kill -KILL $$")).to_string(),
-            "was killed by SIGKILL: bad rule: at line 2"
+            r"was killed by SIGKILL: bad rule: at line\u{7} 2"
         );
     }
 

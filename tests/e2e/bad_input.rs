@@ -114,3 +114,21 @@ fn a_bad_setting_ends_the_start_and_is_named() {
     }
     assert_eq!(c.node.rules(), before);
 }
+
+#[test]
+fn text_from_a_manifest_cannot_forge_or_flood_the_log() {
+    let c = Cluster::new();
+    let text = "\nforged\x1b[2J\u{9b}\u{202e}".repeat(2000);
+    c.service("web").with(json!({"metadata": {"annotations": {"kube-splice/balance": text}}})).apply();
+    for format in ["text", "json"] {
+        let proxy = c.proxy().flag(&format!("--logging-format={format}")).start();
+        proxy.await_log(&["default/web", "forged", "[...]", "use round-robin"]);
+        c.write_manifest("a\nforged\x1b.yaml", &json!({"kind": text}).to_string());
+        proxy.await_log(&["forged", ".yaml:1", "is not known"]);
+        for line in proxy.log().lines() {
+            assert!(line.len() < 1500 && !line.starts_with("forged"), "{line}");
+            assert!(line.chars().all(|character| matches!(character, ' '..='~')), "{line:?}");
+        }
+        c.write_manifest("a\nforged\x1b.yaml", "# Nothing.");
+    }
+}

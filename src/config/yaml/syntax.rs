@@ -1,17 +1,17 @@
 //! An error of the YAML parser, with its place in the file and the line that it is about.
 
-use std::fmt;
+use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 use serde_saphyr::{Error as ParserError, MessageFormatter, UserMessageFormatter};
 
-use super::text::{is_invisible, lines, place};
-use crate::model::printable;
+use super::text::{lines, place};
+use crate::model::{is_invisible, printable, printable_within};
 
 /// The most characters that are quoted of a line. A whole file of JSON may be one line.
 const MAX_QUOTE_CHARS: usize = 100;
-/// The most characters that are shown of the parser's message, which may hold a key or a value.
-const MAX_MESSAGE_CHARS: usize = 200;
+/// The most bytes that are shown of the parser's message, which may hold a key or a value.
+const MAX_MESSAGE_BYTES: usize = 200;
 
 #[derive(Debug, thiserror::Error)]
 pub struct SyntaxError {
@@ -32,12 +32,17 @@ enum Quote {
 impl SyntaxError {
     /// Describes an error in `text`, which begins on line `first_line` of the file.
     pub fn new(path: &Path, text: &str, first_line: usize, error: &ParserError) -> Self {
-        Self::quoting(path, text, first_line, error, |_| true)
+        Self::at(path, text, first_line, position_of(error), message_of(error))
+    }
+
+    /// Like `new`, for an error at a line and column of `text`.
+    pub fn at(path: &Path, text: &str, first_line: usize, position: (usize, usize), message: impl Display) -> Self {
+        Self::quoting(path, text, first_line, position, message, |_| true)
     }
 
     /// Describes an error in a file with secrets. It quotes only a line that `is_public` accepts, and no value.
     pub fn without_secrets(path: &Path, text: &str, error: &ParserError, is_public: fn(&str) -> bool) -> Self {
-        let mut described = Self::quoting(path, text, 1, error, is_public);
+        let mut described = Self::quoting(path, text, 1, position_of(error), message_of(error), is_public);
         match error.original_error() {
             // The parser's messages for these hold no value from the file.
             ParserError::ExternalMessage { .. }
@@ -56,9 +61,15 @@ impl SyntaxError {
         described
     }
 
-    fn quoting(path: &Path, text: &str, first_line: usize, error: &ParserError, is_public: fn(&str) -> bool) -> Self {
-        let index = error.location().map_or(0, |location| location.line().saturating_sub(1) as usize);
-        let column = error.location().map_or(0, |location| location.column() as usize);
+    fn quoting(
+        path: &Path,
+        text: &str,
+        first_line: usize,
+        (line, column): (usize, usize),
+        message: impl Display,
+        is_public: fn(&str) -> bool,
+    ) -> Self {
+        let index = line.saturating_sub(1);
         let mut quotes = Vec::new();
         for (index, line) in lines_to_quote(text, index) {
             let quote = if is_public(line) {
@@ -68,12 +79,12 @@ impl SyntaxError {
             };
             quotes.push((first_line + index, quote));
         }
-        let message = excerpt(&UserMessageFormatter.format_message(error.original_error()), 0, MAX_MESSAGE_CHARS);
+        let message = printable_within(message, MAX_MESSAGE_BYTES);
         Self { path: path.to_owned(), line: first_line + index, message, quotes }
     }
 }
 
-impl fmt::Display for SyntaxError {
+impl Display for SyntaxError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", place(&self.path, self.line), self.message)?;
         for (line, quote) in &self.quotes {
@@ -90,6 +101,14 @@ impl fmt::Display for SyntaxError {
         }
         Ok(())
     }
+}
+
+fn position_of(error: &ParserError) -> (usize, usize) {
+    error.location().map_or((0, 0), |location| (location.line() as usize, location.column() as usize))
+}
+
+fn message_of(error: &ParserError) -> impl Display {
+    UserMessageFormatter.format_message(error.original_error())
 }
 
 /// Picks the line at `error_index`, and the line with content before it if that may be the cause.

@@ -13,7 +13,8 @@ pub fn decode(bytes: Vec<u8>) -> String {
     match encoding_rs::UTF_8.decode(&bytes).0 {
         // Manifests can take hundreds of MiB, so bytes that need no change are not copied.
         Cow::Borrowed(text) if text.len() == bytes.len() => String::from_utf8(bytes).expect("it is valid UTF-8"),
-        text => text.into_owned(),
+        // The decoder makes room for the worst case.
+        text => text.into_owned().into_boxed_str().into(),
     }
 }
 
@@ -38,12 +39,7 @@ pub fn count_line_breaks(text: &str) -> usize {
 
 /// Formats `FILE:LINE`, as editors take it.
 pub fn place(path: &Path, line: usize) -> String {
-    format!("{}:{line}", printable(&path.to_string_lossy()))
-}
-
-/// Whether a terminal would hide this character, show it as a plain space, or take it for a command.
-pub fn is_invisible(character: char) -> bool {
-    !matches!(character, '"' | '\'' | '\\') && character.escape_debug().len() > 1
+    format!("{}:{line}", printable(path.display()))
 }
 
 #[cfg(test)]
@@ -64,10 +60,5 @@ mod tests {
         let text = "a\nb\r\nc\r\rd";
         assert_eq!(Vec::from_iter(lines(text)), ["a\n", "b\r\n", "c\r", "\r", "d"]);
         assert_eq!(count_line_breaks(text), 4);
-    }
-
-    #[test]
-    fn only_invisible_characters_are_escaped() {
-        assert_eq!(printable("\"é\\' \u{a0}\u{200b}\u{feff}\t\x1b"), r#""é\' \u{a0}\u{200b}\u{feff}\t\u{1b}"#);
     }
 }

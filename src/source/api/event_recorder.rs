@@ -15,7 +15,7 @@ use super::client::Client;
 use super::error::Error;
 use super::event_limit::{BURST, EventLimit, Limited};
 use super::requests::is_worth_repeating;
-use crate::model::ObjectName;
+use crate::model::{ObjectName, printable_within};
 
 const REASON: &str = "KernelPathFailed";
 const CONTROLLER: &str = "kube-splice";
@@ -48,12 +48,12 @@ impl EventRecorder {
     }
 
     /// Queues a Warning that traffic of this Service got no answer through the kernel, unless a limit forbids it.
-    pub fn kernel_path_failed(&self, service: &ObjectName, uid: &str, mut message: String) {
+    pub fn kernel_path_failed(&self, service: &ObjectName, uid: &str, message: String) {
         // The queue is full only while the server is slow or away, which `post_all` logs.
         let Ok(place) = self.queue.try_reserve() else { return };
         match self.limit.borrow_mut().admit(service, Instant::now()) {
             Ok(()) => {
-                message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+                let message = printable_within(message, MAX_MESSAGE_BYTES);
                 place.send(ServiceEvent { service: service.clone(), uid: uid.into(), message, time: Timestamp::now() });
             }
             Err(Limited::Node) if !self.has_logged_limit.replace(true) => {
@@ -202,7 +202,8 @@ mod tests {
         let (recorder, mut queue) = EventRecorder::new();
         recorder.kernel_path_failed(&service("web"), "uid", "€".repeat(1000));
         let object = queue.try_recv().unwrap().to_object(&"€".repeat(80));
-        assert_eq!(object["message"], "€".repeat(1024 / 3));
+        let message = object["message"].as_str().unwrap();
+        assert!((1000..=1024).contains(&message.len()) && message.contains("€[...]€"), "{message}");
         assert_eq!(object["reportingInstance"], "€".repeat(128 / 3));
     }
 }

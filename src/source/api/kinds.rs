@@ -109,8 +109,8 @@ impl WatchedKind for NodeObject {
     fn changed(name: ObjectName, entry: Entry<Node>) -> Option<SourceEvent> {
         match entry {
             Entry::Present(node) => return Some(Event::Node(node).into()),
-            Entry::Absent => tracing::warn!("Node {} has been deleted", name.name.escape_debug()),
-            Entry::Invalid(invalid) => tracing::warn!("Node {} is skipped: {invalid}", name.name.escape_debug()),
+            Entry::Absent => tracing::warn!("Node {} has been deleted", name.name),
+            Entry::Invalid(invalid) => tracing::warn!("Node {} is skipped: {invalid}", name.name),
         }
         None
     }

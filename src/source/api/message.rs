@@ -4,11 +4,13 @@ use std::error::Error;
 use std::fmt::Display;
 use std::{io, iter};
 
-const MAX_MESSAGE_CHARS: usize = 1000;
+use crate::model::printable_within;
+
+/// This leaves room in the line for our own words.
+const MAX_MESSAGE_BYTES: usize = 700;
 
 pub fn one_line(message: impl Display) -> String {
-    let text = message.to_string();
-    text.trim().chars().take(MAX_MESSAGE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    printable_within(message.to_string().trim().replace(['\n', '\r', '\t'], " "), MAX_MESSAGE_BYTES)
 }
 
 /// Lists an error and its causes, outermost first.
