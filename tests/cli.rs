@@ -119,6 +119,25 @@ fn a_bad_flag_or_field_is_fatal_and_named() {
 }
 
 #[test]
+fn a_config_that_would_take_much_memory_is_refused_in_one_short_line() {
+    let _entry = JournalEntry::start();
+    let doubling = String::from_iter((1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)));
+    for (fields, said) in [
+        (format!("a: [{}]", "{a},".repeat(200_000)), "too large or too complex"),
+        (format!("a0: &a0 {{a: 1}}\n{doubling}"), "too large or too complex"),
+        (format!("a: &a {}\nb: [{}]", "a".repeat(500_000), "*a,".repeat(100)), "too large or too complex"),
+        (format!("clusterCIDR: \"{}\"", r"\e\x9b".repeat(10_000)), "clusterCIDR: invalid value"),
+    ] {
+        let directory = directory_with_config(&fields);
+        let mut capped = Command::new("prlimit");
+        capped.args(["--data=16000000", BINARY, "--config=proxy.conf", "--write-config-to=out"]);
+        let Outcome { code, stderr, .. } = capped.current_dir(&directory).output().unwrap().into();
+        assert!(code == Some(1) && stderr.contains(said) && stderr.len() < 1100, "{code:?}: {stderr}");
+        assert!(!stderr.trim_end().contains(char::is_control), "{stderr:?}");
+    }
+}
+
+#[test]
 fn writes_a_config_that_reads_back_the_same() {
     let _entry = JournalEntry::start();
     let directory = directory_with_config("");

@@ -17,9 +17,9 @@ use crate::model::printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot read {}: {cause}", printable(&path.to_string_lossy()))]
+    #[error("cannot read {}: {cause}", printable(path.display()))]
     Read { path: PathBuf, cause: io::Error },
-    #[error("{} is larger than the limit of {} MiB", printable(&path.to_string_lossy()), limit >> 20)]
+    #[error("{} is larger than the limit of {} MiB", printable(path.display()), limit >> 20)]
     TooLarge { path: PathBuf, limit: u64 },
     #[error(
         "{}: found a NUL byte; the file is damaged, or is UTF-16 without a byte-order mark; save it as UTF-8",
@@ -30,8 +30,23 @@ pub enum Error {
     Syntax(#[from] SyntaxError),
 }
 
+/// A full KubeProxyConfiguration has 200 nodes, and kubeadm's file around it a few hundred more.
+const MAX_CONFIG_NODES: usize = 10_000;
+const MAX_CONFIG_TEXT_BYTES: usize = 2 << 20;
+
+/// The parser's options for a config file. The limits are for all documents together, and count what aliases repeat.
 pub fn options(duplicate_keys: DuplicateKeyPolicy) -> Options {
+    options_within(duplicate_keys, MAX_CONFIG_NODES, MAX_CONFIG_TEXT_BYTES)
+}
+
+pub fn options_within(duplicate_keys: DuplicateKeyPolicy, max_nodes: usize, max_text_bytes: usize) -> Options {
     serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_nodes: max_nodes,
+            max_total_scalar_bytes: max_text_bytes,
+            max_recorded_anchor_events: max_nodes,
+            max_recorded_anchor_bytes: max_text_bytes,
+        },
         duplicate_keys: duplicate_keys,
         emit_comments: false,
         with_snippet: false,
@@ -41,11 +56,16 @@ pub fn options(duplicate_keys: DuplicateKeyPolicy) -> Options {
 
 /// Reads the text of a file of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> Result<String, Error> {
+    let unreadable = |cause| Error::Read { path: path.to_owned(), cause };
+    let file = File::open(path).map_err(unreadable)?;
+    // This is 0 for a pipe, so the limit is checked again.
+    let size = file.metadata().map_err(unreadable)?.len();
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
-    if bytes.len() as u64 > limit {
+    if size <= limit {
+        bytes.try_reserve_exact(size as usize).map_err(|cause| unreadable(cause.into()))?;
+        file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    if size.max(bytes.len() as u64) > limit {
         return Err(Error::TooLarge { path: path.to_owned(), limit });
     }
     let text = decode(bytes);

@@ -1,20 +1,24 @@
 //! Reads objects from files, for a proxy without a cluster.
 //!
-//! `watcher` notices edits through `listing` and `activity`. `documents` splits a changed file, `visitor` takes each
-//! document apart into objects, and `collector` checks them and keeps their compact forms as the file's `contents`.
+//! `watcher` notices edits through `listing` and `activity`. `documents` splits a changed file, and parses each document
+//! into a `tree`. `lists` takes that apart into objects, and `collector` checks them and keeps their compact forms as the
+//! file's `contents`. All of it draws on one `budget`.
 
 mod activity;
+mod budget;
 mod collector;
 mod contents;
 mod documents;
 mod error;
+mod fields;
 mod kinds;
 mod listing;
+mod lists;
 mod names;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod validate;
-mod visitor;
 mod watcher;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +27,7 @@ use std::time::Instant;
 
 use tokio::sync::mpsc::Sender;
 
+use budget::{Budget, Usage};
 use collector::Reader;
 pub use error::Error;
 use watcher::{TICK, Watcher};
@@ -50,8 +55,11 @@ pub fn watch(path: PathBuf, node_name: String, policy_mode: PolicyMode, sender: 
 /// Counts the NetworkPolicies in the files, valid or not, as a proxy with `--network-policy=off` passes over them.
 pub fn count_policies(path: &Path) -> Result<usize, Error> {
     let mut count = 0;
-    for file in listing::list(path)?.keys() {
-        let contents = documents::parse(file, &yaml::read(file, listing::MAX_BYTES)?, &Reader::default(), None)?;
+    let listing = listing::list(path)?;
+    let budget = Budget::new(listing::size(&listing), Usage::default());
+    for file in listing.keys() {
+        let text = yaml::read(file, listing::MAX_BYTES)?;
+        let contents = documents::parse(file, &text, &Reader::default(), &budget, None)?;
         count += contents.unread_policies;
     }
     Ok(count)

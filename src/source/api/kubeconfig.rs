@@ -12,6 +12,8 @@ use super::url;
 use crate::config::yaml::{self, SyntaxError};
 
 const MAX_BYTES: u64 = 64 << 20;
+/// A cluster with its context and its user has about 50.
+const MAX_NODES: usize = 250_000;
 
 /// `master` replaces the server of the current cluster.
 pub fn read(path: &Path, master: Option<Uri>) -> Result<Config, SetupError> {
@@ -41,9 +43,9 @@ pub fn read(path: &Path, master: Option<Uri>) -> Result<Config, SetupError> {
 
 /// kube's own reader refuses a Latin-1 byte in a comment, panics on UTF-16 that is cut short, and quotes secrets.
 fn parse(path: &Path, text: &str) -> Result<Kubeconfig, SetupError> {
-    let documents: Vec<Kubeconfig> =
-        serde_saphyr::from_str_multiple_with_options(text, yaml::options(DuplicateKeyPolicy::Error))
-            .map_err(|error| SyntaxError::without_secrets(path, text, &error, is_public))?;
+    let options = yaml::options_within(DuplicateKeyPolicy::Error, MAX_NODES, MAX_BYTES as usize);
+    let documents: Vec<Kubeconfig> = serde_saphyr::from_str_multiple_with_options(text, options)
+        .map_err(|error| SyntaxError::without_secrets(path, text, &error, is_public))?;
     Ok(documents.into_iter().try_fold(Kubeconfig::default(), Kubeconfig::merge)?)
 }
 

@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::budget::Usage;
 use super::error::Warning;
 use crate::model::{Node, ObjectName};
-use crate::policy::objects::Reading;
+use crate::policy::objects::{Flaw, Reading};
 use crate::policy::{Labels, NetworkPolicy, Pod};
-use crate::services::{Entry, ObjectKind, Service, Slice};
+use crate::services::{Entry, Notice, ObjectKind, Service, Slice};
 
 #[derive(Debug, Default)]
 pub struct Contents {
@@ -16,6 +17,8 @@ pub struct Contents {
     pub warnings: Vec<Warning>,
     /// The number of NetworkPolicies that were passed over, as `--network-policy` is `off`.
     pub unread_policies: usize,
+    /// The file's share of the budget.
+    pub usage: Usage,
     /// The documents that need not be parsed again, by the hash of their text. A document with a warning or an invalid
     /// object is not among them, as those hold a line number.
     pub reusable: HashMap<u64, ParsedDocument>,
@@ -34,6 +37,7 @@ impl Contents {
         let present: HashSet<_> = self.objects.iter().filter(is_of_those_kinds).map(Object::identity).collect();
         let candidates = earlier.objects.iter().filter(is_of_those_kinds);
         let missing: Vec<_> = candidates.filter(|object| !present.contains(&object.identity())).cloned().collect();
+        self.usage.memory += missing.iter().map(|object| object.bytes).sum::<usize>();
         self.objects.extend(missing);
     }
 }
@@ -44,6 +48,8 @@ pub struct ParsedDocument {
     /// The document's part of [`Contents::objects`].
     pub objects: Range<usize>,
     pub unread_policies: usize,
+    /// How many bytes its aliases repeat.
+    pub aliases: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +58,8 @@ pub struct Object {
     pub line: usize,
     pub name: ObjectName,
     pub body: Body,
+    /// The memory that the budget is charged for it.
+    pub bytes: usize,
 }
 
 impl Object {
@@ -79,6 +87,26 @@ impl Body {
             Self::Pod(_) => ObjectKind::Pod,
             Self::Namespace(_) => ObjectKind::Namespace,
             Self::Policy(_) => ObjectKind::NetworkPolicy,
+        }
+    }
+
+    pub fn notices(&self) -> &[Notice] {
+        match self {
+            Self::Service(Entry::Present(service)) => &service.notices,
+            Self::Slice(Entry::Present(slice)) => &slice.notices,
+            _ => &[],
+        }
+    }
+
+    /// How many lines it adds to the log.
+    pub fn complaints(&self) -> usize {
+        match self {
+            Self::Policy(Entry::Present(Reading { flaw: Some(flaw), .. })) => match &**flaw {
+                Flaw::Parts(parts) => parts.len(),
+                Flaw::Invalid(_) => 1,
+            },
+            _ if self.is_invalid() => 1,
+            _ => HashSet::<_>::from_iter(self.notices()).len(),
         }
     }
 

@@ -3,23 +3,21 @@
 //! A file is YAML, with one addition: JSON objects and arrays may follow each other with no `---`, as `jq` prints them.
 
 use std::hash::{BuildHasher, RandomState};
+use std::iter;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use serde::de::DeserializeSeed;
 use serde_json::value::RawValue;
-use serde_saphyr::granit_parser::{Event, Parser};
-use serde_saphyr::{DuplicateKeyPolicy, Options};
+use serde_saphyr::granit_parser::Event;
 
+use super::budget::{Budget, Exceeded};
 use super::collector::{Collector, Reader};
 use super::contents::Contents;
 use super::error::{ContentError, Error};
-use super::visitor::DocumentVisitor;
+use super::lists::add_document;
+use super::tree::yaml::Cause;
+use super::tree::{self, BuildError, Tree};
 use crate::config::yaml::{self, SyntaxError};
-
-/// How far aliases may blow a document up, beyond its own size.
-const ALIAS_NODES: usize = 1 << 20;
-const ALIAS_BYTES: usize = 64 << 20;
 
 /// YAML allows this at the start of any document, where files that were joined by `cat` have it.
 const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -38,48 +36,56 @@ impl Document<'_> {
     }
 }
 
-/// Documents that are also in `earlier` are not parsed again, as 10,000 Services in YAML take over a second.
-pub fn parse(path: &Path, text: &str, reader: &Reader, earlier: Option<&Contents>) -> Result<Contents, Error> {
+/// Documents that are also in `earlier` are not parsed again. What the result keeps stays charged to the budget.
+pub fn parse(
+    path: &Path,
+    text: &str,
+    reader: &Reader,
+    budget: &Budget,
+    earlier: Option<&Contents>,
+) -> Result<Contents, Error> {
     static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    let mut collector = Collector::new(path, reader);
+    let mut collector = Collector::new(path, reader, budget);
+    let text_memory = budget.loan();
+    text_memory.take(text.len()).map_err(|cause| over_budget(&collector, cause))?;
+    let used_before = budget.used();
     for document in split(Document { first_line: 1, text }) {
         let hash = HASHER.hash_one(document.text);
         let start = collector.checkpoint();
         collector.line = document.first_line;
-        let is_reused = earlier.is_some_and(|earlier| collector.reuse(hash, earlier));
-        if !is_reused {
+        let reused = earlier.map_or(Ok(false), |earlier| collector.reuse(hash, earlier));
+        if !reused.map_err(|cause| over_budget(&collector, cause))? {
             read(&mut collector, document)?;
         }
-        collector.remember(hash, document.first_line, start);
+        collector.remember(hash, document.first_line, document.text.len(), start);
     }
-    Ok(collector.finish())
+    Ok(collector.finish(budget.used() - used_before))
 }
 
 /// Finds each document that is not empty, from its first line with content.
 ///
 /// YAML allows a marker at the start of a line nowhere else, not even inside a quoted or block scalar.
-fn split(whole: Document<'_>) -> Vec<Document<'_>> {
-    let mut documents = Vec::new();
+fn split(whole: Document<'_>) -> impl Iterator<Item = Document<'_>> {
+    let mut lines = (whole.first_line..).zip(yaml::lines(whole.text));
     // The first line and the offset of the document that has begun.
     let mut open = None;
     let mut offset = 0;
-    for (number, line) in (whole.first_line..).zip(yaml::lines(whole.text)) {
-        let content = without_marker(line);
-        if content.len() < line.len()
-            && let Some((first_line, start)) = open.take()
-        {
-            documents.push(Document { first_line, text: &whole.text[start..offset] });
+    iter::from_fn(move || {
+        let up_to = |end, (first_line, start)| Document { first_line, text: &whole.text[start..end] };
+        for (number, line) in lines.by_ref() {
+            let content = without_marker(line);
+            let ended = open.take_if(|_| content.len() < line.len()).map(|open| up_to(offset, open));
+            offset += line.len();
+            let trimmed = content.trim_start();
+            if open.is_none() && !trimmed.is_empty() && !trimmed.starts_with('#') && !content.starts_with("%YAML") {
+                open = Some((number, offset - content.len()));
+            }
+            if ended.is_some() {
+                return ended;
+            }
         }
-        offset += line.len();
-        let trimmed = content.trim_start();
-        if open.is_none() && !trimmed.is_empty() && !trimmed.starts_with('#') && !content.starts_with("%YAML") {
-            open = Some((number, offset - content.len()));
-        }
-    }
-    if let Some((first_line, start)) = open {
-        documents.push(Document { first_line, text: &whole.text[start..] });
-    }
-    documents
+        open.take().map(|open| up_to(offset, open))
+    })
 }
 
 /// Takes off what ends the document before this line: a byte-order mark, `---` or `...`.
@@ -118,41 +124,35 @@ fn read_json<'a>(collector: &mut Collector, document: Document<'a>) -> Result<Op
     };
     let from_value = document.skip(values.byte_offset() - json.len());
     collector.line = from_value.first_line;
-    let start = collector.checkpoint();
-    let Ok(added) = DocumentVisitor(collector).deserialize(&mut serde_json::Deserializer::from_str(json)) else {
-        collector.roll_back(start);
-        return Ok(None);
-    };
-    added.map_err(|cause| locate(collector, json, cause))?;
+    let parsed = tree::json::parse(json, collector.budget).map_err(|cause| over_budget(collector, cause))?;
+    let Some(tree) = parsed else { return Ok(None) };
+    add(collector, json, tree)?;
     Ok(Some(from_value.skip(json.len())))
 }
 
 fn read_yaml(collector: &mut Collector, Document { first_line, text }: Document) -> Result<(), Error> {
     collector.line = first_line;
-    let parsed = serde_saphyr::with_deserializer_from_str_with_options(text, options(text.len()), |deserializer| {
-        DocumentVisitor(collector).deserialize(deserializer)
-    });
-    match parsed {
-        Ok(added) => added.map_err(|cause| locate(collector, text, cause)),
-        Err(error) => Err(Error::File(SyntaxError::new(collector.path, text, first_line, &error).into())),
+    match tree::yaml::parse(text, collector.budget) {
+        Ok(tree) => add(collector, text, tree),
+        Err(tree::yaml::Error { line, cause: Cause::Build(BuildError::Budget(cause)), .. }) => {
+            collector.line += line.saturating_sub(1);
+            Err(over_budget(collector, cause))
+        }
+        Err(tree::yaml::Error { line, column, cause }) => {
+            Err(Error::File(SyntaxError::at(collector.path, text, first_line, (line, column), cause).into()))
+        }
     }
 }
 
-/// The parser's own limits suit a config file, and would stop a List of a few thousand Services.
-fn options(size: usize) -> Options {
-    // A repeated key is most often a forgotten `---`, and letting the last one win would drop an object.
-    let mut options = yaml::options(DuplicateKeyPolicy::Error);
-    options.alias_limits.max_total_replayed_events = size + ALIAS_NODES;
-    options.budget = serde_saphyr::budget! {
-        max_events: 2 * (size + ALIAS_NODES),
-        max_nodes: size + ALIAS_NODES,
-        max_total_scalar_bytes: size + ALIAS_BYTES,
-        max_aliases: size,
-        max_anchors: size,
-        max_merge_keys: size,
-        enforce_alias_anchor_ratio: false,
-    };
-    options
+fn add(collector: &mut Collector, text: &str, tree: Tree) -> Result<(), Error> {
+    let added = add_document(collector, tree.root());
+    // Finding the line of an error takes memory of its own.
+    drop(tree);
+    added.map_err(|cause| locate(collector, text, cause))
+}
+
+fn over_budget(collector: &Collector, cause: Exceeded) -> Error {
+    Error::Content { location: collector.location(), cause: cause.into() }
 }
 
 /// Gives an error in the present document the line of the value that it is about, or else the document's first line.
@@ -170,7 +170,7 @@ fn locate(collector: &Collector, text: &str, cause: ContentError) -> Error {
 /// Parses a document again to find its first `key: value`. Parsed objects keep no positions, and a List can be long.
 fn lines_before_entry(text: &str, key: &str, value: &str) -> Option<usize> {
     let mut follows_key = false;
-    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+    for (event, span) in tree::yaml::events(text).map_while(Result::ok) {
         match event {
             Event::Scalar { value: scalar, .. } if follows_key && scalar == value => {
                 return span.start.line().checked_sub(1);

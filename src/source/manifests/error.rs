@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use super::budget::Exceeded;
 use super::names::InvalidName;
 use crate::config::yaml;
 use crate::model::ObjectName;
@@ -23,7 +24,7 @@ pub enum Error {
     Thread(io::Error),
 }
 
-/// Why a document that parses does not tell which objects it holds. To ignore it could take a Service down.
+/// Why we can't tell which objects a well-formed document holds. To ignore it could take a Service down.
 #[derive(Debug, thiserror::Error)]
 pub enum ContentError {
     #[error("found plain text where a Kubernetes object should be")]
@@ -48,6 +49,8 @@ pub enum ContentError {
     PolicyNamespace,
     #[error(transparent)]
     Name(#[from] InvalidName),
+    #[error(transparent)]
+    Budget(#[from] Exceeded),
 }
 
 /// A warning is logged once, and holds back no edit.
@@ -72,4 +75,6 @@ pub enum Warning {
     Redefined { location: Location, kind: ObjectKind, name: ObjectName, winner: Location },
     #[error("Node {name} is skipped: {invalid}")]
     InvalidNode { name: String, invalid: Box<Invalid> },
+    #[error("{0} more warnings about the manifests are not shown; fix those that are")]
+    More(usize),
 }

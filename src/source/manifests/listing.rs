@@ -45,6 +45,11 @@ impl Stamp {
     }
 }
 
+/// The size of all files together. One that is over the limit will not be read.
+pub fn size(listing: &Listing) -> u64 {
+    listing.values().map(|stamp| stamp.size).sum::<u64>().min(MAX_BYTES)
+}
+
 pub fn list(path: &Path) -> Result<Listing, Error> {
     let unreadable = |path: &Path, cause| Error::File(yaml::Error::Read { path: path.to_owned(), cause });
     if let Some(stamp) = Stamp::of(path).map_err(|cause| unreadable(path, cause))? {

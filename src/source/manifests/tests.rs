@@ -1,5 +1,6 @@
 //! Tests of what a file's text means. `watching` has those of files that change.
 
+mod bounds;
 mod policies;
 mod watching;
 
@@ -38,7 +39,12 @@ fn reader(policy_mode: PolicyMode) -> Reader {
 }
 
 fn parse(text: &str) -> Result<Contents, String> {
-    documents::parse(Path::new("f"), text, &reader(PolicyMode::Off), None).map_err(|error| error.to_string())
+    parse_as(PolicyMode::Off, text, None)
+}
+
+fn parse_as(policy_mode: PolicyMode, text: &str, earlier: Option<&Contents>) -> Result<Contents, String> {
+    let budget = Budget::new(text.len() as u64, Usage::default());
+    documents::parse(Path::new("f"), text, &reader(policy_mode), &budget, earlier).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -107,8 +113,9 @@ fn reusing_documents_gives_what_parsing_them_gives() {
     let parts = [web("10.0.0.1"), stream, to_yaml(&[service("bad", "?"), service("", "10.96.0.4")])];
     let earlier = parse(&parts.concat()).unwrap();
     let text = format!("# moved\n{}{}{}{}", parts[2], web("10.0.0.2"), parts[1], parts[0]);
-    let reused = documents::parse(Path::new("f"), &text, &reader(PolicyMode::Off), Some(&earlier)).unwrap();
-    let [reused, fresh] = [reused, parse(&text).unwrap()].map(|all| format!("{:?}", (all.objects, all.warnings)));
+    let reused = parse_as(PolicyMode::Off, &text, Some(&earlier)).unwrap();
+    let [reused, fresh] =
+        [reused, parse(&text).unwrap()].map(|all| format!("{:?}", (all.objects, all.warnings, all.usage)));
     assert_eq!(reused, fresh);
 }
 

@@ -1,6 +1,6 @@
 //! Follows the edits of the files, and turns their contents into events.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 use super::activity::Activity;
+use super::budget::{Budget, Usage};
 use super::collector::Reader;
 use super::contents::{Body, Contents};
 use super::documents;
 use super::error::{Error, Warning};
 use super::listing::{self, Listing, MAX_BYTES, Stamp};
 use crate::config::yaml;
-use crate::model::{Node, PolicyMode};
+use crate::model::{Node, PolicyMode, printable};
 use crate::policy::objects::{Report, Update};
 use crate::services::{self, Entry, Location};
 use crate::source::event::Event;
@@ -27,6 +28,8 @@ const MAX_WAIT: Duration = Duration::from_secs(1);
 const IDLE_TIME_RATIO: u32 = 500;
 /// File times advance by timer ticks, so a write this soon after another may leave the same stamp.
 pub const STAMP_RESOLUTION: Duration = Duration::from_millis(10);
+/// Warnings beyond this many are only counted.
+const MAX_WARNINGS: usize = 1000;
 
 /// One file, as it was when it last parsed.
 struct File {
@@ -67,8 +70,9 @@ impl Watcher {
         let listing = listing::list(&path)?;
         thread::sleep(STAMP_RESOLUTION);
         let mut files = BTreeMap::new();
+        let budget = Budget::new(listing::size(&listing), Usage::default());
         for (file, stamp) in &listing {
-            let contents = documents::parse(file, &yaml::read(file, MAX_BYTES)?, &reader, None)?;
+            let contents = documents::parse(file, &yaml::read(file, MAX_BYTES)?, &reader, &budget, None)?;
             files.insert(file.clone(), File { stamp: *stamp, contents });
         }
         let mut watcher = Self {
@@ -118,7 +122,7 @@ impl Watcher {
                 if !matches!(error, Error::File(yaml::Error::Read { .. })) {
                     self.waiting_since = None;
                 }
-                let error = error.to_string();
+                let error = printable(error);
                 if self.logged_error.as_ref() != Some(&error) {
                     warn!("{error}; the Services stay as they were until this is fixed");
                     self.logged_error = Some(error);
@@ -130,6 +134,9 @@ impl Watcher {
 
     /// Parses the files that have changed. An edit may span files, so none applies until all have been read.
     fn read_changes(&mut self, listing: &Listing, now: Instant) -> Result<ReadOutcome, Error> {
+        let unchanged = self.files.iter().filter(|(path, file)| listing.get(*path) == Some(&file.stamp));
+        let used = unchanged.fold(Usage::default(), |used, (_, file)| used + file.contents.usage);
+        let budget = Budget::new(listing::size(listing), used);
         for (path, stamp) in listing {
             let known = self.files.get_mut(path);
             if known.as_ref().is_some_and(|known| known.stamp == *stamp) {
@@ -143,6 +150,8 @@ impl Watcher {
                 if stamp.is_emptied_from(&known.stamp) {
                     known.stamp = *stamp;
                     known.contents.warnings.clear();
+                    // Its size no longer adds to the budget, so it must not crowd out the other files.
+                    known.contents.usage = Usage::default();
                     if !known.contents.objects.is_empty() {
                         known.contents.warnings.push(Warning::Truncated(location(path, 1)));
                     }
@@ -155,7 +164,7 @@ impl Watcher {
                 return Ok(ReadOutcome::Unfinished);
             }
             let earlier = self.files.get(path).map(|file| &file.contents);
-            let mut contents = documents::parse(path, &text?, &self.reader, earlier)?;
+            let mut contents = documents::parse(path, &text?, &self.reader, &budget, earlier)?;
             if let Some(earlier) = earlier {
                 contents.keep_for_the_nameless(earlier);
             }
@@ -171,13 +180,13 @@ impl Watcher {
         let mut slices = Vec::new();
         let (mut pods, mut namespaces, mut policies) = (Vec::new(), Vec::new(), Vec::new());
         let mut node = &Entry::Absent;
-        let mut warnings = Vec::new();
+        let mut warnings = FirstWarnings::default();
         let mut defined_at = HashMap::new();
         // The walk goes backwards, because the last of two definitions counts, as it would after `kubectl apply`.
         for (path, File { contents, .. }) in self.files.iter().rev() {
             for object in contents.objects.iter().rev() {
                 if let Some(&(winning_path, winning_line)) = defined_at.get(&object.identity()) {
-                    warnings.push(Warning::Redefined {
+                    warnings.push_front(Warning::Redefined {
                         location: location(path, object.line),
                         kind: object.body.kind(),
                         name: object.name.clone(),
@@ -195,16 +204,20 @@ impl Watcher {
                     Body::Policy(entry) => policies.push((object.name.clone(), entry.clone())),
                 }
             }
-            warnings.extend(contents.warnings.iter().rev().cloned());
+            for warning in contents.warnings.iter().rev() {
+                warnings.push_front(warning.clone());
+            }
         }
         match node {
             Entry::Present(node) => self.node = node.clone(),
             Entry::Absent => self.node = Node::default(),
             Entry::Invalid(invalid) => {
-                warnings.push(Warning::InvalidNode { name: self.reader.node_name.clone(), invalid: invalid.clone() });
+                warnings
+                    .push_front(Warning::InvalidNode { name: self.reader.node_name.clone(), invalid: invalid.clone() });
             }
         }
-        for warning in warnings.iter().rev() {
+        let warnings = warnings.finish();
+        for warning in &warnings {
             if !self.warnings.contains(warning) {
                 warn!("{warning}");
             }
@@ -222,6 +235,30 @@ impl Watcher {
         events.push(services::Event::Slices(slices).into());
         events.push(services::Event::Services(services).into());
         events
+    }
+}
+
+/// Collects warnings from the last to the first.
+#[derive(Default)]
+struct FirstWarnings {
+    kept: VecDeque<Warning>,
+    dropped: usize,
+}
+
+impl FirstWarnings {
+    fn push_front(&mut self, warning: Warning) {
+        self.kept.push_front(warning);
+        if self.kept.len() > MAX_WARNINGS {
+            self.kept.pop_back();
+            self.dropped += 1;
+        }
+    }
+
+    fn finish(mut self) -> VecDeque<Warning> {
+        if self.dropped > 0 {
+            self.kept.push_back(Warning::More(self.dropped));
+        }
+        self.kept
     }
 }
 

@@ -6,7 +6,7 @@ use crate::services::ObjectKind;
 const POLICY: &str = "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: p}\n";
 
 fn parse_with_policies(text: &str) -> Result<Contents, String> {
-    documents::parse(Path::new("f"), text, &reader(PolicyMode::Enforce), None).map_err(|error| error.to_string())
+    parse_as(PolicyMode::Enforce, text, None)
 }
 
 #[test]

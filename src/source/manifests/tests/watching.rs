@@ -306,3 +306,29 @@ async fn sends_edits_until_the_receiver_is_dropped() {
     };
     tokio::time::timeout(Duration::from_secs(30), story).await.expect("the edit arrives and the thread ends");
 }
+
+#[test]
+fn all_files_share_one_budget_and_an_edit_beyond_it_changes_nothing() {
+    let mut rig = Rig::new("", web("10.0.0.1") + &bounds::repeating(1));
+    rig.write("b.yaml", &bounds::repeating(2));
+    // A file's earlier version does not count against its next.
+    rig.write("b.yaml", &bounds::repeating(3));
+    assert_eq!(rig.watcher.logged_error, None);
+
+    rig.write("c.yaml", &(web("10.0.0.2") + &bounds::repeating(4)));
+    assert!(rig.watcher.logged_error.as_ref().unwrap().contains("the aliases of all manifests"));
+    assert_eq!(rig.served(), "web=10.0.0.1");
+    assert!(Watcher::start(rig.path(""), reader(PolicyMode::Off)).is_err());
+
+    fs::remove_file(rig.path("b.yaml")).unwrap();
+    rig.ticks(3);
+    assert_eq!(rig.served(), "web=10.0.0.2");
+}
+
+#[test]
+fn warnings_beyond_the_first_thousand_are_counted() {
+    let rig = Rig::new("", "---\nkind: Endpoints\n".repeat(1005));
+    assert_eq!(rig.watcher.warnings.len(), 1001);
+    assert!(rig.watcher.warnings.contains(&Warning::More(5)));
+    assert!(rig.watcher.warnings.iter().any(|warning| warning.to_string().contains("a.yaml:2: ")));
+}

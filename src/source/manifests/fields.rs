@@ -1,0 +1,51 @@
+//! Deserializes what a proxy reads of an object, within the budget.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::budget::Exceeded;
+use super::tree::{Meter, Node, ReadError};
+use crate::services::InvalidCause;
+
+/// Every annotation that is read begins with one of these.
+const ANNOTATION_PREFIXES: [&str; 2] = ["kube-splice/", "endpoints.kubernetes.io/"];
+
+/// Leaves out what the parsed forms would keep and never look at. An annotation of the wrong type must still be noticed.
+pub fn is_read(parent: &str, key: &str, value: Node) -> bool {
+    match (parent, key) {
+        ("annotations", _) => {
+            let is_text = value.as_str().is_some() || value.is_null();
+            !is_text || ANNOTATION_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+        }
+        ("metadata", "uid") => value.as_str().is_some(),
+        _ => true,
+    }
+}
+
+/// The stand-in of an invalid object needs no rule of a policy, and no container of a Pod.
+pub fn is_read_for_stand_in(parent: &str, key: &str, _: Node) -> bool {
+    match parent {
+        "" => matches!(key, "metadata" | "spec" | "status"),
+        "metadata" => matches!(key, "name" | "namespace" | "labels"),
+        _ => !matches!(parent, "ingress" | "egress" | "containers" | "initContainers"),
+    }
+}
+
+/// The inner error makes this object invalid, and the outer one stops the file.
+pub fn parse<O: DeserializeOwned>(meter: &Meter, object: Node) -> Result<Result<O, InvalidCause>, Exceeded> {
+    match serde_path_to_error::deserialize(meter.deserializer(object)) {
+        Ok(parsed) => Ok(Ok(parsed)),
+        Err(error) => match error.inner() {
+            ReadError::Budget(exceeded) => Err(*exceeded),
+            ReadError::Mismatch(_) => Ok(Err(error.into())),
+        },
+    }
+}
+
+pub fn to_value(meter: &Meter, object: Node) -> Result<Value, Exceeded> {
+    match Value::deserialize(meter.deserializer(object)) {
+        Err(ReadError::Budget(exceeded)) => Err(exceeded),
+        value => Ok(value.unwrap_or_default()),
+    }
+}
