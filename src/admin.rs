@@ -5,8 +5,10 @@ pub mod control;
 mod health;
 mod limiter;
 mod routes;
+mod scrapes;
 mod server;
 mod state;
+mod stream;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -18,6 +20,7 @@ pub use bind_error::BindError;
 pub use health::Phase;
 use limiter::ConnectionLimiter;
 use routes::Purpose;
+use scrapes::Scrapes;
 use server::Server;
 pub use state::State;
 
@@ -38,7 +41,8 @@ pub struct Admin {
     checks_on_all_addresses: bool,
     servers: BTreeMap<SocketAddr, Server>,
     /// Each purpose has its own limiter, so that a flood of one kind of request can't push out another.
-    limiters: BTreeMap<Purpose, Arc<ConnectionLimiter>>,
+    limiters: BTreeMap<Purpose, ConnectionLimiter>,
+    scrapes: Arc<Scrapes>,
     /// The listening sockets that the previous process handed over, until a server takes each.
     inherited: BTreeMap<SocketAddr, OwnedFd>,
     /// The addresses on which a server is wanted and could not be started. Each `reconcile` tries them again.
@@ -47,6 +51,7 @@ pub struct Admin {
 
 impl Admin {
     pub fn new(settings: &Settings, state: Arc<State>, inherited: BTreeMap<SocketAddr, OwnedFd>) -> Self {
+        let metrics_limiter = ConnectionLimiter::default();
         Self {
             state,
             healthz_address: settings.healthz_address,
@@ -55,7 +60,8 @@ impl Admin {
             frozen_addresses: OfferedAddresses::new(),
             checks_on_all_addresses: settings.node_port_addresses == NodePortAddresses::All,
             servers: BTreeMap::new(),
-            limiters: BTreeMap::new(),
+            limiters: BTreeMap::from([(Purpose::Metrics, metrics_limiter.clone())]),
+            scrapes: Scrapes::new(metrics_limiter).into(),
             inherited,
             failing: BTreeSet::new(),
         }
@@ -116,8 +122,8 @@ impl Admin {
             None => server::bind(address, self.frozen_addresses.contains(&(Protocol::Tcp, address)))?,
         };
         let limiter = self.limiters.entry(purpose).or_default().clone();
-        let state = self.state.clone();
-        let answer = move |request| routes::answer(state.clone(), purpose, address.port(), request);
+        let (state, scrapes) = (self.state.clone(), self.scrapes.clone());
+        let answer = move |request| routes::answer(state.clone(), scrapes.clone(), purpose, address.port(), request);
         Server::start(&self.state.runtime, socket, limiter, answer)
     }
 

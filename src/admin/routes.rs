@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use hyper::StatusCode;
+use hyper::body::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue, SERVER, X_CONTENT_TYPE_OPTIONS};
 use serde_json::{Map, Value, json};
 
 use super::health::Health;
 use super::limiter::{Request, Response};
+use super::scrapes::Scrapes;
 use super::state::State;
 use crate::model::SERVER_NAME;
 use crate::stats;
@@ -35,14 +37,20 @@ enum Probe {
 }
 
 /// Answers a request to the server on `port`.
-pub async fn answer(state: Arc<State>, purpose: Purpose, port: u16, request: Request) -> Response {
+pub async fn answer(
+    state: Arc<State>,
+    scrapes: Arc<Scrapes>,
+    purpose: Purpose,
+    port: u16,
+    request: Request,
+) -> Response {
     match (purpose, request.uri().path()) {
         (Purpose::ServiceHealth, _) => service_health(&state.health(), port),
         (Purpose::NodeHealth, "/healthz") => node_health(&state.health(), Probe::Healthz),
         (Purpose::NodeHealth, "/livez") => node_health(&state.health(), livez_probe(&request)),
-        (Purpose::Metrics, "/metrics") => metrics(&state).await,
-        (Purpose::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok".into()),
-        (Purpose::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "userspace".into()),
+        (Purpose::Metrics, "/metrics") => metrics(&state, &scrapes).await,
+        (Purpose::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
+        (Purpose::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "userspace"),
         (Purpose::Metrics, "/configz") => {
             respond_json(StatusCode::OK, &json!({"kubeproxy.config.k8s.io": state.config}))
         }
@@ -103,8 +111,8 @@ fn service_health(health: &Health, port: u16) -> Response {
     response
 }
 
-async fn metrics(state: &State) -> Response {
-    match state.render_metrics().await {
+async fn metrics(state: &State, scrapes: &Scrapes) -> Response {
+    match scrapes.render(state).await {
         Ok(text) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
         Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
     }
@@ -119,10 +127,10 @@ fn respond_json(status: StatusCode, body: &Value) -> Response {
 }
 
 fn not_found() -> Response {
-    respond(StatusCode::NOT_FOUND, TEXT, "404 page not found\n".into())
+    respond(StatusCode::NOT_FOUND, TEXT, "404 page not found\n")
 }
 
-fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response {
+fn respond(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(body.into());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));

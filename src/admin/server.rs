@@ -11,6 +11,7 @@ use tokio::runtime::{self, Handle};
 use tokio::task::AbortHandle;
 
 use super::limiter::{ACCEPT_BACKOFF, ConnectionLimiter, Request, Response};
+use super::stream::ClientStream;
 use crate::model::{Family, Protocol};
 use crate::sys;
 
@@ -56,7 +57,7 @@ impl Server {
     pub fn start<F>(
         runtime: &Handle,
         socket: OwnedFd,
-        limiter: Arc<ConnectionLimiter>,
+        limiter: ConnectionLimiter,
         answer: impl Fn(Request) -> F + Clone + Send + 'static,
     ) -> io::Result<Self>
     where
@@ -68,7 +69,7 @@ impl Server {
         let task = tokio::spawn(async move {
             loop {
                 match accepting.accept().await {
-                    Ok((stream, _)) => limiter.serve(stream, answer.clone()),
+                    Ok((stream, _)) => limiter.serve(ClientStream::new(stream), answer.clone()),
                     Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
                 }
                 // Yielding lets a request that has arrived be answered before later connections can push it out.

@@ -27,6 +27,8 @@ impl Registry {
         let mut text = node::render();
         render::no_local_endpoints(&ports, &node::served_families(), &mut text);
         render::ports(&ports, &mut text);
+        // A slow client keeps this for a while, and it may have twice the room that it needs.
+        text.shrink_to_fit();
         text
     }
 
