@@ -53,6 +53,7 @@ impl Admin {
     pub fn new(settings: &Settings, state: Arc<State>, inherited: BTreeMap<SocketAddr, OwnedFd>) -> Self {
         let metrics_limiter = ConnectionLimiter::default();
         Self {
+            scrapes: Scrapes::new(state.clone(), metrics_limiter.clone()).into(),
             state,
             healthz_address: settings.healthz_address,
             metrics_address: settings.metrics_address,
@@ -60,8 +61,7 @@ impl Admin {
             frozen_addresses: OfferedAddresses::new(),
             checks_on_all_addresses: settings.node_port_addresses == NodePortAddresses::All,
             servers: BTreeMap::new(),
-            limiters: BTreeMap::from([(Purpose::Metrics, metrics_limiter.clone())]),
-            scrapes: Scrapes::new(metrics_limiter).into(),
+            limiters: BTreeMap::from([(Purpose::Metrics, metrics_limiter)]),
             inherited,
             failing: BTreeSet::new(),
         }

@@ -55,6 +55,7 @@ impl ConnectionLimiter {
         let id = self.connections().next_id();
         let limiter = self.clone();
         let service = hyper::service::service_fn(move |request| {
+            limiter.connections().note_request(id);
             let (limiter, response) = (limiter.clone(), answer(request));
             async move {
                 let response = response.await;

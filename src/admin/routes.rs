@@ -48,7 +48,7 @@ pub async fn answer(
         (Purpose::ServiceHealth, _) => service_health(&state.health(), port),
         (Purpose::NodeHealth, "/healthz") => node_health(&state.health(), Probe::Healthz),
         (Purpose::NodeHealth, "/livez") => node_health(&state.health(), livez_probe(&request)),
-        (Purpose::Metrics, "/metrics") => metrics(&state, &scrapes).await,
+        (Purpose::Metrics, "/metrics") => metrics(scrapes).await,
         (Purpose::Metrics, "/healthz") => respond(StatusCode::OK, TEXT, "ok"),
         (Purpose::Metrics, "/proxyMode") => respond(StatusCode::OK, TEXT, "userspace"),
         (Purpose::Metrics, "/configz") => {
@@ -111,8 +111,8 @@ fn service_health(health: &Health, port: u16) -> Response {
     response
 }
 
-async fn metrics(state: &State, scrapes: &Scrapes) -> Response {
-    match scrapes.render(state).await {
+async fn metrics(scrapes: Arc<Scrapes>) -> Response {
+    match scrapes.join().await {
         Ok(text) => respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),
         Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
     }

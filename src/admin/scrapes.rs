@@ -1,51 +1,46 @@
 //! Renders the metrics once for all the scrapes that wait for them.
 
-use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use futures_util::future::{BoxFuture, FutureExt, Shared};
 use hyper::body::Bytes;
-use tokio::sync::Mutex;
 use tokio::task::JoinError;
 
 use super::limiter::ConnectionLimiter;
 use super::state::State;
 
+type Rendered = Result<Bytes, Arc<JoinError>>;
+/// Any scrape that waits for it drives it on, so none is set back when another is closed.
+type Rendering = Shared<BoxFuture<'static, Rendered>>;
+
 pub struct Scrapes {
+    state: Arc<State>,
     limiter: ConnectionLimiter,
-    /// Scrapes take this lock in turn, and one holds it while it renders.
-    latest: Mutex<Option<Rendering>>,
-}
-
-struct Rendering {
-    began: Instant,
-    /// The text lives only as long as a connection sends it.
-    text: Weak<String>,
-}
-
-struct SharedText(Arc<String>);
-
-impl AsRef<[u8]> for SharedText {
-    fn as_ref(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
+    /// The rendering that has yet to begin. A scrape that joined an earlier one could miss what happened before it asked.
+    next: Mutex<Option<Rendering>>,
+    /// A rendering holds this, so that the next one looks for room only once it has taken its own.
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Scrapes {
-    pub fn new(limiter: ConnectionLimiter) -> Self {
-        Self { limiter, latest: Mutex::default() }
+    pub fn new(state: Arc<State>, limiter: ConnectionLimiter) -> Self {
+        Self { state, limiter, next: Mutex::default(), turn: tokio::sync::Mutex::default() }
     }
 
     /// Returns metrics that are no older than the call.
-    pub async fn render(&self, state: &State) -> Result<Bytes, JoinError> {
-        let asked = Instant::now();
-        let mut latest = self.latest.lock().await;
-        if let Some(text) = latest.as_ref().filter(|it| it.began > asked).and_then(|it| it.text.upgrade()) {
-            return Ok(Bytes::from_owner(SharedText(text)));
-        }
+    pub async fn join(self: Arc<Self>) -> Rendered {
+        let rendering = self.next().get_or_insert_with(|| self.clone().render().boxed().shared()).clone();
+        rendering.await
+    }
+
+    async fn render(self: Arc<Self>) -> Rendered {
+        let _turn = self.turn.lock().await;
         self.limiter.await_room().await;
-        let began = Instant::now();
-        let text = Arc::new(state.render_metrics().await?);
-        *latest = Some(Rendering { began, text: Arc::downgrade(&text) });
-        Ok(Bytes::from_owner(SharedText(text)))
+        *self.next() = None;
+        Ok(self.state.render_metrics().await?.into())
+    }
+
+    fn next(&self) -> MutexGuard<'_, Option<Rendering>> {
+        self.next.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

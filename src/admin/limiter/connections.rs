@@ -1,5 +1,6 @@
 //! Decides which connections of one server to close, given the time.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ const MIN_LARGE_ANSWERS: usize = 2;
 const MAX_UNREAD_BYTES: usize = 2 << 20;
 /// A client that has read nothing for this long is taken to have stopped.
 const STALL: Duration = Duration::from_secs(1);
+/// With half of the connections taken, those that wait would be pushed out before long, so this is enough.
+const STALL_IN_A_CROWD: Duration = Duration::from_millis(100);
 
 pub type ConnectionId = u64;
 
@@ -25,7 +28,16 @@ struct Connection<T> {
     _handle: T,
     /// When it was accepted, got its answer, or last took some of that.
     active: Instant,
+    /// Its request has come, and we have yet to answer.
+    is_waiting: bool,
     large_answer: Option<Answer>,
+}
+
+impl<T> Connection<T> {
+    /// To wait for us is not the client's fault, so that ranks between reading and having stalled.
+    fn idle_time(&self, now: Instant) -> Duration {
+        if self.is_waiting { STALL_IN_A_CROWD } else { now - self.active }
+    }
 }
 
 /// Connections that share an answer have the same bytes in memory.
@@ -49,15 +61,21 @@ impl<T> Connections<T> {
 
     pub fn open(&mut self, id: ConnectionId, handle: T, now: Instant) {
         if self.open.len() >= MAX_CONNECTIONS
-            && let Some((&idlest, _)) = self.open.iter().min_by_key(|(_, connection)| connection.active)
+            && let Some((&idlest, _)) = self.open.iter().min_by_key(|(_, it)| Reverse(it.idle_time(now)))
         {
             self.remove(idlest);
         }
-        self.open.insert(id, Connection { _handle: handle, active: now, large_answer: None });
+        self.open.insert(id, Connection { _handle: handle, active: now, is_waiting: false, large_answer: None });
     }
 
     pub fn remove(&mut self, id: ConnectionId) {
         self.open.remove(&id);
+    }
+
+    pub fn note_request(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.open.get_mut(&id) {
+            connection.is_waiting = true;
+        }
     }
 
     pub fn note_progress(&mut self, id: ConnectionId, now: Instant) {
@@ -70,6 +88,7 @@ impl<T> Connections<T> {
     pub fn answer(&mut self, id: ConnectionId, body: &[u8], now: Instant) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         connection.active = now;
+        connection.is_waiting = false;
         if body.len() > SMALL_ANSWER_BYTES {
             connection.large_answer = Some(Answer { address: body.as_ptr().addr(), bytes: body.len() });
             while let Some((idlest, _)) = self.answer_to_drop(0) {
@@ -80,8 +99,9 @@ impl<T> Connections<T> {
 
     /// Closes connections that have stalled until another large answer fits, and returns whether it does.
     pub fn make_room(&mut self, now: Instant) -> bool {
+        let stall = if self.open.len() < MAX_CONNECTIONS / 2 { STALL } else { STALL_IN_A_CROWD };
         while let Some((idlest, active)) = self.answer_to_drop(1) {
-            if now - active < STALL {
+            if now - active < stall {
                 return false;
             }
             self.drop_answer(idlest);
@@ -161,6 +181,20 @@ mod tests {
         connections.note_progress(1, now + STALL);
         assert!(connections.make_room(now + STALL));
         assert_eq!(ids(&connections), [1]);
+    }
+
+    #[test]
+    fn in_a_crowd_those_that_have_stalled_give_way_to_one_that_waits() {
+        let [a, b] = [(); 2].map(|()| vec![0; MAX_UNREAD_BYTES]);
+        let mut connections = Connections::default();
+        let (waiting, start) = (connections.next_id(), Instant::now());
+        connections.open(waiting, (), start);
+        connections.note_request(waiting);
+        let now = answer_all(&mut connections, &[&a[..]; MAX_CONNECTIONS - 1], start) + STALL_IN_A_CROWD;
+        let now = answer_all(&mut connections, &[&b], now);
+        assert_eq!(ids(&connections)[..2], [waiting, 3]);
+        assert!(connections.make_room(now));
+        assert_eq!(ids(&connections), [waiting, 25]);
     }
 
     #[test]
