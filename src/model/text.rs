@@ -82,19 +82,20 @@ impl Ends {
 
 impl Write for Ends {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        for character in text.chars() {
-            if self.head.len() <= self.max_bytes {
-                push_escaped(&mut self.head, character);
-            }
+        let mut characters = text.chars();
+        while self.head.len() <= self.max_bytes
+            && let Some(character) = characters.next()
+        {
+            push_escaped(&mut self.head, character);
             if self.head.len() + GAP.len() + self.max_tail_bytes() <= self.max_bytes {
                 self.cut = self.head.len();
-                continue;
-            }
-            self.tail.push_back(character);
-            if self.tail.len() > self.max_tail_bytes() {
-                self.tail.pop_front();
+            } else {
+                self.tail.push_back(character);
             }
         }
+        let rest = characters.as_str();
+        self.tail.extend(rest[rest.floor_char_boundary(rest.len().saturating_sub(self.max_tail_bytes()))..].chars());
+        self.tail.drain(..self.tail.len().saturating_sub(self.max_tail_bytes()));
         Ok(())
     }
 }
