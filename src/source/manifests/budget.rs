@@ -95,6 +95,10 @@ impl Loan<'_> {
         Ok(())
     }
 
+    pub fn give_back(&self) {
+        self.budget.used.set(self.budget.used() - Usage { memory: self.bytes.take(), aliases: 0 });
+    }
+
     /// Makes room for `more` items. It grows by a quarter, because a limit on memory counts unused capacity too.
     pub fn reserve<T>(&self, items: &mut Vec<T>, more: usize) -> Result<(), Exceeded> {
         const MIN_ITEMS: usize = 64;
@@ -109,6 +113,6 @@ impl Loan<'_> {
 
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
-        self.budget.used.set(self.budget.used() - Usage { memory: self.bytes.get(), aliases: 0 });
+        self.give_back();
     }
 }

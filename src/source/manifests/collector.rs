@@ -195,7 +195,7 @@ impl<'a> Collector<'a> {
         match parsed.and_then(|parsed| parsed.read(node_name)) {
             Ok(entry) => Ok(entry),
             Err(cause) => {
-                meter.set_filter(fields::is_read_for_stand_in);
+                meter.restart(fields::is_read_for_stand_in);
                 let invalid = Invalid { cause, location: Some(self.location()) };
                 Ok(O::invalid(&fields::to_value(meter, object)?, node_name, invalid))
             }

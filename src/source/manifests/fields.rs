@@ -34,6 +34,11 @@ pub fn is_read_for_stand_in(parent: &str, key: &str, _: Node) -> bool {
 
 /// The inner error makes this object invalid, and the outer one stops the file.
 pub fn parse<O: DeserializeOwned>(meter: &Meter, object: Node) -> Result<Result<O, InvalidCause>, Exceeded> {
+    if let Ok(parsed) = O::deserialize(meter.deserializer(object)) {
+        return Ok(Ok(parsed));
+    }
+    // To know the path of each field is slow, so only a second attempt does.
+    meter.restart(is_read);
     match serde_path_to_error::deserialize(meter.deserializer(object)) {
         Ok(parsed) => Ok(Ok(parsed)),
         Err(error) => match error.inner() {

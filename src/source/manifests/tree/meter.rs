@@ -57,7 +57,10 @@ impl<'a> Meter<'a> {
         Self { loan: budget.loan(), filter: filter.into(), kept_bytes: Cell::new(0) }
     }
 
-    pub fn set_filter(&self, filter: Filter) {
+    /// Starts again, once all that was read has been dropped.
+    pub fn restart(&self, filter: Filter) {
+        self.loan.give_back();
+        self.kept_bytes.set(0);
         self.filter.set(filter);
     }
 
