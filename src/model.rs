@@ -33,4 +33,4 @@ pub use service_port::{
     Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ServicePort, TrafficPolicy,
 };
 pub use staleness::Staleness;
-pub use text::printable;
+pub use text::{is_invisible, label_value, printable, printable_within};

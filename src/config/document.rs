@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 pub const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -48,8 +49,6 @@ pub fn choose(documents: Vec<Node>) -> Result<Mapping, WrongDocument> {
 }
 
 /// A node is like a JSON value, except that a mapping keeps repeated keys, so that each can be reported.
-#[derive(serde::Deserialize)]
-#[serde(untagged)]
 pub enum Node {
     Mapping(Mapping),
     Other(Value),
@@ -68,22 +67,51 @@ impl Mapping {
     }
 }
 
-impl<'de> Deserialize<'de> for Mapping {
+/// An untagged enum would copy a node once for each mapping around it.
+impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(MappingVisitor)
+        deserializer.deserialize_any(NodeVisitor)
     }
 }
 
-struct MappingVisitor;
+struct NodeVisitor;
 
-impl<'de> Visitor<'de> for MappingVisitor {
-    type Value = Mapping;
+impl<'de> Visitor<'de> for NodeVisitor {
+    type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a mapping")
+        f.write_str("a value")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Mapping, A::Error> {
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Other(Value::Null))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Node, E> {
+        Ok(Node::Other(value.into()))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
+        Ok(Node::Other(value.into()))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
+        Ok(Node::Other(value.into()))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
+        Ok(Node::Other(value.into()))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Node, E> {
+        Ok(Node::Other(value.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Node, A::Error> {
+        Value::deserialize(SeqAccessDeserializer::new(items)).map(Node::Other)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
         let mut entries = Vec::new();
         while let Some((key, node)) = map.next_entry::<Value, Node>()? {
             match key {
@@ -91,6 +119,6 @@ impl<'de> Visitor<'de> for MappingVisitor {
                 other => entries.push((other.to_string(), node)),
             }
         }
-        Ok(Mapping(entries))
+        Ok(Node::Mapping(Mapping(entries)))
     }
 }

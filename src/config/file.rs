@@ -12,6 +12,7 @@ use super::kube_proxy::KubeProxyConfiguration;
 use super::problem::{Expected, Problem};
 use super::warning::{IgnoredKey, Warning};
 use super::yaml;
+use crate::model::printable;
 
 /// A ConfigMap can hold no more than this.
 const MAX_BYTES: u64 = 1 << 20;
@@ -91,7 +92,7 @@ impl Reader<'_> {
     }
 
     fn warn(&mut self, path: String, cause: IgnoredKey) {
-        self.warnings.push(Warning::KeyIgnored { file: self.file.to_owned(), path, cause });
+        self.warnings.push(Warning::KeyIgnored { file: self.file.to_owned(), path: printable(path), cause });
     }
 
     fn not_a_section(&self, path: String, value: Value) -> Error {

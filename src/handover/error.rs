@@ -32,7 +32,7 @@ pub enum ProtocolError {
     Expected(Step),
     #[error("a message of {length} bytes exceeds the limit of {limit}")]
     TooLarge { length: usize, limit: usize },
-    #[error("{}", printable(&.0.to_string()))]
+    #[error("{}", printable(.0))]
     Json(serde_json::Error),
     #[error("bytes in flight are not in base64: {0}")]
     Base64(base64::DecodeError),

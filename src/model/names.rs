@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ip::Family;
 use super::protocol::Protocol;
+use super::text::printable;
 
 /// The `Server` header of our HTTP answers, which are otherwise kube-proxy's.
 pub const SERVER_NAME: &str = "kube-splice";
@@ -27,7 +28,7 @@ impl ObjectName {
 /// The name is escaped, so that it can't forge a log line or steer a terminal.
 impl fmt::Display for ObjectName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace.escape_debug(), self.name.escape_debug())
+        write!(f, "{}/{}", printable(&self.namespace), printable(&self.name))
     }
 }
 
@@ -45,7 +46,7 @@ impl fmt::Display for PortKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Service {}", self.service)?;
         if !self.name.is_empty() {
-            write!(f, " port {}", self.name.escape_debug())?;
+            write!(f, " port {}", printable(&self.name))?;
         }
         write!(f, " ({}, {})", self.protocol, self.family)
     }

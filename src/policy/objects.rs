@@ -15,8 +15,8 @@ mod selector;
 mod tests;
 
 pub use intake::{Intake, Report, Update};
-pub use keys::{check_metadata_keys, check_policy_keys};
+pub use keys::{Outline, check_metadata_keys, check_policy_keys};
 pub use namespace::NamespaceObject;
 pub use network_policy::PolicyObject;
 pub use pod::PodObject;
-pub use reading::{PolicyInput, Reading};
+pub use reading::{Flaw, PolicyInput, Reading};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::model::Family;
+use crate::model::{Family, printable};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Entry<T> {
@@ -46,7 +46,7 @@ pub struct Location {
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.path.to_string_lossy().escape_debug(), self.line)
+        write!(f, "{}:{}", printable(self.path.display()), self.line)
     }
 }
 
@@ -54,7 +54,7 @@ impl fmt::Display for Location {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
 pub enum InvalidCause {
     /// A field has the wrong type. `problem` is what serde said of it.
-    #[error("it does not parse: {}: {problem}", field.escape_debug())]
+    #[error("it does not parse: {}: {problem}", printable(field))]
     Malformed { field: String, problem: String },
     #[error("it does not parse: it has a field twice")]
     RepeatedField,
@@ -115,11 +115,9 @@ pub enum SelectorProblem {
     Values { key: String },
 }
 
-impl From<serde_path_to_error::Error<serde_json::Error>> for InvalidCause {
-    fn from(error: serde_path_to_error::Error<serde_json::Error>) -> Self {
-        /// serde quotes the value, which can be as large as the object.
-        const MAX_PROBLEM_CHARS: usize = 1000;
-        let problem = error.inner().to_string().chars().take(MAX_PROBLEM_CHARS).collect();
-        Self::Malformed { field: error.path().to_string(), problem }
+impl<E: fmt::Display> From<serde_path_to_error::Error<E>> for InvalidCause {
+    fn from(error: serde_path_to_error::Error<E>) -> Self {
+        // serde quotes the value, which can be as large as the object.
+        Self::Malformed { field: printable(error.path()), problem: printable(error.inner()) }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::close_reason::CloseReason;
 use super::counter::Counter;
 use super::port::{CONNECT_BUCKETS, PortStats, RegisteredPort};
-use crate::model::{Family, Protocol, TrafficPolicy};
+use crate::model::{Family, Protocol, TrafficPolicy, label_value};
 
 /// A Service port in all its families, which share one set of labels.
 struct LabelledPort<'a> {
@@ -206,9 +206,9 @@ fn merge_families(ports: &[RegisteredPort]) -> Vec<LabelledPort<'_>> {
         let key = &port.service_port.key;
         let labels = format!(
             r#"namespace="{}",service="{}",port="{}",protocol="{}""#,
-            escaped(&key.service.namespace),
-            escaped(&key.service.name),
-            escaped(&port.service_port.label()),
+            label_value(&key.service.namespace),
+            label_value(&key.service.name),
+            label_value(&port.service_port.label()),
             key.protocol,
         );
         match merged.last_mut() {
@@ -217,10 +217,6 @@ fn merge_families(ports: &[RegisteredPort]) -> Vec<LabelledPort<'_>> {
         }
     }
     merged
-}
-
-fn escaped(label: &str) -> String {
-    label.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")
 }
 
 #[cfg(test)]

@@ -1,10 +1,12 @@
 //! The proxy's end of the control socket. It passes each query to the daemon, and sends back the daemon's reply.
 
+use std::sync::Arc;
+
 use http_body_util::{BodyExt, Limited};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc, oneshot};
 
 use super::query::Query;
 use crate::admin::limiter::{ACCEPT_BACKOFF, ConnectionLimiter, Request, Response};
@@ -12,7 +14,11 @@ use crate::admin::limiter::{ACCEPT_BACKOFF, ConnectionLimiter, Request, Response
 const MAX_QUERY_BYTES: usize = 1 << 20;
 
 /// The means to answer one query. If it is dropped unused, the client is told to try again.
-pub struct Reply(oneshot::Sender<Response>);
+pub struct Reply {
+    sender: oneshot::Sender<Response>,
+    /// The reply holds this, because the daemon goes on with a report if the client hangs up.
+    _turn: Option<OwnedMutexGuard<()>>,
+}
 
 impl Reply {
     pub fn send(self, report: &impl Serialize) {
@@ -29,7 +35,7 @@ impl Reply {
 
     fn respond(self, response: Response) {
         // The client may have hung up meanwhile.
-        let _ = self.0.send(response);
+        let _ = self.sender.send(response);
     }
 }
 
@@ -54,22 +60,31 @@ impl Unanswered {
     }
 }
 
+/// What a request needs in order to ask the daemon.
+#[derive(Clone)]
+struct Daemon {
+    queries: mpsc::Sender<(Query, Reply)>,
+    limiter: ConnectionLimiter,
+    /// A report of traffic grows with the cluster, so one is made at a time.
+    traffic_turn: Arc<Mutex<()>>,
+}
+
 /// Serves until the receiver is dropped. Without a listener, no query ever comes.
 pub fn serve(listener: Option<UnixListener>) -> mpsc::Receiver<(Query, Reply)> {
     let (queries, receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         // The channel must stay open, because its closing tells the daemon that this task has died.
         let Some(listener) = listener else { return queries.closed().await };
-        let limiter = ConnectionLimiter::default();
+        let daemon = Daemon { queries, limiter: ConnectionLimiter::default(), traffic_turn: Arc::default() };
         loop {
             let accepted = tokio::select! {
-                () = queries.closed() => return,
+                () = daemon.queries.closed() => return,
                 accepted = listener.accept() => accepted,
             };
             match accepted {
                 Ok((stream, _)) if is_trusted(&stream) => {
-                    let queries = queries.clone();
-                    limiter.serve(stream, move |request| answer(queries.clone(), request));
+                    let asked = daemon.clone();
+                    daemon.limiter.serve(stream, move |request| answer(asked.clone(), request));
                 }
                 Ok(_untrusted) => {}
                 Err(_) => tokio::time::sleep(ACCEPT_BACKOFF).await,
@@ -83,11 +98,11 @@ fn is_trusted(stream: &UnixStream) -> bool {
     stream.peer_cred().is_ok_and(|peer| peer.uid() == 0 || peer.uid() == rustix::process::geteuid().as_raw())
 }
 
-async fn answer(queries: mpsc::Sender<(Query, Reply)>, request: Request) -> Response {
-    ask_daemon(queries, request).await.unwrap_or_else(|cause| failure(cause.status(), cause.to_string()))
+async fn answer(daemon: Daemon, request: Request) -> Response {
+    ask_daemon(daemon, request).await.unwrap_or_else(|cause| failure(cause.status(), cause.to_string()))
 }
 
-async fn ask_daemon(queries: mpsc::Sender<(Query, Reply)>, request: Request) -> Result<Response, Unanswered> {
+async fn ask_daemon(daemon: Daemon, request: Request) -> Result<Response, Unanswered> {
     let (head, body) = request.into_parts();
     // A body that is too large or cut off counts as empty, so a query that needs one does not parse.
     let body = Limited::new(body, MAX_QUERY_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
@@ -95,8 +110,13 @@ async fn ask_daemon(queries: mpsc::Sender<(Query, Reply)>, request: Request) -> 
         return Err(Unanswered::UnknownRoute);
     }
     let query = Query::from_request(head.uri.path(), &body)?.ok_or(Unanswered::UnknownRoute)?;
-    let (reply, replied) = oneshot::channel();
-    queries.send((query, Reply(reply))).await.map_err(|_| Unanswered::HandingOver)?;
+    let mut turn = None;
+    if let Query::Traffic(_) = query {
+        turn = Some(daemon.traffic_turn.lock_owned().await);
+        daemon.limiter.await_room().await;
+    }
+    let (sender, replied) = oneshot::channel();
+    daemon.queries.send((query, Reply { sender, _turn: turn })).await.map_err(|_| Unanswered::HandingOver)?;
     replied.await.map_err(|_| Unanswered::HandingOver)
 }
 

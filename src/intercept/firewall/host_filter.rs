@@ -10,7 +10,7 @@ use crate::intercept::ruleset::{self, parse_rule};
 use crate::intercept::xtables::names::Program;
 use crate::intercept::xtables::{Flavour, Jump, Xtables};
 use crate::intercept::{kube_proxy, program, tables};
-use crate::model::Family;
+use crate::model::{Family, printable};
 use crate::sys::legacy_table::LegacyTable;
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Chain, Expression, Hook, ListedRule, Table};
@@ -69,7 +69,7 @@ impl HostFilter {
     pub fn name_of(&self, chain: &HostInputChain) -> String {
         match &self.place {
             FilterTable::Iptables(tool) | FilterTable::Unread(tool) => format!("INPUT of {}", tool),
-            FilterTable::Native(table) => format!("{table} {}", chain.name.escape_debug()),
+            FilterTable::Native(table) => format!("{table} {}", printable(&chain.name)),
         }
     }
 

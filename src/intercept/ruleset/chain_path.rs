@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::intercept::xtables::Xtables;
+use crate::model::printable;
 use crate::sys::netlink::nftables;
 
 /// The program in whose language a table is written.
@@ -25,10 +26,10 @@ pub struct ChainPath {
 impl fmt::Display for ChainPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = self.chains.join(" > ");
-        let table = self.table.name.escape_debug();
+        let table = printable(&self.table.name);
         match self.writer {
-            Writer::Iptables(tool) => write!(f, "{} of {tool} (table {table})", path.escape_debug()),
-            Writer::Nft => write!(f, "{} {table} {}", self.table.family_keyword(), path.escape_debug()),
+            Writer::Iptables(tool) => write!(f, "{} of {tool} (table {table})", printable(&path)),
+            Writer::Nft => write!(f, "{} {table} {}", self.table.family_keyword(), printable(&path)),
         }
     }
 }

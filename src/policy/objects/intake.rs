@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::reading::{Flaw, Reading, UnusablePart};
-use crate::model::ObjectName;
+use crate::model::{ObjectName, printable};
 use crate::policy::event::Event;
 use crate::policy::labels::Labels;
 use crate::policy::network_policy::{Direction, NetworkPolicy};
@@ -56,7 +56,7 @@ enum InForce {
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
-            ObjectKind::Namespace => write!(f, "Namespace {}", self.name.name.escape_debug())?,
+            ObjectKind::Namespace => write!(f, "Namespace {}", printable(&self.name.name))?,
             kind => write!(f, "{kind} {}", self.name)?,
         }
         match &self.problem {

@@ -5,6 +5,7 @@
 
 use serde_json::Value;
 
+use crate::model::printable;
 use crate::services::InvalidCause;
 
 #[derive(Clone, Copy)]
@@ -53,14 +54,36 @@ const PORT: Keys = &[("protocol", Any), ("port", Any), ("endPort", Any)];
 const SELECTOR: Keys =
     &[("matchLabels", Any), ("matchExpressions", ListOf(&[("key", Any), ("operator", Any), ("values", Any)]))];
 
+/// As much of a parsed file as the checks look at. A whole policy as a `Value` takes 40 times its text.
+pub trait Outline<'a>: Copy {
+    fn is_null(self) -> bool;
+    fn as_map(self) -> Option<impl Iterator<Item = (&'a str, Self)>>;
+    fn as_list(self) -> Option<impl Iterator<Item = Self>>;
+}
+
+#[cfg(test)]
+impl<'a> Outline<'a> for &'a Value {
+    fn is_null(self) -> bool {
+        self.is_null()
+    }
+
+    fn as_map(self) -> Option<impl Iterator<Item = (&'a str, Self)>> {
+        Some(self.as_object()?.iter().map(|(key, value)| (key.as_str(), value)))
+    }
+
+    fn as_list(self) -> Option<impl Iterator<Item = Self>> {
+        Some(self.as_array()?.iter())
+    }
+}
+
 /// Refuses the keys that `kubectl apply` would refuse.
-pub fn check_policy_keys(policy: &Value) -> Result<(), InvalidCause> {
+pub fn check_policy_keys<'a>(policy: impl Outline<'a>) -> Result<(), InvalidCause> {
     check(policy, POLICY, "")
 }
 
 /// A Pod or a Namespace whose `labels` are misspelt would escape the policies that select it.
-pub fn check_metadata_keys(object: &Value) -> Result<(), InvalidCause> {
-    check(&object["metadata"], METADATA, "metadata")
+pub fn check_metadata_keys<'a>(metadata: impl Outline<'a>) -> Result<(), InvalidCause> {
+    check(metadata, METADATA, "metadata")
 }
 
 pub fn has_only_known_spec_keys(spec: &Value) -> bool {
@@ -71,23 +94,25 @@ fn shape_of(keys: Keys, key: &str) -> Option<Shape> {
     keys.iter().find(|(known, _)| *known == key).map(|(_, shape)| *shape)
 }
 
-fn check(object: &Value, keys: Keys, path: &str) -> Result<(), InvalidCause> {
+fn check<'a>(object: impl Outline<'a>, keys: Keys, path: &str) -> Result<(), InvalidCause> {
     // serde would take an empty list for an object with no fields.
-    let Some(fields) = object.as_object() else { return Err(InvalidCause::NotAMapping { field: path.into() }) };
+    let Some(fields) = object.as_map() else { return Err(InvalidCause::NotAMapping { field: path.into() }) };
     for (key, value) in fields {
-        let field = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-        match (shape_of(keys, key), value) {
-            (None, _) => {
-                return Err(InvalidCause::UnknownKey { field, known: keys.iter().map(|(key, _)| *key).collect() });
+        let field = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+        match shape_of(keys, key) {
+            None => {
+                let known = keys.iter().map(|(key, _)| *key).collect();
+                return Err(InvalidCause::UnknownKey { field: printable(field), known });
             }
-            (Some(Any), _) | (_, Value::Null) => {}
-            (Some(Object(keys)), _) => check(value, keys, &field)?,
-            (Some(ListOf(keys)), Value::Array(items)) => {
-                for (index, item) in items.iter().enumerate() {
+            Some(Any) => {}
+            Some(_) if value.is_null() => {}
+            Some(Object(keys)) => check(value, keys, &field)?,
+            Some(ListOf(keys)) => {
+                let Some(items) = value.as_list() else { return Err(InvalidCause::NotAList { field }) };
+                for (index, item) in items.enumerate() {
                     check(item, keys, &format!("{field}[{index}]"))?;
                 }
             }
-            (Some(ListOf(_)), _) => return Err(InvalidCause::NotAList { field }),
         }
     }
     Ok(())

@@ -195,7 +195,7 @@ fn every_misspelt_key_is_refused() {
     assert_eq!(check_policy_keys(&full_policy()), Ok(()));
     for (at, _) in text.match_indices("\":") {
         let misspelt = format!("{}x{}", &text[..at], &text[at..]);
-        let cause = check_policy_keys(&serde_json::from_str(&misspelt).unwrap()).unwrap_err().to_string();
+        let cause = check_policy_keys(&serde_json::from_str::<Value>(&misspelt).unwrap()).unwrap_err().to_string();
         assert!(cause.contains("x\" is not a known field"), "{cause}");
     }
     for rule in [json!({"to": []}), json!([]), json!(null), json!({"from": {}}), json!({"from": [{"podSelector": []}]})]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::uapi::{NFTA_DATA_VERDICT, NFTA_VERDICT_CHAIN, NFTA_VERDICT_CODE};
-use crate::model::{Family, Protocol};
+use crate::model::{Family, Protocol, printable};
 use crate::sys::netlink::message::{
     Attributes, Message, address_family, find, ip, network_u16, network_u32, octets, text,
 };
@@ -39,7 +39,7 @@ impl Table {
 /// Names the table as `nft` does: `ip kube-splice`.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.family_keyword(), self.name.escape_debug())
+        write!(f, "{} {}", self.family_keyword(), printable(&self.name))
     }
 }
 
