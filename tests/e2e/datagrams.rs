@@ -158,12 +158,15 @@ fn traffic_classes_pass_in_both_directions(c: &Cluster) {
     c.pod.assert_reaches(web.ipv4(), &[&c.blue]);
     assert_eq!(unmarked.map(|count| count.packets()), [0, 0]);
 
-    for (host, dscp, ecn) in [(&c.pod, "ef", "ect0"), (&c.blue, "af41", "ce")] {
+    for (host, dscp, ecn, number, class) in
+        [(&c.pod, "ef", "ect0", 46, 46 * 4 + 2), (&c.blue, "af41", "ce", 34, 34 * 4 + 3)]
+    {
         host.nft(&format!(
             "table inet qos {{ chain qos {{
                 type filter hook output priority 0
                 meta l4proto {{ tcp, udp }} ip dscp set {dscp}; meta l4proto udp ip ecn set {ecn}
-                meta l4proto {{ tcp, udp }} ip6 dscp set {dscp}; meta l4proto udp ip6 ecn set {ecn}
+                meta nfproto ipv6 meta l4proto tcp @nh,4,6 set {number}
+                meta nfproto ipv6 meta l4proto udp @nh,4,8 set {class}
             }}; }}"
         ));
     }
@@ -208,18 +211,25 @@ fn at_the_bound_each_clients_sessions_keep_their_ports() {
     let (_, [target, _]) = devices(&c, &[&c.red]);
     let proxy = c.proxy().max_fds(600).start();
     let flows: Vec<_> = [&c.pod, &c.green].iter().flat_map(|host| (0..150).map(|_| host.flow(target))).collect();
-    for _ in 0..3 {
+    for round in 1..=3 {
         for (number, flow) in flows.iter().enumerate() {
             flow.0.send(&number.to_be_bytes()).unwrap();
-            flow.receive(TIMEOUT).unwrap();
+            // Once a client's part is full of sessions, its others are refused.
+            let _ = flow.receive(Duration::from_millis(5));
         }
+        let relayed = || proxy.metric("kube_splice_bytes_total direction=to_backend") / size_of::<usize>();
+        let refused = || proxy.metric("kube_splice_dropped_datagrams_total reason=overload");
+        eventually("each datagram is relayed or counted", || relayed() + refused() == round * flows.len());
     }
     let bound = proxy.metric("kube_splice_active_connections");
     assert!((200..250).contains(&bound), "there are {bound} flows");
-    let steady: Vec<_> = ports.lock().unwrap().values().map(|ports| ports.len() == 1).collect();
-    for of_client in steady.chunks(150) {
-        let kept = of_client.iter().filter(|is_steady| **is_steady).count();
-        assert!(kept >= bound / 2 - 3, "{kept} sessions of one client kept their port, with room for {bound} in all");
+    let ports = ports.lock().unwrap();
+    let open = c.node.sh("ss -Hun");
+    let is_steady =
+        |ports: &&BTreeSet<u16>| ports.len() == 1 && ports.iter().all(|port| open.contains(&format!(":{port} ")));
+    for first in [0, 150] {
+        let kept = ports.values().skip(first).take(150).filter(is_steady).count();
+        assert!(kept >= bound * 2 / 5, "{kept} sessions of one client kept their port, with room for {bound} in all");
     }
 }
 

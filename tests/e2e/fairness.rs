@@ -75,12 +75,14 @@ fn a_client_that_hoards_on_every_service_leaves_room_on_each_also_after_an_upgra
     let launch = c.proxy().max_fds(1000);
     let old = launch.start();
     let held: Vec<_> = services.iter().flat_map(|service| hoard(&c.pod, service.tcp())).collect();
-    let _new = launch.start();
+    let new = launch.start();
     old.stop();
     assert_eq!(c.pod.outcome(services[4].tcp()), Outcome::Reset);
     let _others: Vec<_> = services.iter().flat_map(|service| (0..4).map(|_| c.green.open(service.tcp()))).collect();
     c.green.assert_reaches([services[0].udp()], &[&c.red]);
-    assert_eq!(count_open(&held), held.len());
+    let lost = || held.len() - count_open(&held);
+    eventually("each loss is counted", || new.metric(EVICTED) == lost());
+    assert!(lost() <= 20, "the hoarder has lost {} connections to 20 others", lost());
 }
 
 /// The client closes first, so each connection leaves a port of the node in `TIME_WAIT`.

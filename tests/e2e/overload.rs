@@ -87,17 +87,16 @@ fn a_service_with_more_ports_than_the_port_range_leaves_room_for_others() {
 #[test]
 fn datagrams_that_find_the_queue_full_are_counted() {
     let c = Cluster::new();
-    let dns = c.service("dns").to(&[&c.red]).apply();
+    let _sink = c.red.bind(Type::DGRAM, 9000);
+    let dns = c.service("dns").to(&[&c.red]).target_port(9000).apply();
     let proxy = c.start();
     let flow = c.pod.flow(dns.udp());
-    flow.ask();
     let relayed = || proxy.metric("kube_splice_bytes_total service=dns direction=to_backend");
-    let before = relayed();
     proxy.freeze();
     (0..10_000).for_each(|_| assert_eq!(flow.0.send(&[0; 1000]).unwrap(), 1000));
     proxy.thaw();
     let dropped = || proxy.metric("kube_splice_dropped_datagrams_total service=dns reason=queue_full");
-    eventually("each datagram is relayed or counted", || (relayed() - before) / 1000 + dropped() == 10_000);
+    eventually("each datagram is relayed or counted", || relayed() / 1000 + dropped() == 10_000);
     assert!(dropped() > 0);
 }
 

@@ -6,7 +6,8 @@
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::side::Side;
+use socket2::Socket;
+
 use crate::dataplane::socket_memory::SocketMemory;
 use crate::sys;
 
@@ -23,17 +24,18 @@ pub enum Buffers {
     Small,
 }
 
-/// `bytes` have been passed on from `from` to `to` so far.
-pub fn bound_if_due(from: &mut Side, to: &Side, bytes: u64, memory: &SocketMemory) {
-    if from.buffers != Buffers::Unbounded || bytes < BOUNDED_FROM_BYTES {
-        return;
-    }
-    let (buffers, unread, unsent) =
-        if memory.is_short() { (Buffers::Small, 128 << 10, 32 << 10) } else { (Buffers::Large, 768 << 10, 256 << 10) };
-    from.buffers = buffers;
-    let _ = to.socket.set_tcp_notsent_lowat(unsent);
-    if sys::round_trip_time(from.socket.as_fd()).is_ok_and(|round_trip| round_trip < NEAR) {
-        sys::set_receive_buffer(&from.socket, unread);
-        let _ = sys::set_window_clamp(from.socket.as_fd(), unread);
+impl Buffers {
+    /// `bytes` have been passed on from `from` to `to` so far.
+    pub fn bound_if_due(&mut self, from: &Socket, to: &Socket, bytes: u64, memory: &SocketMemory) {
+        if *self != Self::Unbounded || bytes < BOUNDED_FROM_BYTES {
+            return;
+        }
+        *self = if memory.is_short() { Self::Small } else { Self::Large };
+        let (unread, unsent) = if *self == Self::Small { (128 << 10, 32 << 10) } else { (768 << 10, 256 << 10) };
+        let _ = to.set_tcp_notsent_lowat(unsent);
+        if sys::round_trip_time(from.as_fd()).is_ok_and(|round_trip| round_trip < NEAR) {
+            sys::set_receive_buffer(from, unread);
+            let _ = sys::set_window_clamp(from.as_fd(), unread);
+        }
     }
 }

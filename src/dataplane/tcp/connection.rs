@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
 
-use super::buffers;
+use super::buffers::Buffers;
 use super::dial::{Dial, Upstream};
 use super::patience::Patience;
 use super::relay::{Moved, forward_end, pump};
@@ -107,7 +107,12 @@ pub struct Connection {
     /// What this process has set the keepalive probes to.
     patience: Option<Patience>,
     next_peer_check: Millis,
-    reset: Option<PendingReset>,
+    /// How much the kernel may queue of each direction's stream.
+    buffers: [Buffers; 2],
+    /// Its socket to the endpoint counts as one of the node's source ports.
+    has_source_port: bool,
+    /// It is boxed because few connections ever have one.
+    reset: Option<Box<PendingReset>>,
     /// The keeper has copies of its sockets under this number.
     entry: Option<EntryId>,
 }
@@ -140,6 +145,8 @@ impl Connection {
             has_moved: false,
             patience: None,
             next_peer_check: now + KEEPALIVE_AFTER,
+            buffers: [Buffers::Unbounded; 2],
+            has_source_port: false,
             reset: None,
             entry: None,
         }
@@ -206,7 +213,8 @@ impl Connection {
             // The event is for a dial that has lost the race.
             Link::Up(_) => return Next::OnEvent,
             Link::Dialling(dial) => {
-                let Some(upstream) = dial.on_event(&self.permit, self.state.client, leg, flags, context) else {
+                let Some((upstream, source_port)) = dial.on_event(&self.permit, self.state.client, leg, flags, context)
+                else {
                     // An attempt that has failed makes the next one due at once.
                     return self.advance_dial(context);
                 };
@@ -217,6 +225,10 @@ impl Connection {
                 }
                 let family = self.permit.key.family;
                 traffic_class::follow_backend(&upstream.side.socket, &self.client.socket, family, dial.class);
+                if let Some(permit) = source_port {
+                    permit.keep();
+                    self.has_source_port = true;
+                }
                 self.link = Link::Up(upstream);
                 self.keep_with_backend(context);
             }
@@ -244,8 +256,9 @@ impl Connection {
             self.may_have_unacknowledged = true;
             self.has_moved = true;
             let memory = &context.shared.socket_memory;
-            buffers::bound_if_due(client, backend, self.state.usage.bytes_to_backend, memory);
-            buffers::bound_if_due(backend, client, self.state.usage.bytes_to_client, memory);
+            let [to_backend, to_client] = &mut self.buffers;
+            to_backend.bound_if_due(&client.socket, &backend.socket, self.state.usage.bytes_to_backend, memory);
+            to_client.bound_if_due(&backend.socket, &client.socket, self.state.usage.bytes_to_client, memory);
             if let Some(reset) = &mut self.reset {
                 reset.note_progress(context.now);
             }
@@ -302,7 +315,7 @@ impl Connection {
             (Some(failure), _) => (Peer::Client.close_reason(failure), &self.client, backend),
             (None, Some(failure)) => (Peer::Backend.close_reason(failure), backend, &self.client),
         };
-        let reset = self.reset.get_or_insert(PendingReset::new(reason, now));
+        let reset = self.reset.get_or_insert_with(|| Box::new(PendingReset::new(reason, now)));
         if other.stream.failure().is_some() {
             return Next::Finish(reset.reason);
         }

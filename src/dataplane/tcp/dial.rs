@@ -20,6 +20,7 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::ServedPort;
 use crate::dataplane::record::CloseReason;
 use crate::dataplane::review::Review;
+use crate::dataplane::source_ports::SourcePortPermit;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -143,7 +144,7 @@ impl Dial {
         leg: u8,
         flags: EventFlags,
         context: &Context,
-    ) -> Option<Upstream> {
+    ) -> Option<(Upstream, Option<SourcePortPermit>)> {
         let index = self.attempts.iter().position(|attempt| attempt.leg == leg)?;
         let Attempt { dialled: Dialled { socket, nat, blame, source_port }, endpoint, started, .. } =
             self.attempts.remove(index);
@@ -167,10 +168,6 @@ impl Dial {
             nat.keep();
             side.has_source_nat = true;
         }
-        if let Some(permit) = source_port {
-            permit.keep();
-            side.has_source_port = true;
-        }
         endpoint.mark_healthy();
         port.trials.note_served(client.ip);
         endpoint.connections.fetch_add(1, Relaxed);
@@ -178,7 +175,7 @@ impl Dial {
             port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         }
         port.stats.connected_after(sys::now_micros() - self.started_micros);
-        Some(Upstream { side, endpoint })
+        Some((Upstream { side, endpoint }, source_port))
     }
 }
 

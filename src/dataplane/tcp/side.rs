@@ -4,7 +4,6 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use socket2::Socket;
 
-use super::buffers::Buffers;
 use super::stream::{Stream, StreamState};
 use crate::dataplane::pipes::Pipe;
 
@@ -41,25 +40,13 @@ pub struct Side {
     pub pending: Option<Box<Pending>>,
     /// A conntrack entry of ours gives this socket to an endpoint the client's address.
     pub has_source_nat: bool,
-    /// This socket to an endpoint counts as one of the node's source ports.
-    pub(super) has_source_port: bool,
-    /// How much the kernel may queue of the stream that is read from this socket.
-    pub(super) buffers: Buffers,
     /// The socket's number in its epoll token. The client's is 0, and dials count from 1.
     pub(super) leg: u8,
 }
 
 impl Side {
     pub fn new(socket: Socket, state: StreamState, pending: Option<Pending>) -> Self {
-        Self {
-            socket,
-            stream: Stream::new(state),
-            pending: pending.map(Box::new),
-            has_source_nat: false,
-            has_source_port: false,
-            buffers: Buffers::Unbounded,
-            leg: 0,
-        }
+        Self { socket, stream: Stream::new(state), pending: pending.map(Box::new), has_source_nat: false, leg: 0 }
     }
 
     pub(super) fn on_event(&mut self, flags: EventFlags) {

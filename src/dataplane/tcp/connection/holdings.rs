@@ -18,10 +18,10 @@ impl Connection {
     pub(in crate::dataplane::tcp) fn count_holdings(&mut self, context: &Context) {
         let client = self.state.client;
         self.permit.quota.hold_for_client(client.ip, Protocol::Tcp);
-        if let Link::Up(upstream) = &mut self.link {
+        if let Link::Up(upstream) = &self.link {
             let may_be_bound_to_client = client.outside || context.shared.options.preserve_client_ip;
             if !(may_be_bound_to_client && sys::is_transparent(&upstream.side.socket, self.permit.key.family)) {
-                upstream.side.has_source_port = true;
+                self.has_source_port = true;
                 context.shared.source_ports.hold(upstream.endpoint.address, client.ip);
             }
         }
@@ -30,7 +30,7 @@ impl Connection {
     pub(super) fn release_holdings(&self, reason: CloseReason, context: &Context) {
         let client = self.state.client.ip;
         self.permit.quota.release_client(client, Protocol::Tcp);
-        if let Some(upstream) = self.upstream().filter(|upstream| upstream.side.has_source_port) {
+        if let Some(upstream) = self.upstream().filter(|_| self.has_source_port) {
             let closed_at = (reason == CloseReason::Closed).then_some(context.now);
             context.shared.source_ports.release(upstream.endpoint.address, client, closed_at);
         }
@@ -48,7 +48,7 @@ impl Connection {
             }
             Resource::SourcePorts(endpoint) => {
                 let upstream = self.upstream()?;
-                (upstream.side.has_source_port && upstream.endpoint.address == endpoint).then_some(1)
+                (self.has_source_port && upstream.endpoint.address == endpoint).then_some(1)
             }
         }
     }
@@ -61,11 +61,11 @@ impl Connection {
     /// Returns the memory that it holds, if one of its peers is behind with reading.
     pub(in crate::dataplane::tcp) fn measure(&mut self, memory: &SocketMemory) -> Option<Stalled> {
         let is_moving = take(&mut self.has_moved);
-        let Link::Up(upstream) = &mut self.link else { return None };
-        for side in [&mut self.client, &mut upstream.side] {
+        self.upstream()?;
+        for buffers in &mut self.buffers {
             // Its next bytes get it large buffers.
-            if side.buffers == Buffers::Small && !memory.is_short() {
-                side.buffers = Buffers::Unbounded;
+            if *buffers == Buffers::Small && !memory.is_short() {
+                *buffers = Buffers::Unbounded;
             }
         }
         if self.sides().all(|side| side.stream.is_writable()) {

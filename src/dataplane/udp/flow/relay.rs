@@ -13,13 +13,14 @@ use crate::dataplane::drops::Drops;
 use crate::dataplane::gro::Gro;
 use crate::dataplane::inbox::{Inbox, Reading, Received};
 use crate::dataplane::record::CloseReason;
+use crate::dataplane::socket_options::UDP_BUFFER;
 use crate::dataplane::udp::burst::BURST_WINDOW;
 use crate::dataplane::udp::socket::{
     Connected, QueuedErrors, connect_to_any, send_packet, set_options, take_queued_errors,
 };
 use crate::dataplane::udp::state::Stage;
 use crate::stats::Counter;
-use crate::sys::{Datagrams, udp};
+use crate::sys::{self, Datagrams, udp};
 
 impl UdpFlow {
     /// Passes a client's datagrams on to the endpoint.
@@ -115,6 +116,10 @@ impl UdpFlow {
         };
         match inbox.receive(&self.socket, reading) {
             Ok(received) => {
+                // Something other than DNS is using port 53.
+                if self.is_dns && received.is_full() {
+                    sys::set_receive_buffer(&self.socket, UDP_BUFFER);
+                }
                 self.may_have_drops |= received.packets > 1;
                 self.drops.note(received);
                 if received.has_merged {
