@@ -41,7 +41,7 @@ detectLocal:
   bridgeInterface: ""      # for BridgeInterface, such as cni0
   interfaceNamePrefix: ""  # for InterfaceNamePrefix, such as cali
 
-# The ports that the proxy listens on, such as "20000-29999". Empty: 61000-65535, then downward.
+# The ports that the proxy listens on, such as "20000-29999". Empty: 61000-65535 first, then others.
 portRange: ""
 # How long any UDP flow is kept without a datagram in either direction. At 0s it lasts as under conntrack: 120 s if it is
 # a two-way session, and else 30 s.

@@ -30,7 +30,7 @@ nodeSelector:
   kubernetes.io/os: linux
 
 # Run a privileged init container that sets the node's sysctls: kube-proxy's for conntrack, and tcp_tw_reuse. Busy nodes
-# need them; see docs/install.md. Beside kube-proxy this has no effect, as the sysctls are left to it.
+# need the first; see docs/install.md. Beside kube-proxy this has no effect, as the sysctls are left to it.
 setSysctls: false
 
 # The node's directory for the sockets of upgrades, of the keeper, and of `explain` and `top`.
