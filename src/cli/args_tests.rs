@@ -205,7 +205,7 @@ fn flags_without_an_effect_are_accepted_and_hidden() {
     let line = "--kube-api-qps=5.5 --kube-api-burst 10 --kube-api-content-type=application/json --config-sync-period=15m \
         --masquerade-all --iptables-masquerade-bit=14 --iptables-min-sync-period=0 --ipvs-min-sync-period=1s \
         --ipvs-scheduler=rr --ipvs-exclude-cidrs=10.0.0.0/8 --ipvs-strict-arp --ipvs-tcp-timeout=0 \
-        --ipvs-tcpfin-timeout=1s --ipvs-udp-timeout=1s --feature-gates=New=true --profiling=false \
+        --ipvs-tcpfin-timeout=1s --feature-gates=New=true --profiling=false \
         --show-hidden-metrics-for-version=1.33 --boot-id-file=/a --machine-id-file=/b --vmodule=proxier=4 \
         --log-flush-frequency=5s --log-json-split-stream --log-text-split-stream --log-json-info-buffer-size=1Ki \
         --log-text-info-buffer-size=0 --logtostderr=true --alsologtostderr --add_dir_header --one-output \

@@ -25,7 +25,25 @@ pub struct FdBudget {
     flows: AtomicUsize,
     /// Each flow takes one of the node's ephemeral UDP ports, which others need too.
     max_flows: AtomicUsize,
+    /// Who holds the file descriptors, and who the flows.
     clients: Mutex<Holders>,
+    flow_clients: Mutex<Holders>,
+}
+
+/// Whether a client may have another flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlowRoom {
+    Enough,
+    /// A flow of its Service must give way first.
+    ServiceFull,
+    /// The node is full and nobody holds clearly more than this client, so only one of its own may give way.
+    NodeFull,
+}
+
+/// The last of a resource is for the clients that displace another, and come before that one has gone.
+fn node_supply(used: &AtomicUsize, limit: &AtomicUsize) -> Supply {
+    let limit = limit.load(Relaxed);
+    Supply::of(used.load(Relaxed), limit - limit.div_ceil(32))
 }
 
 fn lock(holders: &Mutex<Holders>) -> MutexGuard<'_, Holders> {
@@ -83,18 +101,6 @@ impl FdBudget {
         self.used.load(Relaxed) < self.capacity() + LISTENERS_FROM_RESERVE
     }
 
-    /// The last file descriptors are for the clients that displace another, and come before that one has gone.
-    fn supply(&self) -> Supply {
-        Supply::of(self.used.load(Relaxed), self.capacity() - self.capacity() / 32)
-    }
-
-    fn rule(&self, client: IpAddr, protocol: Protocol) -> Ruling {
-        match self.supply() {
-            Supply::Ample => Ruling::Admit,
-            supply => lock(&self.clients).rule(client, fds_of(protocol), supply),
-        }
-    }
-
     fn add(&self, fds: usize) {
         self.used.fetch_add(fds, Relaxed);
     }
@@ -149,41 +155,77 @@ impl ServiceQuota {
         }
     }
 
+    /// Whether others have grown so much that this Service's flows are clearly past its quota of file descriptors.
+    pub fn flows_are_in_the_way(&self) -> bool {
+        let free = self.budget.free();
+        self.used() > free + free / 8 + 1
+    }
+
     pub fn resource(&self) -> Resource {
         Resource::ServiceFds(std::ptr::from_ref(self).addr())
     }
 
-    /// Whether this client may have another connection or flow. If another client must give way, that is noted in
-    /// `evictions`.
-    pub fn admits(&self, client: IpAddr, protocol: Protocol, evictions: &mut Evictions) -> bool {
-        let cost = fds_of(protocol);
-        let of_service = match (self.supply(protocol), protocol) {
-            (Supply::Ample, _) => Ruling::Admit,
-            (supply, Protocol::Tcp) if self.budget.free() >= cost => lock(&self.clients).rule(client, cost, supply),
-            _ => Ruling::Refuse,
+    /// Whether this client may have another connection. If another client must give way, that is noted in `evictions`.
+    pub fn admits_connection(&self, client: IpAddr, evictions: &mut Evictions) -> bool {
+        let cost = fds_of(Protocol::Tcp);
+        let budget = &self.budget;
+        let of_service = match self.supply(Protocol::Tcp) {
+            Supply::Ample => Ruling::Admit,
+            _ if budget.free() < cost => Ruling::Refuse,
+            // The quota is small only because a client of other Services holds more than this whole Service does.
+            _ if lock(&budget.clients).clearly_above(self.used(), cost).is_some_and(|holder| holder != client) => {
+                Ruling::Admit
+            }
+            supply => lock(&self.clients).rule(client, cost, supply),
         };
-        match (of_service, self.budget.rule(client, protocol)) {
-            (Ruling::Refuse, _) => return false,
+        let of_node = match node_supply(&budget.used, &budget.capacity) {
+            Supply::Ample => Ruling::Admit,
+            supply => lock(&budget.clients).rule(client, cost, supply),
+        };
+        match (of_service, of_node) {
+            (Ruling::Refuse, _) | (Ruling::Admit, Ruling::Refuse) => return false,
             // This takes no more of the node's than it frees.
             (Ruling::Displace { .. }, _) => evictions.follow(of_service, self.resource(), cost),
-            (Ruling::Admit, Ruling::Refuse) => return false,
-            (Ruling::Admit, of_node) => evictions.follow(of_node, Resource::NodeFds, cost),
+            (Ruling::Admit, _) => evictions.follow(of_node, Resource::NodeFds, cost),
         }
         true
     }
 
+    /// Flows can be evicted at little cost, so nobody is refused one before the node is full.
+    pub fn room_for_flow(&self, client: IpAddr, evictions: &mut Evictions) -> FlowRoom {
+        let budget = &self.budget;
+        for (resource, used, limit, holders) in [
+            (Resource::UdpPorts, &budget.flows, &budget.max_flows, &budget.flow_clients),
+            (Resource::NodeFds, &budget.used, &budget.capacity, &budget.clients),
+        ] {
+            if node_supply(used, limit) == Supply::Exhausted {
+                match lock(holders).rule(client, 1, Supply::Exhausted) {
+                    Ruling::Refuse => return FlowRoom::NodeFull,
+                    ruling if self.has_room(Protocol::Udp) || self.used() == 0 => evictions.follow(ruling, resource, 1),
+                    _ => {}
+                }
+            }
+        }
+        if self.has_room(Protocol::Udp) { FlowRoom::Enough } else { FlowRoom::ServiceFull }
+    }
+
+    fn holders_for(&self, protocol: Protocol) -> [&Mutex<Holders>; 2] {
+        match protocol {
+            Protocol::Tcp => [&self.budget.clients, &self.clients],
+            Protocol::Udp => [&self.budget.clients, &self.budget.flow_clients],
+        }
+    }
+
     /// Counts a connection or flow as its client's, until [`Self::release_client`].
     pub fn hold_for_client(&self, client: IpAddr, protocol: Protocol) {
-        lock(&self.budget.clients).add(client, fds_of(protocol));
-        if protocol == Protocol::Tcp {
-            lock(&self.clients).add(client, fds_of(protocol));
+        for holders in self.holders_for(protocol) {
+            lock(holders).add(client, fds_of(protocol));
         }
     }
 
     pub fn release_client(&self, client: IpAddr, protocol: Protocol) {
-        lock(&self.budget.clients).release(client, fds_of(protocol));
-        if protocol == Protocol::Tcp {
-            lock(&self.clients).release(client, fds_of(protocol));
+        for holders in self.holders_for(protocol) {
+            lock(holders).release(client, fds_of(protocol));
         }
     }
 
@@ -267,7 +309,7 @@ mod tests {
         budget.set_capacity(3200);
         let take_all = |quota: &ServiceQuota, client: [u8; 4]| {
             let mut count = 0;
-            while count < 100_000 && quota.admits(client.into(), Protocol::Tcp, &mut Evictions::default()) {
+            while count < 100_000 && quota.admits_connection(client.into(), &mut Evictions::default()) {
                 quota.take(Protocol::Tcp);
                 quota.hold_for_client(client.into(), Protocol::Tcp);
                 count += 1;

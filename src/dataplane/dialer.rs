@@ -27,7 +27,7 @@ use crate::sys;
 
 /// How many ports of our own choice a socket is offered, and how many such sockets try to connect. Then the kernel chooses.
 const MAX_BINDS: usize = 32;
-const MAX_CONNECTS: usize = 8;
+const MAX_CONNECTS: usize = 24;
 
 /// A connected UDP socket, or a TCP socket whose connect has begun.
 pub struct Dialled {
@@ -88,8 +88,8 @@ impl Dialer {
 
         if plan.by_source_nat {
             let dialled = self.choose_port(&port.key, client, endpoint, now).and_then(|(choice, source_port)| {
-                let (socket, nat) =
-                    self.open_on(setup, choice, |socket| self.connect_as(client, socket, &port.key, endpoint))?;
+                let (socket, nat) = self
+                    .open_on(setup, endpoint, choice, |socket| self.connect_as(client, socket, &port.key, endpoint))?;
                 Ok(Dialled { socket, nat, blame: Blame::Endpoint, source_port })
             });
             match dialled.map_err(failed) {
@@ -112,7 +112,8 @@ impl Dialer {
         } else {
             self.choose_port(&port.key, client, endpoint, now).map_err(failed)?
         };
-        let (socket, ()) = self.open_on(setup, choice, |socket| begin_connect(socket, endpoint)).map_err(failed)?;
+        let (socket, ()) =
+            self.open_on(setup, endpoint, choice, |socket| begin_connect(socket, endpoint)).map_err(failed)?;
         if plan.wants_client_address() {
             port.stats.count(Counter::AddressLost);
         }
@@ -145,33 +146,52 @@ impl Dialer {
         Ok((permit.choice, Some(permit)))
     }
 
-    /// Opens a socket on a port as `choice` says, or else on the kernel's, and has `connect` connect it.
+    /// Opens a socket on a port as `choice` says, or else in the other way, and has `connect` connect it.
     fn open_on<T>(
         &self,
         setup: Setup<'_>,
+        endpoint: SocketAddr,
         choice: PortChoice,
         mut connect: impl FnMut(&Socket) -> io::Result<T>,
     ) -> io::Result<(Socket, T)> {
-        if choice != PortChoice::Kernel {
-            for _ in 0..MAX_CONNECTS {
-                let socket = open(setup)?;
-                if !self.bind_to_chosen_port(&socket, setup, choice) {
-                    break;
-                }
-                match connect(&socket) {
-                    // Another connection to this endpoint has the port.
-                    Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {}
-                    result => return Ok((socket, result?)),
-                }
-            }
+        if choice != PortChoice::Kernel
+            && let Some(result) = self.open_on_chosen_port(setup, choice, &mut connect)
+        {
+            return result;
         }
         if choice == PortChoice::Privileged {
             self.warn_of_missing_privileged_port(setup.port);
         }
         let socket = open(setup)?;
         bind_to_address(&socket, setup.source)?;
-        let connected = connect(&socket)?;
-        Ok((socket, connected))
+        match connect(&socket) {
+            Err(error)
+                if lacks_port(&error) && choice == PortChoice::Kernel && setup.port.protocol == Protocol::Tcp =>
+            {
+                let result = self.open_on_chosen_port(setup, PortChoice::Recycled, &mut connect).ok_or(error)?;
+                self.shared.source_ports.note_crowded(endpoint);
+                result
+            }
+            result => Ok((socket, result?)),
+        }
+    }
+
+    /// Returns `None` if no port that was tried is free.
+    fn open_on_chosen_port<T>(
+        &self,
+        setup: Setup<'_>,
+        choice: PortChoice,
+        connect: &mut impl FnMut(&Socket) -> io::Result<T>,
+    ) -> Option<io::Result<(Socket, T)>> {
+        for _ in 0..MAX_CONNECTS {
+            let socket = open(setup).ok().filter(|socket| self.bind_to_chosen_port(socket, setup, choice))?;
+            match connect(&socket) {
+                // Another connection to this endpoint has the port.
+                Err(error) if lacks_port(&error) => {}
+                result => return Some(result.map(|connected| (socket, connected))),
+            }
+        }
+        None
     }
 
     fn bind_to_chosen_port(&self, socket: &Socket, setup: Setup<'_>, choice: PortChoice) -> bool {
@@ -283,6 +303,10 @@ pub fn connect(setup: Setup<'_>, to: SocketAddr) -> io::Result<Socket> {
     bind_to_address(&socket, setup.source)?;
     begin_connect(&socket, to)?;
     Ok(socket)
+}
+
+fn lacks_port(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::AddrNotAvailable
 }
 
 fn begin_connect(socket: &Socket, to: SocketAddr) -> io::Result<()> {

@@ -10,6 +10,8 @@ use super::holders::Ruling;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
     NodeFds,
+    /// The node's UDP source ports, of which each flow takes one.
+    UdpPorts,
     /// The file descriptors of the Service whose quota has this address in memory.
     ServiceFds(usize),
     /// The node's TCP source ports towards this endpoint.
@@ -20,7 +22,7 @@ impl Resource {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::NodeFds | Self::ServiceFds(_) => "raise the proxy's RLIMIT_NOFILE",
-            Self::SourcePorts(_) => "widen net.ipv4.ip_local_port_range",
+            Self::UdpPorts | Self::SourcePorts(_) => "widen net.ipv4.ip_local_port_range",
         }
     }
 }
@@ -29,6 +31,7 @@ impl fmt::Display for Resource {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NodeFds => write!(formatter, "the proxy's file descriptors"),
+            Self::UdpPorts => write!(formatter, "the node's UDP source ports"),
             Self::ServiceFds(_) => write!(formatter, "a Service's file descriptors"),
             Self::SourcePorts(endpoint) => write!(formatter, "the node's source ports to endpoint {endpoint}"),
         }

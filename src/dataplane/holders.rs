@@ -58,6 +58,10 @@ impl Holders {
         self.by_client.get(&client).copied().unwrap_or(0)
     }
 
+    pub fn clients(&self) -> usize {
+        self.by_client.len()
+    }
+
     pub fn add(&mut self, client: IpAddr, amount: usize) {
         let held = self.by_client.entry(client).or_default();
         *held += amount;
@@ -102,16 +106,21 @@ impl Holders {
             Supply::Ample => Ruling::Admit,
             Supply::Short if self.of(client) > self.total / 2 => Ruling::Refuse,
             Supply::Short => Ruling::Admit,
-            Supply::Exhausted => {
-                let significant = (self.total / SIGNIFICANT_FRACTION).max(2 * cost);
-                match self.largest() {
-                    Some((holder, most)) if most >= self.of(client) + significant => {
-                        Ruling::Displace { holder, amount: significant / 2 }
-                    }
-                    _ => Ruling::Refuse,
-                }
-            }
+            Supply::Exhausted => match self.clearly_above(self.of(client), cost) {
+                Some(holder) => Ruling::Displace { holder, amount: self.significant(cost) / 2 },
+                None => Ruling::Refuse,
+            },
         }
+    }
+
+    /// Returns the client that holds most, if that is clearly more than `amount`.
+    pub fn clearly_above(&mut self, amount: usize, cost: usize) -> Option<IpAddr> {
+        let (holder, most) = self.largest()?;
+        (most >= amount + self.significant(cost)).then_some(holder)
+    }
+
+    fn significant(&self, cost: usize) -> usize {
+        (self.total / SIGNIFICANT_FRACTION).max(2 * cost)
     }
 }
 

@@ -23,6 +23,7 @@ const EXPIRY_INTERVAL: Millis = 500;
 /// Of the DNS flows that have had all their answers, only this many in each interval put their port in quarantine.
 /// That is 1,000 a second for 5 s each, or about a fifth of the node's ephemeral ports.
 const ANSWERED_QUERIES_PER_INTERVAL: usize = 500;
+const FEW_PORTS: usize = 8;
 /// Each shard has a lock of its own, so that workers seldom meet, and none waits while the whole table is walked.
 const SHARDS: usize = 16;
 
@@ -129,10 +130,12 @@ impl PortQuarantine {
         (now < until).then_some(term)
     }
 
-    /// Whether the client must leave the endpoint's last ports to others, as its own ended flows have taken so many.
+    /// Whether the client must leave the endpoint's last ports to others, as its own ended flows have taken more than a
+    /// few, and at least half as many as the average client's.
     pub fn is_hoarder(&self, endpoint: SocketAddr, client: IpAddr, spare: usize) -> bool {
         self.shard(endpoint).get(&endpoint).is_some_and(|EndpointPorts { ports, clients, .. }| {
-            ports.len() > spare - spare / 4 && clients.of(client) > ports.len() / 8
+            let own = clients.of(client);
+            ports.len() > spare - spare / 4 && own > FEW_PORTS && 2 * own * clients.clients() >= clients.total()
         })
     }
 

@@ -1,5 +1,5 @@
-//! The kernel memory that all streams hold whose readers are behind. Past the kernel's own limit, every TCP socket on the
-//! node would be squeezed.
+//! The kernel memory that all streams and flows hold whose readers are behind. Past the kernel's own limit, every socket
+//! on the node would be squeezed.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
@@ -26,6 +26,11 @@ impl SocketMemory {
         self.used() > self.limit / 4
     }
 
+    /// Up to here, a stream whose reader is merely slow is not evicted.
+    pub fn spares_slow_readers(&self) -> bool {
+        self.used() / 2 < self.limit
+    }
+
     /// Replaces a worker's last figure with its new one, and returns that worker's part of what is over the limit.
     pub fn report(&self, last: usize, own: usize) -> usize {
         self.used.fetch_add(own, Relaxed);
@@ -47,7 +52,7 @@ pub struct Stalled {
 }
 
 /// Chooses the connections whose end frees `excess`, beginning with the client that holds most.
-pub fn victims(mut stalled: Vec<Stalled>, mut excess: usize) -> Vec<Stalled> {
+pub fn victims(mut stalled: Vec<Stalled>, mut excess: usize, spares_slow_readers: bool) -> Vec<Stalled> {
     if excess == 0 {
         return Vec::new();
     }
@@ -60,7 +65,7 @@ pub fn victims(mut stalled: Vec<Stalled>, mut excess: usize) -> Vec<Stalled> {
         let is_needed = excess > 0;
         excess = excess.saturating_sub(connection.bytes);
         // One that is moving is spared, and nobody who holds less pays for it.
-        is_needed && !connection.is_moving
+        is_needed && !(spares_slow_readers && connection.is_moving)
     });
     stalled
 }
@@ -87,10 +92,11 @@ mod tests {
             bytes,
             is_moving,
         };
-        let chosen = |excess| {
-            let victims = victims(all.into_iter().enumerate().map(stalled).collect(), excess);
+        let chosen = |excess, spares_slow_readers| {
+            let victims = victims(all.into_iter().enumerate().map(stalled).collect(), excess, spares_slow_readers);
             victims.iter().map(|victim| victim.index).collect::<Vec<_>>()
         };
-        assert_eq!([0, 25, 75, 76].map(chosen), [vec![], vec![3], vec![3, 2], vec![3, 2, 0]]);
+        assert_eq!([0, 25, 75, 76].map(|excess| chosen(excess, true)), [vec![], vec![3], vec![3, 2], vec![3, 2, 0]]);
+        assert_eq!(chosen(75, false), [3, 2, 1]);
     }
 }

@@ -51,8 +51,8 @@ impl Default for PortSpace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortChoice {
     Kernel,
-    /// We do, because many ports are in `TIME_WAIT`. A socket that names its port may take one of those at once, if
-    /// both ends use TCP timestamps, whatever `net.ipv4.tcp_tw_reuse` says.
+    /// We do, because half of the ports are taken. That keeps us off the reserve. And a socket that names its port may
+    /// take one in `TIME_WAIT` at once, if both ends use TCP timestamps, whatever `net.ipv4.tcp_tw_reuse` says.
     Recycled,
     Privileged,
 }
@@ -143,10 +143,18 @@ impl SourcePorts {
             return None;
         }
         closed.advance(now, space.time_wait);
-        let is_crowded = open.total() + closed.total() >= space.usable / 2 && closed.total() > space.usable / 16;
+        let is_crowded = open.total() + closed.total() >= space.usable / 2;
         let choice = if is_crowded { PortChoice::Recycled } else { PortChoice::Kernel };
         open.add(client, 1);
         Some(SourcePortPermit { ports: Some(self.clone()), endpoint, client, ruling, choice })
+    }
+
+    /// The kernel has no port left although we know of few, as when a predecessor's are still in `TIME_WAIT`.
+    pub fn note_crowded(&self, endpoint: SocketAddr) {
+        let half = self.space.load().usable.div_ceil(2) as u32;
+        let mut shard = self.shard(endpoint);
+        let latest = &mut shard.entry(endpoint).or_default().closed.counts[0];
+        *latest = half.max(*latest);
     }
 
     /// Counts the port of a connection that another process has dialled.
@@ -225,7 +233,7 @@ mod tests {
         let ports = thousand_ports();
         let held: Vec<_> = std::iter::from_fn(|| ports.request(endpoint(80), CLIENT, 0)).collect();
         assert_eq!(held.len(), 766);
-        assert!(held.iter().all(|permit| permit.choice == PortChoice::Kernel));
+        assert_eq!(held.iter().filter(|permit| permit.choice == PortChoice::Kernel).count(), 500);
         assert!(ports.request(endpoint(81), CLIENT, 0).is_some());
         drop(held);
         assert!(ports.request(endpoint(80), CLIENT, 0).is_some());

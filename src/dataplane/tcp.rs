@@ -144,7 +144,7 @@ impl Connections {
             self.slab.iter_mut().filter_map(|(_, connection)| connection.measure(memory)).collect();
         let own = stalled.iter().map(|stalled| stalled.bytes).sum();
         let excess = memory.report(replace(&mut self.reported_memory, own), own);
-        for Stalled { index, client, .. } in socket_memory::victims(stalled, excess) {
+        for Stalled { index, client, .. } in socket_memory::victims(stalled, excess, memory.spares_slow_readers()) {
             context.shared.warn_of_shortage(
                 context.now,
                 format_args!(

@@ -23,7 +23,7 @@ use hedging::Hedging;
 use held::{Held, HeldDatagram};
 pub use socket::quarantine_flow;
 use socket::spare_ports;
-pub use state::{ANSWER_TIMEOUT, FlowState};
+pub use state::{ANSWER_TIMEOUT, FlowState, Stage};
 use table::Table;
 
 use super::client::Client;
@@ -60,11 +60,13 @@ pub struct Flows {
     table: Table,
     held: Held,
     hedging: Hedging,
+    /// What this worker's flows have added to the process's count of socket memory.
+    reported_memory: usize,
 }
 
 impl Flows {
-    pub fn count(&self) -> usize {
-        self.table.len()
+    pub fn needs_housekeeping(&self) -> bool {
+        self.table.len() > 0 || self.reported_memory > 0
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &UdpFlow> {
@@ -330,10 +332,11 @@ impl Flows {
         });
     }
 
-    /// Closes as many of the holder's flows as the order still asks for.
-    pub fn evict_holder(&mut self, order: &Eviction, context: &Context) {
+    /// Closes as many of the holder's flows of this stage as the order still asks for.
+    pub fn evict_holder(&mut self, order: &Eviction, stage: Stage, context: &Context) {
         self.table.close_where(context, |flow| {
-            (flow.state.client.ip() == order.holder && order.claim(1)).then_some(CloseReason::Evicted)
+            (flow.state.client.ip() == order.holder && flow.rank() == stage && order.claim(1))
+                .then_some(CloseReason::Evicted)
         });
     }
 
@@ -360,12 +363,18 @@ impl Flows {
     pub fn housekeeping(&mut self, context: &Context) {
         context.shared.quarantine.remove_expired(context.now);
         let timeouts = **context.shared.udp_timeouts.load();
+        let memory = &context.shared.socket_memory;
+        let mut queued = 0;
         self.table.close_where(context, |flow| {
+            queued += flow.fit_buffer(memory);
             flow.count_drops();
-            flow.state.expiry(timeouts, context.now)
+            flow.queries.remove_expired(context.now);
+            let gives_way = flow.is_finished_lookup(context.now) && flow.listener.port.quota.flows_are_in_the_way();
+            flow.state.expiry(timeouts, context.now).or(gives_way.then_some(CloseReason::Evicted))
         });
+        memory.report(std::mem::replace(&mut self.reported_memory, queued), queued);
         self.table.shrink();
-        if self.table.len() == 0 && self.held.is_empty() {
+        if !self.needs_housekeeping() && self.held.is_empty() {
             // This frees the memory of the tables.
             *self = Self::default();
         }

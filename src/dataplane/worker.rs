@@ -29,7 +29,7 @@ use super::record::Usage;
 use super::review::{Doubts, Review};
 use super::shared::Shared;
 use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
-use super::udp::Flows;
+use super::udp::{Flows, Stage};
 use crate::balance::Millis;
 use crate::model::{PolicyMode, Protocol};
 use crate::policy::Affected;
@@ -212,13 +212,7 @@ impl Worker {
                     self.connections.reset_bound_to(&lost, &self.context);
                     self.flows.close_bound_to(&lost, &self.context);
                 }
-                WorkerCommand::Evict(order) if order.is_done() => {}
-                WorkerCommand::Evict(order) => {
-                    self.connections.evict(&order, &self.context);
-                    if order.resource == Resource::NodeFds {
-                        self.flows.evict_holder(&order, &self.context);
-                    }
-                }
+                WorkerCommand::Evict(order) => self.evict(&order),
                 WorkerCommand::SetKeeper(keeping) => self.set_keeper(keeping),
                 WorkerCommand::Acknowledge(sender) => {
                     let _ = sender.send(());
@@ -227,6 +221,22 @@ impl Worker {
             }
         }
         None
+    }
+
+    /// Ends what the holder will miss least, until the order is fulfilled here or on another worker.
+    fn evict(&mut self, order: &Eviction) {
+        let takes_flows = matches!(order.resource, Resource::NodeFds | Resource::UdpPorts);
+        for stage in [Stage::Unanswered, Stage::Answered] {
+            if takes_flows && !order.is_done() {
+                self.flows.evict_holder(order, stage, &self.context);
+            }
+        }
+        if order.resource != Resource::UdpPorts && !order.is_done() {
+            self.connections.evict(order, &self.context);
+        }
+        if takes_flows && !order.is_done() {
+            self.flows.evict_holder(order, Stage::Session, &self.context);
+        }
     }
 
     fn listen(&mut self, listener: Arc<Listener>) {
@@ -306,7 +316,8 @@ impl Worker {
         } else if let Some(hedge) = self.flows.next_hedge() {
             hedge.max(self.next_tick).min(self.next_housekeeping)
         } else if self.connections.needs_housekeeping()
-            || self.flows.count() + self.context.pipes.idle() > 0
+            || self.flows.needs_housekeeping()
+            || self.context.pipes.idle() > 0
             || self.context.gate.has_postponed()
             || self.context.keeping.as_ref().is_some_and(Keeping::has_work)
         {
@@ -353,7 +364,7 @@ impl Worker {
             self.context.shared.warn_of_shortage(
                 self.context.now,
                 format_args!(
-                    "{} have run out, so client {}, which holds most, loses connections to the others; find out why \
+                    "{} have run out, so client {}, which holds most, loses some to the others; find out why \
                      it has so many, or {}",
                     order.resource,
                     order.holder,
@@ -476,7 +487,7 @@ impl Worker {
             port.stats.count(Counter::NotAllowed);
             return;
         }
-        if !port.quota.admits(peer.ip(), Protocol::Tcp, &mut self.context.evictions) {
+        if !port.quota.admits_connection(peer.ip(), &mut self.context.evictions) {
             port.stats.count(Counter::Overload);
             self.context.shared.warn_of_shortage(
                 self.context.now,

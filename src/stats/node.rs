@@ -91,8 +91,8 @@ fn describe() {
     describe_gauge!(UNSERVED_PORTS, "Service ports that lack a listener, so that an address of theirs is not served.");
     describe_gauge!(FDS_USED, "File descriptors held for listeners, connections, flows and pipes.");
     describe_gauge!(FDS_LIMIT, "File descriptors available for listeners, connections, flows and pipes.");
-    describe_gauge!(SOCKET_MEMORY, "Kernel memory held for TCP connections of which a peer is behind with reading.");
-    describe_gauge!(SOCKET_MEMORY_LIMIT, "The socket memory above which such connections are reset.");
+    describe_gauge!(SOCKET_MEMORY, "Kernel memory held for streams whose readers are behind, and for busy UDP flows.");
+    describe_gauge!(SOCKET_MEMORY_LIMIT, "The socket memory above which such streams are reset.");
     describe_gauge!(NETWORK_POLICIES, "NetworkPolicies that the proxy knows. It reads none while the mode is off.");
     describe_gauge!(POLICY_PODS, "Pods that the proxy knows. It reads none while there is no NetworkPolicy.");
     describe_counter!(HANDOVERS, "Handovers between an old and a new process.");

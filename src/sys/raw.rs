@@ -101,7 +101,7 @@ pub fn dropped_packets(fd: BorrowedFd<'_>) -> io::Result<u32> {
     Ok(drops)
 }
 
-/// The bytes of kernel memory that a TCP socket's two queues take.
+/// The bytes of kernel memory that a socket's two queues take.
 pub fn queued_memory(fd: BorrowedFd<'_>) -> io::Result<usize> {
     let [received, written] = memory_info(fd, [libc::SK_MEMINFO_RMEM_ALLOC, libc::SK_MEMINFO_WMEM_QUEUED])?;
     Ok(received as usize + written as usize)

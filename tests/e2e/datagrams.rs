@@ -343,3 +343,20 @@ fn one_icmp_error_moves_all_flows_but_only_to_a_better_endpoint() {
     assert!(flows[1..].iter().all(|flow| flow.ask().backend == "red"));
     assert_eq!(sockets().intersection(&before).count(), 19);
 }
+
+/// A full conntrack table gives a new flow the same error.
+#[test]
+fn an_error_of_the_node_itself_moves_no_other_flow() {
+    let c = Cluster::new();
+    let _servers = [&c.red, &c.green].map(|host| host.serve(TARGET_PORT));
+    let (_, [target, _]) = devices(&c, &[&c.red, &c.green]);
+    let proxy = c.start();
+    let flows: Vec<_> = (0..10).map(|_| c.pod.flow(target)).collect();
+    let backends = || flows.iter().map(|flow| flow.ask().backend).collect::<Vec<_>>();
+    let before = backends();
+    let rule = format!("ip daddr {} ct state new drop", c.green.ip);
+    c.node.nft(&format!("table inet full {{ chain full {{ type filter hook output priority 0; {rule}; }}; }}"));
+    assert_eq!(c.pod.tally(target, 2)["red"], 2);
+    assert_eq!(proxy.metric("kube_splice_dial_errors_total"), 1);
+    assert_eq!(backends(), before);
+}

@@ -65,7 +65,7 @@ fn the_client_that_holds_most_source_ports_gives_way_and_the_node_keeps_its_rese
     c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
     let proxy = c.proxy().flag("--workers=3").start();
     let _held = assert_hoarders_give_way(&c, &proxy, web.node_ports(&[c.node.ip])[0]);
-    let _probes: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
+    let _probes: Vec<_> = (0..12).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
 }
 
 #[test]
@@ -86,6 +86,14 @@ fn a_client_that_hoards_on_every_service_leaves_room_on_each_also_after_an_upgra
 }
 
 /// The client closes first, so each connection leaves a port of the node in `TIME_WAIT`.
+fn make_short_connections(client: &Host, target: Target) {
+    for _ in 0..500 {
+        let (connection, _) = client.open(target);
+        connection.finish();
+        assert_eq!(connection.rest().1, Outcome::Closed);
+    }
+}
+
 #[test]
 fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
     let c = Cluster::new();
@@ -94,11 +102,7 @@ fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
     c.node.sysctl("ipv4/tcp_tw_reuse", 0);
     let proxy = c.start();
     for ip in [web.ip, web.ip6] {
-        for _ in 0..500 {
-            let (connection, _) = c.pod.open(Target::tcp(ip, 80));
-            connection.finish();
-            assert_eq!(connection.rest().1, Outcome::Closed);
-        }
+        make_short_connections(&c.pod, Target::tcp(ip, 80));
         let _probes: Vec<_> =
             (0..20).map(|_| c.node.open(Target::tcp(c.red.ips()[usize::from(ip.is_ipv6())], 8080))).collect();
     }
@@ -107,6 +111,69 @@ fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
     assert!(!is_warned_of());
     c.node.sysctl("ipv4/tcp_timestamps", 0);
     assert!(is_warned_of());
+}
+
+/// The ports that the proxy has named for the first endpoint are closed to the kernel's choice for every other. A successor
+/// knows nothing of those in `TIME_WAIT`.
+#[test]
+fn short_connections_to_one_endpoint_leave_the_reserve_of_another_and_survive_an_upgrade() {
+    let c = Cluster::new();
+    let [busy, hoarded] =
+        [("busy", &c.blue), ("hoarded", &c.red)].map(|(name, host)| c.service(name).to(&[host]).apply());
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
+    c.node.sysctl("ipv4/tcp_tw_reuse", 0);
+    let old = c.start();
+    make_short_connections(&c.pod, busy.tcp());
+    let _held = hoard(&c.pod, hoarded.tcp());
+    let _others: Vec<_> = (0..10).map(|_| c.green.open(hoarded.tcp())).collect();
+    let _probes: Vec<_> = (0..12).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
+    let _new = c.start();
+    old.stop();
+    make_short_connections(&c.pod, busy.tcp());
+}
+
+#[test]
+fn a_services_quota_does_not_refuse_a_client_that_holds_less_than_the_hoarders() {
+    let c = Cluster::new();
+    let services: Vec<_> = (0..4).map(|n| c.service(&format!("web-{n}")).ipv4_only().to(&[&c.red]).apply()).collect();
+    let proxy = c.proxy().max_fds(1000).start();
+    let _held: Vec<_> = [&c.pod, &c.green]
+        .iter()
+        .flat_map(|client| services[1..].iter().map(|service| hoard(client, service.tcp())))
+        .collect();
+    let modest = hoard(&c.node, services[0].tcp());
+    assert!(modest.len() > proxy.metric("kube_splice_files_limit") / 2 / 4, "it got {}", modest.len());
+}
+
+#[test]
+fn flows_on_many_services_leave_source_ports_for_another_client() {
+    let c = Cluster::new();
+    let _sink = c.red.bind(Type::DGRAM, 9000);
+    let sink = |n| c.service(&format!("sink-{n}")).ipv4_only().to(&[&c.red]).target_port(9000).apply();
+    let sinks: Vec<_> = (0..7).map(sink).collect();
+    let dns = c.service("dns").to(&[&c.red]).apply();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40399");
+    let proxy = c.start();
+    for (sink, count) in sinks.iter().zip([300, 80, 20, 10, 10, 10, 10]) {
+        for _ in 0..count {
+            c.pod.flow(sink.udp()).0.send(b"a line").unwrap();
+        }
+    }
+    eventually("the node's ports are nearly gone", || proxy.metric("kube_splice_active_connections") >= 339);
+    assert_eq!(c.green.tally(dns.udp(), 50)["red"], 50);
+}
+
+#[test]
+fn finished_lookups_give_their_descriptors_to_connections() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    let proxy = c.proxy().max_fds(600).start();
+    c.pod.tally(web.udp(), 200);
+    assert_eq!(proxy.metric("kube_splice_active_connections"), 200);
+    let mut held: Vec<_> = (0..40).map(|_| c.pod.open(web.tcp()).0).collect();
+    proxy.await_metric("kube_splice_active_connections protocol=UDP", 0);
+    held.extend(hoard(&c.pod, web.tcp()));
+    assert!(held.len() > 130, "it got {}", held.len());
 }
 
 fn only_a_privileged_client_on_the_node_gets_a_privileged_port(c: &Cluster) {
@@ -179,6 +246,11 @@ fn a_reader_that_stops_after_a_fast_transfer_pins_little_memory_and_loses_nothin
         writer.0.set_write_timeout(Some(TIMEOUT)).unwrap();
         proxy.await_metric(MEMORY, 0);
     }
+    for writer in [&client, &server] {
+        write_until_stalled(&writer.0, &data);
+    }
+    eventually("the metric has what the kernel has", || proxy.metric(MEMORY) >= queued_on_node(&c).max(1));
+    assert!(queued_on_node(&c) <= 3 << 19, "both directions hold {}", queued_on_node(&c));
 }
 
 #[test]
@@ -197,6 +269,10 @@ fn at_the_limit_of_socket_memory_the_client_that_holds_most_is_reset() {
     let mut hoarded = Vec::new();
     eventually("a connection is evicted", || {
         hoarded.push(stall(&c.pod));
+        // Bytes in the other direction must not make it look like a slow reader.
+        for (_, client, _) in &hoarded {
+            let _ = (&client.0).write(b"?");
+        }
         !proxy.series(EVICTED).is_empty()
     });
     proxy.await_log(&["--socket-memory-limit", &format!("client {}", c.pod.ip)]);

@@ -1,5 +1,6 @@
 //! Queries on port 53 that stay unanswered.
 
+use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
@@ -125,4 +126,26 @@ fn names_that_nobody_answers_add_a_tenth_and_eject_no_server() {
     eventually("some are hedged", || proxy.series(HEDGED).iter().sum::<f64>() >= 20.0);
     throughout(Duration::from_secs(1), || assert!(proxy.metric(HEDGED) <= 40, "{}", proxy.metric(HEDGED)));
     assert_eq!(proxy.metric("kube_splice_dial_errors_total"), 0);
+}
+
+/// A forwarding resolver keeps one socket, and has far more queries under way than are hedged.
+#[test]
+fn a_flow_that_leaves_a_silent_server_takes_its_queries_along() {
+    let c = Cluster::new();
+    let ([_silent, second], dns, _proxy) = two_servers(&c);
+    let flow = c.pod.flow(dns.udp());
+    for id in 0..150 {
+        flow.0.send(&query(id)).unwrap();
+    }
+    let mut answered = BTreeSet::new();
+    while answered.len() < 151 {
+        let mut datagram = [0; 12];
+        let sender = second.0.recv_from(&mut datagram).expect("a query is lost").1;
+        second.answer(datagram[1], b's', sender);
+        assert_next_answer(&flow, datagram[1], b's');
+        assert!(answered.insert(datagram[1]));
+        if answered.len() == 1 {
+            flow.0.send(&query(150)).unwrap();
+        }
+    }
 }

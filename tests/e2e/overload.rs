@@ -186,8 +186,8 @@ fn ephemeral_ports_are_shared_between_backends() {
     let c = Cluster::new();
     let [plain, kept] = ["plain", "kept"].map(|name| c.service(name).with_node_ports().to(&[&c.red, &c.green]));
     let (plain, kept) = (plain.apply(), kept.external_local().apply());
-    let _proxy = c.start();
     c.node.sysctl("ipv4/ip_local_port_range", "40000 40039");
+    let _proxy = c.start();
     for (service, source) in [(plain, ip("10.244.1.1")), (kept, c.outside.ip)] {
         let open: Vec<_> = (0..60).map(|_| c.outside.open(service.node_ports(&[c.node.ip])[0])).collect();
         assert!(open.iter().all(|(_, answer)| answer.client == source));

@@ -14,7 +14,9 @@ use crate::sys;
 /// Buffers grow only as bytes pass, so shorter streams never pay for the system calls that bound them.
 const BOUNDED_FROM_BYTES: u64 = 64 << 10;
 /// A writer with a round trip below this is taken to be in the cluster. The zones of a cloud's region are.
-const NEAR: Duration = Duration::from_millis(2);
+const IN_CLUSTER: Duration = Duration::from_millis(2);
+/// Within one zone, half the window is enough, and a connection that is stalled in both directions holds half as much.
+const IN_ZONE: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Buffers {
@@ -31,11 +33,15 @@ impl Buffers {
             return;
         }
         *self = if memory.is_short() { Self::Small } else { Self::Large };
-        let (unread, unsent) = if *self == Self::Small { (128 << 10, 32 << 10) } else { (768 << 10, 256 << 10) };
-        let _ = to.set_tcp_notsent_lowat(unsent);
-        if sys::round_trip_time(from.as_fd()).is_ok_and(|round_trip| round_trip < NEAR) {
-            sys::set_receive_buffer(from, unread);
-            let _ = sys::set_window_clamp(from.as_fd(), unread);
-        }
+        let _ = to.set_tcp_notsent_lowat(if *self == Self::Small { 32 << 10 } else { 128 << 10 });
+        let Ok(round_trip) = sys::round_trip_time(from.as_fd()) else { return };
+        let unread = match self {
+            _ if round_trip >= IN_CLUSTER => return,
+            Self::Small => 128 << 10,
+            _ if round_trip < IN_ZONE => 384 << 10,
+            _ => 768 << 10,
+        };
+        sys::set_receive_buffer(from, unread);
+        let _ = sys::set_window_clamp(from.as_fd(), unread);
     }
 }

@@ -102,8 +102,8 @@ pub struct Connection {
     pub(super) awaits_tick: bool,
     /// Something was written that its peer may not have acknowledged.
     may_have_unacknowledged: bool,
-    /// Bytes were passed on since the last housekeeping.
-    has_moved: bool,
+    /// Whether each direction has passed bytes on since the last housekeeping.
+    has_moved: [bool; 2],
     /// What this process has set the keepalive probes to.
     patience: Option<Patience>,
     next_peer_check: Millis,
@@ -142,7 +142,7 @@ impl Connection {
             awaits_turn: false,
             awaits_tick: false,
             may_have_unacknowledged: true,
-            has_moved: false,
+            has_moved: [false; 2],
             patience: None,
             next_peer_check: now + KEEPALIVE_AFTER,
             buffers: [Buffers::Unbounded; 2],
@@ -254,7 +254,8 @@ impl Connection {
             count_bytes(&self.permit, &mut self.state.usage, &up, &down);
             endpoint.bytes.fetch_add((up.bytes + down.bytes) as u64, Relaxed);
             self.may_have_unacknowledged = true;
-            self.has_moved = true;
+            self.has_moved[0] |= up.bytes > 0;
+            self.has_moved[1] |= down.bytes > 0;
             let memory = &context.shared.socket_memory;
             let [to_backend, to_client] = &mut self.buffers;
             to_backend.bound_if_due(&client.socket, &backend.socket, self.state.usage.bytes_to_backend, memory);

@@ -28,14 +28,18 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::QuotaPermit;
 use crate::dataplane::quarantine::Term;
 use crate::dataplane::record::{CloseReason, Delivery};
+use crate::dataplane::socket_memory::SocketMemory;
+use crate::dataplane::socket_options::UDP_BUFFER;
 use crate::dataplane::source_nat::tuple_of;
 use crate::dataplane::source_ports::FIRST_UNPRIVILEGED;
 use crate::model::{EndpointScope, Protocol, TrafficPolicy};
 use crate::stats::Counter;
-use crate::sys::udp;
+use crate::sys::{self, udp};
 
 /// How often a flow that sends makes sure of its source NAT. An entry expires in silence, and anyone may delete it.
 const NAT_CHECK_INTERVAL: Millis = 1_000;
+/// This is about the kernel's default.
+const SMALL_BUFFER: usize = 256 << 10;
 
 /// Tells which flow a client's datagram belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,6 +75,8 @@ pub struct UdpFlow {
     has_options: bool,
     gro: Gro,
     drops: Drops,
+    /// Its receive buffer has been cut while socket memory is short.
+    has_small_buffer: bool,
     /// Several packets were queued at once since the drops were last counted.
     may_have_drops: bool,
     blame: Blame,
@@ -111,6 +117,7 @@ impl UdpFlow {
             has_options: true,
             gro: Gro::default(),
             drops: Drops::of_new_socket(),
+            has_small_buffer: false,
             may_have_drops: false,
             blame: Blame::Endpoint,
             nat_checked: state.usage.started,
@@ -178,6 +185,21 @@ impl UdpFlow {
     /// Whether its source port would have to stay in quarantine however short ports are.
     pub(super) fn serves_full_quarantine(&self) -> bool {
         !self.is_dns && !self.state.has_source_nat && self.state.stage != Stage::Unanswered
+    }
+
+    /// Whether it is kept only in case its client sends another query from the same port.
+    pub(super) fn is_finished_lookup(&self, now: Millis) -> bool {
+        self.is_dns && self.state.stage == Stage::Answered && !self.has_answers_due(now) && self.second_leg.is_none()
+    }
+
+    /// Returns the memory that its queue takes, if that has been long, and sizes its buffer to what is left for all.
+    pub(super) fn fit_buffer(&mut self, memory: &SocketMemory) -> usize {
+        let queued = if self.may_have_drops { sys::queued_memory(self.socket.as_fd()).unwrap_or(0) } else { 0 };
+        let is_small = memory.is_short() && (self.has_small_buffer || queued > SMALL_BUFFER);
+        if std::mem::replace(&mut self.has_small_buffer, is_small) != is_small {
+            sys::set_receive_buffer(&self.socket, if is_small { SMALL_BUFFER } else { UDP_BUFFER });
+        }
+        queued
     }
 
     pub(super) fn count_drops(&mut self) {

@@ -23,6 +23,8 @@ const FREE_FOR_CLIENT: u32 = 5;
 const FREE_FOR_WORKER: u32 = 200;
 /// Of a client's further ones, one in this many is.
 const SAMPLED: u32 = 10;
+/// The memory that busy flows may take in each second for queries beyond their own allowance.
+const EXTRA_BYTES: usize = 1 << 20;
 
 /// Bounds the extra load on name servers that are alive, and may be slow because they have too much already.
 #[derive(Default)]
@@ -30,13 +32,24 @@ struct Budget {
     second: Millis,
     overdue: HashMap<IpAddr, u32>,
     free_hedges: u32,
+    extra_bytes: usize,
 }
 
 impl Budget {
-    fn allows(&mut self, client: IpAddr, now: Millis) -> bool {
+    fn renew(&mut self, now: Millis) {
         if now / 1000 != self.second {
             *self = Self { second: now / 1000, ..Self::default() };
         }
+    }
+
+    fn allows_extra(&mut self, bytes: usize, now: Millis) -> bool {
+        self.renew(now);
+        self.extra_bytes += bytes;
+        self.extra_bytes <= EXTRA_BYTES
+    }
+
+    fn allows(&mut self, client: IpAddr, now: Millis) -> bool {
+        self.renew(now);
         let overdue = self.overdue.entry(client).or_default();
         *overdue += 1;
         let is_free = *overdue <= FREE_FOR_CLIENT && self.free_hedges < FREE_FOR_WORKER;
@@ -60,7 +73,8 @@ impl Hedging {
     /// Follows a query that the flow has just passed on, if there is a second endpoint for it.
     pub fn follow(&mut self, flow: &mut UdpFlow, query: Datagrams<'_>, now: Millis) {
         if flow.listener.port.has_several_endpoints()
-            && let Some(due) = flow.queries.push(query, flow.endpoint.answer_time(), now)
+            && let Some(due) =
+                flow.queries.push(query, flow.endpoint.answer_time(), now, |bytes| self.budget.allows_extra(bytes, now))
         {
             self.checks.push(Reverse((due, flow.slot)));
         }
@@ -138,7 +152,7 @@ pub fn is_first_answer(table: &mut Table, slot: Slot, data: &[u8], context: &Con
             flow.endpoint.note_answer(None, now);
             return true;
         };
-        flow.endpoint.note_answer(Some(now - sent), now);
+        flow.endpoint.note_answer((sent >= flow.connected_at).then(|| now - sent), now);
         return answer == Answer::First(sent);
     };
     second.endpoint.note_answer(None, now);
@@ -147,6 +161,7 @@ pub fn is_first_answer(table: &mut Table, slot: Slot, data: &[u8], context: &Con
     // An endpoint that has answered anything since is only slow for this name, or has lost one datagram.
     if sent >= first.connected_at && !first.endpoint.has_answered_after(sent) {
         first.report_failure(Errno::TIMEDOUT, context);
+        first.mark_endpoint_down(now);
     }
     true
 }

@@ -99,6 +99,10 @@ impl Occupancy {
         self.by_client.get(&client)?.oldest(Stage::Session)
     }
 
+    pub fn expendable_of(&self, client: IpAddr) -> Option<u32> {
+        self.by_client.get(&client)?.expendable()
+    }
+
     /// The flow that should give way to a new one of this client. With none, the new one is refused.
     pub fn victim_for(&mut self, client: IpAddr) -> Option<u32> {
         let (holder, most) = self.holders.largest()?;

@@ -8,9 +8,10 @@ use crate::sys::Datagrams;
 /// A query is overdue after twice its endpoint's usual time, within these limits. Resolvers wait a second or more.
 const MIN_DELAY: Millis = 250;
 const MAX_DELAY: Millis = 2_000;
-/// A flow's further queries are only passed on.
-const MAX_QUERIES: usize = 64;
-const MAX_BYTES: usize = 4 << 10;
+/// The memory that each flow may have for its queries, and that a busy one may have while there is some to spare. Further
+/// queries are only passed on.
+const OWN_BYTES: usize = 4 << 10;
+const MAX_BYTES: usize = 128 << 10;
 
 /// Tells the flow that a client's queries go to from one that only repeats some of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,14 +83,24 @@ pub struct Queries(Vec<Query>);
 impl Queries {
     /// Returns when the query will be overdue, if it is followed. A dynamic update or a NOTIFY is not, as it must not
     /// take effect twice.
-    pub fn push(&mut self, datagram: Datagrams<'_>, usual_time: Millis, now: Millis) -> Option<Millis> {
-        self.0.retain(|query| now < query.sent + ANSWER_TIMEOUT_MILLIS);
-        let bytes = datagram.data.len() + self.0.iter().map(|query| query.data.len()).sum::<usize>();
-        if self.0.len() >= MAX_QUERIES || bytes > MAX_BYTES || opcode(datagram.data).is_some_and(|opcode| opcode != 0) {
+    pub fn push(
+        &mut self,
+        datagram: Datagrams<'_>,
+        usual_time: Millis,
+        now: Millis,
+        allows_extra: impl FnOnce(usize) -> bool,
+    ) -> Option<Millis> {
+        let size = |data: &[u8]| size_of::<Query>() + data.len();
+        let bytes = size(datagram.data) + self.0.iter().map(|query| size(&query.data)).sum::<usize>();
+        let has_room = bytes <= OWN_BYTES || (bytes <= MAX_BYTES && allows_extra(size(datagram.data)));
+        if !has_room || opcode(datagram.data).is_some_and(|opcode| opcode != 0) {
             return None;
         }
         let due = now + (2 * usual_time).clamp(MIN_DELAY, MAX_DELAY);
-        self.0.reserve_exact(1);
+        // Most flows never have a second.
+        if self.0.is_empty() {
+            self.0.reserve_exact(1);
+        }
         self.0.push(Query {
             data: datagram.data.into(),
             class: datagram.class,
@@ -98,6 +109,17 @@ impl Queries {
             progress: Progress::Waiting,
         });
         Some(due)
+    }
+
+    pub fn remove_expired(&mut self, now: Millis) {
+        self.0.retain(|query| now < query.sent + ANSWER_TIMEOUT_MILLIS);
+        self.0.shrink_to(2 * self.0.len());
+    }
+
+    /// Those that no other endpoint has been asked.
+    pub fn unanswered(&self) -> impl Iterator<Item = Datagrams<'_>> {
+        let is_waiting = |query: &&Query| matches!(query.progress, Progress::Waiting | Progress::Deferred);
+        self.0.iter().filter(is_waiting).map(Query::datagram)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Query> {
@@ -141,7 +163,7 @@ mod tests {
     fn hedged(datagrams: &[&[u8]]) -> Queries {
         let mut queries = Queries::default();
         for (now, data) in (0..).zip(datagrams) {
-            assert_eq!(queries.push(Datagrams::single(data, 0), 0, now), Some(now + MIN_DELAY));
+            assert_eq!(queries.push(Datagrams::single(data, 0), 0, now, |_| false), Some(now + MIN_DELAY));
         }
         for query in queries.iter_mut() {
             query.progress = Progress::Hedged;
@@ -171,17 +193,21 @@ mod tests {
     fn a_duplicate_that_never_comes_costs_a_later_query_nothing() {
         let mut queries = hedged(&[b"ping"]);
         assert_eq!(queries.on_answer(Leg::Second, b"an answer"), Answer::First(0));
-        queries.push(Datagrams::single(b"ping", 0), 0, 300);
+        queries.push(Datagrams::single(b"ping", 0), 0, 300, |_| false);
         assert_eq!(queries.on_answer(Leg::First, b"an answer"), Answer::First(300));
     }
 
     #[test]
     fn updates_and_what_is_past_the_bounds_are_not_followed() {
         let mut queries = Queries::default();
-        let mut push = |data: &[u8], now| queries.push(Datagrams::single(data, 0), 400, now);
-        assert_eq!(push(&message(1, 5 << 3), 0), None);
-        assert_eq!(push(&[0; MAX_BYTES + 1], 0), None);
-        assert_eq!((0..100).filter(|id| push(&message(*id, 1), 0) == Some(800)).count(), MAX_QUERIES);
-        assert!(push(&message(1, 1), ANSWER_TIMEOUT_MILLIS).is_some());
+        let mut push = |data: &[u8], is_spare| queries.push(Datagrams::single(data, 0), 400, 0, |_| is_spare);
+        assert_eq!(push(&message(1, 5 << 3), true), None);
+        assert_eq!(push(&[0; OWN_BYTES], false), None);
+        let [own, extra] =
+            [false, true].map(|is_spare| (0..5000).filter(|_| push(&message(1, 1), is_spare) == Some(800)).count());
+        let size = size_of::<Query>() + 12;
+        assert_eq!([own, own + extra], [OWN_BYTES / size, MAX_BYTES / size]);
+        queries.remove_expired(ANSWER_TIMEOUT_MILLIS);
+        assert_eq!(queries.0.capacity(), 0);
     }
 }

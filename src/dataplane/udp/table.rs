@@ -10,6 +10,7 @@ use super::flow::{FlowKey, UdpFlow};
 use super::occupancy::{Occupancy, Ticket};
 use super::state::Stage;
 use crate::balance::{EndpointGuard, Millis};
+use crate::dataplane::budget::FlowRoom;
 use crate::dataplane::context::Context;
 use crate::dataplane::listener::Listener;
 use crate::dataplane::poll::Slot;
@@ -195,10 +196,11 @@ impl Table {
     /// Returns whether the client may open a flow. After an eviction it may, even if its Service is still over its quota.
     pub fn make_room(&mut self, listener: &Listener, client: IpAddr, context: &mut Context) -> bool {
         for evicted in 0..MAX_EVICTIONS {
-            if listener.port.quota.admits(client, Protocol::Udp, &mut context.evictions) {
+            let room = listener.port.quota.room_for_flow(client, &mut context.evictions);
+            if room == FlowRoom::Enough {
                 return true;
             }
-            match self.victim(service_of(listener), client, context) {
+            match self.victim(service_of(listener), client, room, context) {
                 Some(slot) => self.close(slot, CloseReason::Evicted, context),
                 None => return evicted > 0,
             }
@@ -206,10 +208,10 @@ impl Table {
         true
     }
 
-    fn victim(&mut self, service: usize, client: IpAddr, context: &Context) -> Option<Slot> {
+    fn victim(&mut self, service: usize, client: IpAddr, room: FlowRoom, context: &Context) -> Option<Slot> {
         let mut spared = 0;
         loop {
-            let index = self.candidate(service, client, context)?;
+            let index = self.candidate(service, client, room, context)?;
             let Entry { flow, ticket, seen } = &self.slab[index as usize];
             // Of the answered flows the newest is taken, which another turn in the line would not change.
             if spared == MAX_SPARED || ticket.stage == Stage::Answered || !flow.state.was_used_after(*seen) {
@@ -221,7 +223,7 @@ impl Table {
         }
     }
 
-    fn candidate(&mut self, service: usize, client: IpAddr, context: &Context) -> Option<u32> {
+    fn candidate(&mut self, service: usize, client: IpAddr, room: FlowRoom, context: &Context) -> Option<u32> {
         let occupancy = self.services.get_mut(&service)?;
         let entry = |index: u32| &self.slab[index as usize];
         let oldest = occupancy.line(Stage::Answered).take(MAX_SPARED).chain(occupancy.line(Stage::Unanswered).take(1));
@@ -229,7 +231,8 @@ impl Table {
         if let Some(spent) = { oldest }.find(is_spent) {
             return Some(spent);
         }
-        let chosen = occupancy.victim_for(client);
+        let chosen =
+            if room == FlowRoom::NodeFull { occupancy.expendable_of(client) } else { occupancy.victim_for(client) };
         // A client that draws its ports at random makes sessions by accident, which must not crowd out its own queries.
         let exchange_timeout = context.shared.udp_timeouts.load().exchange;
         let dormant =

@@ -43,6 +43,7 @@ impl Connection {
         }
         match order.resource {
             Resource::NodeFds => Some(fds_of(Protocol::Tcp)),
+            Resource::UdpPorts => None,
             Resource::ServiceFds(_) => {
                 (self.permit.quota.resource() == order.resource).then_some(fds_of(Protocol::Tcp))
             }
@@ -60,8 +61,9 @@ impl Connection {
 
     /// Returns the memory that it holds, if one of its peers is behind with reading.
     pub(in crate::dataplane::tcp) fn measure(&mut self, memory: &SocketMemory) -> Option<Stalled> {
-        let is_moving = take(&mut self.has_moved);
-        self.upstream()?;
+        let [to_backend, to_client] = take(&mut self.has_moved);
+        let is_moving = (to_backend || self.upstream()?.side.stream.is_writable())
+            && (to_client || self.client.stream.is_writable());
         for buffers in &mut self.buffers {
             // Its next bytes get it large buffers.
             if *buffers == Buffers::Small && !memory.is_short() {

@@ -117,7 +117,7 @@ impl UdpFlow {
         match inbox.receive(&self.socket, reading) {
             Ok(received) => {
                 // Something other than DNS is using port 53.
-                if self.is_dns && received.is_full() {
+                if self.is_dns && received.is_full() && !self.has_small_buffer {
                     sys::set_receive_buffer(&self.socket, UDP_BUFFER);
                 }
                 self.may_have_drops |= received.packets > 1;
@@ -171,16 +171,20 @@ impl UdpFlow {
         self.refused_by.clear();
     }
 
-    /// Counts a failure of the endpoint, ejects it, and has its other flows leave it. Those would wait long for errors
-    /// of their own, as its kernel sends only a few each second.
+    /// Counts a failure of the endpoint, and ejects it.
     pub(in crate::dataplane::udp) fn report_failure(&self, error: Errno, context: &Context) {
         let port = &self.listener.port;
         let failure = context.dialer.classify(port, self.client(), &self.endpoint, error.into());
         failure.report(port, &self.endpoint, self.blame, context.now);
+    }
+
+    /// Has the other flows leave an endpoint that was just ejected. They would wait long for errors of their own, as its
+    /// kernel sends only a few each second.
+    pub(in crate::dataplane::udp) fn mark_endpoint_down(&self, now: Millis) {
         // A firewall that turns this client's address away says nothing of the others.
         let may_be_about_client = self.state.has_source_nat && self.state.stage == Stage::Unanswered;
-        if self.blame == Blame::Endpoint && self.endpoint.is_ejected(context.now) && !may_be_about_client {
-            self.endpoint.mark_down(context.now);
+        if self.blame == Blame::Endpoint && self.endpoint.is_ejected(now) && !may_be_about_client {
+            self.endpoint.mark_down(now);
         }
     }
 
@@ -199,7 +203,8 @@ impl UdpFlow {
 
     /// If the error is the endpoint's, moves to another endpoint.
     fn on_error(&mut self, error: Errno, context: &mut Context) {
-        let blames_endpoint = match take_queued_errors(&self.socket) {
+        let queued = take_queued_errors(&self.socket);
+        let blames_endpoint = match queued {
             QueuedErrors::EndpointUnreachable => true,
             QueuedErrors::Harmless => false,
             // Path MTU discovery and a full queue say nothing about the endpoint.
@@ -209,6 +214,10 @@ impl UdpFlow {
             return;
         }
         self.report_failure(error, context);
+        // Without an ICMP error, it may be only this node that drops new flows, as it does with a full conntrack table.
+        if queued == QueuedErrors::EndpointUnreachable || error == Errno::CONNREFUSED {
+            self.mark_endpoint_down(context.now);
+        }
         if !self.refused_by.contains(&self.endpoint.address) {
             self.refused_by.push(self.endpoint.address);
         }
@@ -220,7 +229,7 @@ impl UdpFlow {
         }
     }
 
-    /// Gives the new endpoint the burst that the old one has not answered. Returns whether any could be dialled.
+    /// Gives the new endpoint the queries and the burst that the old one has not answered. Returns whether any could be dialled.
     fn move_to(&mut self, next: EndpointGuard, context: &mut Context) -> bool {
         let (port, client) = (&self.listener.port, self.client());
         let moved = connect_to_any(port, client, next, &mut self.refused_by, token(self.slot), context);
@@ -230,12 +239,15 @@ impl UdpFlow {
         self.socket = socket;
         self.gro = Gro::default();
         self.drops = Drops::of_new_socket();
+        self.has_small_buffer = false;
         self.blame = blame;
         self.state.has_source_nat = has_source_nat;
         self.endpoint = endpoint;
         self.connected_at = context.now;
         self.queries.on_move();
-        let sent = self.burst.datagrams().try_for_each(|datagram| self.send_packet(datagram));
+        let burst: Vec<_> = self.burst.datagrams().collect();
+        let earlier = self.queries.unanswered().filter(|query| !burst.contains(query));
+        let sent = earlier.chain(burst.iter().copied()).try_for_each(|datagram| self.send_packet(datagram));
         if let Err(error) = sent {
             self.on_error(error, context);
         }
