@@ -5,6 +5,7 @@
 //!
 //! To follow a TCP connection, read `worker` (accept), `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
 //! and `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
+//! What one client may hold is in `budget`, `source_ports` and `socket_memory`, which share the rules of `holders`.
 
 mod assessment;
 mod budget;
@@ -52,7 +53,7 @@ mod udp;
 mod udp_timeouts;
 mod worker;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -83,6 +84,7 @@ pub use shared::Options;
 use shared::Shared;
 pub use source_address::AddressLoss;
 use source_nat::SourceNat;
+pub use source_ports::SourcePortShortage;
 pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, SocketFailure, StreamState, Upstream};
 pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
@@ -103,8 +105,9 @@ const KEEPER_CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 struct PortEntry {
     port: Arc<ServedPort>,
     service_port: Arc<ServicePort>,
-    /// These are sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many.
-    listeners: Vec<Arc<Listener>>,
+    /// These are sorted by role. In `direct` a port has a listener for each of its addresses, which can be very many,
+    /// and which come and go in order.
+    listeners: VecDeque<Arc<Listener>>,
 }
 
 impl PortEntry {
@@ -250,6 +253,15 @@ impl Dataplane {
         assessment::allows(&self.shared, client, endpoints, protocol)
     }
 
+    /// Finds an endpoint of the port to which the node's source ports are short, and the client that holds most.
+    pub fn source_port_shortage(&self, key: &PortKey) -> Option<SourcePortShortage> {
+        let port = self.port(key).filter(|_| key.protocol == Protocol::Tcp)?;
+        port.balancer.backends().iter().find_map(|backend| {
+            let (holder, held) = self.shared.source_ports.hoarder(backend.address)?;
+            Some(SourcePortShortage { endpoint: backend.address, holder, held })
+        })
+    }
+
     pub fn roll_call(&self) -> RollCall {
         RollCall::new(&self.workers)
     }
@@ -276,7 +288,7 @@ impl Dataplane {
             }
             None => {
                 self.shared.loops.add_frontends(&service_port);
-                (self.new_port(&key), Vec::new())
+                (self.new_port(&key), VecDeque::new())
             }
         };
         port.update(&service_port, sys::now_millis());
@@ -373,7 +385,7 @@ impl Dataplane {
     fn take_listener(&mut self, id: &ListenerId) -> Option<Arc<Listener>> {
         let entry = self.ports.get_mut(&id.port)?;
         let index = entry.position(id.role).ok()?;
-        Some(entry.listeners.remove(index))
+        entry.listeners.remove(index)
     }
 
     fn listener(&self, id: &ListenerId) -> Option<&Arc<Listener>> {

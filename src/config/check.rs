@@ -245,7 +245,8 @@ fn default_socket_memory_limit() -> usize {
     system.totalram as usize / 16 * system.mem_unit as usize
 }
 
-/// `udpIdleTimeout` comes first. Then comes the timeout of whatever kube-proxy would use in its mode, and then the other.
+/// `udpIdleTimeout` comes first. Then comes the timeout of whatever kube-proxy would use in its mode, and then the
+/// other.
 fn udp_timeouts(
     config: &mut KubeProxyConfiguration,
     mode: Option<KernelMode>,

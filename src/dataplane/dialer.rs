@@ -25,7 +25,8 @@ use crate::model::{Family, PortKey, Protocol};
 use crate::stats::Counter;
 use crate::sys;
 
-/// How many ports of our own choice a socket is offered, and how many such sockets try to connect. Then the kernel chooses.
+/// How many ports of our own choice a socket is offered, and how many such sockets try to connect. Then the kernel
+/// chooses.
 const MAX_BINDS: usize = 32;
 const MAX_CONNECTS: usize = 24;
 

@@ -1,5 +1,5 @@
-//! The kernel memory that all streams and flows hold whose readers are behind. Past the kernel's own limit, every socket
-//! on the node would be squeezed.
+//! The kernel memory that all streams and flows hold whose readers are behind. Past the kernel's own limit, every
+//! socket on the node would be squeezed.
 
 use std::cmp::Reverse;
 use std::net::IpAddr;

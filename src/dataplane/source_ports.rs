@@ -47,6 +47,14 @@ impl Default for PortSpace {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SourcePortShortage {
+    pub endpoint: SocketAddr,
+    /// The client that holds most, and how many that is.
+    pub holder: IpAddr,
+    pub held: usize,
+}
+
 /// Who picks a dial's source port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PortChoice {
@@ -155,6 +163,14 @@ impl SourcePorts {
         let mut shard = self.shard(endpoint);
         let latest = &mut shard.entry(endpoint).or_default().closed.counts[0];
         *latest = half.max(*latest);
+    }
+
+    /// The client that holds most of the ports to this endpoint, with their number, if they are short.
+    pub fn hoarder(&self, endpoint: SocketAddr) -> Option<(IpAddr, usize)> {
+        let limit = less_reserve(self.space.load().usable);
+        let mut shard = self.shard(endpoint);
+        let open = &mut shard.get_mut(&endpoint)?.open;
+        if Supply::of(open.total(), limit) == Supply::Ample { None } else { open.largest() }
     }
 
     /// Counts the port of a connection that another process has dialled.

@@ -156,8 +156,8 @@ impl Connections {
         }
     }
 
-    /// Ends as many of the holder's connections as the order still asks for. Quiet ones go first, as they lose no bytes,
-    /// and of those the newest.
+    /// Ends as many of the holder's connections as the order still asks for. Quiet ones go first, as they lose no
+    /// bytes, and of those the newest.
     pub fn evict(&mut self, order: &Eviction, context: &Context) {
         let mut candidates: Vec<_> = self
             .iter()

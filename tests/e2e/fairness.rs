@@ -113,8 +113,8 @@ fn short_connections_neither_run_out_of_source_ports_nor_take_the_nodes() {
     assert!(is_warned_of());
 }
 
-/// The ports that the proxy has named for the first endpoint are closed to the kernel's choice for every other. A successor
-/// knows nothing of those in `TIME_WAIT`.
+/// The ports that the proxy has named for the first endpoint are closed to the kernel's choice for every other. A
+/// successor knows nothing of those in `TIME_WAIT`.
 #[test]
 fn short_connections_to_one_endpoint_leave_the_reserve_of_another_and_survive_an_upgrade() {
     let c = Cluster::new();

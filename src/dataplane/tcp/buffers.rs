@@ -1,7 +1,7 @@
 //! Bounds what the kernel queues for one stream, which it would let grow to many MiB on each of our two sockets.
 //!
-//! Only bytes that wait are bounded. Those in flight to a reader follow the congestion window, and a distant writer keeps
-//! the kernel's own tuning, so that neither is starved.
+//! Only bytes that wait are bounded. Those in flight to a reader follow the congestion window, and a distant writer
+//! keeps the kernel's own tuning, so that neither is starved.
 
 use std::os::fd::AsFd;
 use std::time::Duration;

@@ -18,7 +18,8 @@ use crate::dataplane::poll::Slot;
 use crate::stats::Counter;
 use crate::sys::Datagrams;
 
-/// In each second, a client's first overdue queries are all hedged, as long as the worker has not hedged too many that way.
+/// In each second, a client's first overdue queries are all hedged, as long as the worker has not hedged too many that
+/// way.
 const FREE_FOR_CLIENT: u32 = 5;
 const FREE_FOR_WORKER: u32 = 200;
 /// Of a client's further ones, one in this many is.

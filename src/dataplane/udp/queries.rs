@@ -1,5 +1,5 @@
-//! A flow's queries on port 53 that await an answer: which are due for a second endpoint, and which answer is the first.
-//! Nothing here needs a socket or a clock.
+//! A flow's queries on port 53 that await an answer: which are due for a second endpoint, and which answer is the
+//! first. Nothing here needs a socket or a clock.
 
 use super::state::ANSWER_TIMEOUT_MILLIS;
 use crate::balance::Millis;
@@ -8,8 +8,8 @@ use crate::sys::Datagrams;
 /// A query is overdue after twice its endpoint's usual time, within these limits. Resolvers wait a second or more.
 const MIN_DELAY: Millis = 250;
 const MAX_DELAY: Millis = 2_000;
-/// The memory that each flow may have for its queries, and that a busy one may have while there is some to spare. Further
-/// queries are only passed on.
+/// The memory that each flow may have for its queries, and that a busy one may have while there is some to spare.
+/// Further queries are only passed on.
 const OWN_BYTES: usize = 4 << 10;
 const MAX_BYTES: usize = 128 << 10;
 

@@ -193,7 +193,8 @@ impl Table {
         }
     }
 
-    /// Returns whether the client may open a flow. After an eviction it may, even if its Service is still over its quota.
+    /// Returns whether the client may open a flow. After an eviction it may, even if its Service is still over its
+    /// quota.
     pub fn make_room(&mut self, listener: &Listener, client: IpAddr, context: &mut Context) -> bool {
         for evicted in 0..MAX_EVICTIONS {
             let room = listener.port.quota.room_for_flow(client, &mut context.evictions);

@@ -1,4 +1,5 @@
-//! Covers any number of frontends with a few prefixes. A packet that none of them holds need not pass the rules by port.
+//! Covers any number of frontends with a few prefixes. A packet that none of them holds need not pass the rules by
+//! port.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};

@@ -52,7 +52,8 @@ pub fn routing(frontends: &Frontends, present: &Routing) -> Routing {
             let contents = wanted.entry(range).or_default();
             contents.routes.push((ip, kind));
             contents.is_ordinary |= ranges.len() <= MAX_ORDINARY_RANGES;
-            // A fragment has no port to match. Those for a cluster IP can be meant for nobody else; an external IP's can.
+            // A fragment has no port to match. Those for a cluster IP can be meant for nobody else; an external IP's
+            // can.
             if range.protocol == Protocol::Udp && kind == frontends.local && frontends.cluster_ips.contains(&ip) {
                 routing.routes.insert(RouteKey { table: FRAGMENT_TABLE, to: ip.into() }, kind);
                 routing.rules.extend(portless_rules(family, Protocol::Udp, FRAGMENT_PRIORITY, FRAGMENT_TABLE));

@@ -178,8 +178,8 @@ impl UdpFlow {
         failure.report(port, &self.endpoint, self.blame, context.now);
     }
 
-    /// Has the other flows leave an endpoint that was just ejected. They would wait long for errors of their own, as its
-    /// kernel sends only a few each second.
+    /// Has the other flows leave an endpoint that was just ejected. They would wait long for errors of their own, as
+    /// its kernel sends only a few each second.
     pub(in crate::dataplane::udp) fn mark_endpoint_down(&self, now: Millis) {
         // A firewall that turns this client's address away says nothing of the others.
         let may_be_about_client = self.state.has_source_nat && self.state.stage == Stage::Unanswered;
@@ -229,7 +229,8 @@ impl UdpFlow {
         }
     }
 
-    /// Gives the new endpoint the queries and the burst that the old one has not answered. Returns whether any could be dialled.
+    /// Gives the new endpoint the queries and the burst that the old one has not answered. Returns whether any could be
+    /// dialled.
     fn move_to(&mut self, next: EndpointGuard, context: &mut Context) -> bool {
         let (port, client) = (&self.listener.port, self.client());
         let moved = connect_to_any(port, client, next, &mut self.refused_by, token(self.slot), context);
