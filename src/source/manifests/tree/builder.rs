@@ -214,7 +214,8 @@ impl<'a> Builder<'a> {
         let (at, range) = (bytes.len(), original..layout::end(bytes, original));
         self.tree.loan.reserve(bytes, range.len())?;
         bytes.extend_from_within(range);
-        bytes[at] = Tag::String as u8;
+        // The original may be hidden, or be a `<<`.
+        bytes[at] = if layout::tag(bytes, at) == Tag::Plain { Tag::Plain } else { Tag::String } as u8;
         self.add_key(at)
     }
 
@@ -249,12 +250,17 @@ impl<'a> Builder<'a> {
         keys.sort_unstable_by_key(|key| (layout::text(bytes, key.at as usize), key.at));
         let Some(mut winner) = keys.first().copied() else { return Ok(()) };
         let mut first_repeat: Option<Key> = None;
+        // YAML tells `1` from `"1"`, so one text may be there in both forms. They are one key to us, as in JSON.
+        let mut has_both_forms = false;
         for key in keys[1..].iter().copied() {
             if layout::text(bytes, key.at as usize) != layout::text(bytes, winner.at as usize) {
-                winner = key;
+                (winner, has_both_forms) = (key, false);
             } else if key.at as usize >= own_end {
                 layout::hide(bytes, key.at as usize);
             } else if policy == RepeatedKeys::LastWins {
+                layout::hide(bytes, mem::replace(&mut winner, key).at as usize);
+            } else if !has_both_forms && is_string(bytes, key) != is_string(bytes, winner) {
+                has_both_forms = true;
                 layout::hide(bytes, mem::replace(&mut winner, key).at as usize);
             } else if first_repeat.is_none_or(|first| key.at < first.at) {
                 first_repeat = Some(key);
@@ -278,4 +284,8 @@ impl<'a> Builder<'a> {
         layout::push_header(&mut self.tree.bytes, tag, position);
         Ok(at)
     }
+}
+
+fn is_string(bytes: &[u8], key: Key) -> bool {
+    Node::new(bytes, key.at as usize).as_str().is_some()
 }

@@ -54,6 +54,19 @@ fn anchors_and_merge_keys_mean_what_they_do_to_the_library() {
 }
 
 #[test]
+fn a_key_of_another_type_is_no_repeat_and_the_last_one_counts() {
+    for key in ["1", "1.5", "true", "null"] {
+        let last = Some(serde_json::json!({key: "b"}));
+        assert_eq!(ours(&format!("{{{key}: a, '{key}': b}}")), last);
+        assert_eq!(ours(&format!("{{!!str {key}: a, {key}: b}}")), last);
+        assert_eq!(ours(&format!("[&k {key}, {{*k : a, '{key}': b}}]")).map(|list| list[1].clone()), last);
+    }
+    for repeat in ["{1: a, 1: b}", "{a: a, 'a': b}", "{1: a, '1': b, 1: c}", "{1: a, '1': b, '1': c}"] {
+        assert_eq!(ours(repeat), None, "{repeat}");
+    }
+}
+
+#[test]
 fn json_may_repeat_a_key_below_the_top() {
     let budget = Budget::new(0, Usage::default());
     let text = r#"{"a": {"b": 1, "c": "1", "b": 2, "b": [null, true, -1, 1.0, 1e300, "\u0000"]}, "<<": 1}"#;
