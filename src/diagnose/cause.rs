@@ -141,7 +141,6 @@ pub enum ProxyCause {
     Unreachable(control::Error),
     RulesWithoutProxy,
     RulesFail(Family, Arc<intercept::Error>),
-    /// An address of this Service has no listener, and so it is for so many `others`.
     /// So many of the Service's ports lack a listener, and the first of them for this cause.
     UnservedService {
         service: ObjectName,

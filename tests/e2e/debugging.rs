@@ -210,7 +210,7 @@ fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
     says(&launch, &explain(&full), 0, &["It works"]);
 
     let _flows: Vec<_> = (0..300).map(|_| c.pod.flow(full.udp())).inspect(|flow| drop(flow.ask())).collect();
-    says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its quota", "oldest"]);
+    says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its quota", "ends another"]);
 }
 
 #[test]
