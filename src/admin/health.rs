@@ -38,8 +38,8 @@ pub struct Health {
     /// The number of Service ports that lack a listener. `/healthz` tells it and still passes: every node has the same
     /// Services, so a failure would make load balancers drop all nodes for all Services.
     pub unserved_ports: usize,
-    /// The Services whose `healthCheckNodePort` fails, because they lack a listener.
-    pub unserved_services: BTreeSet<ObjectName>,
+    /// The Services whose `healthCheckNodePort` fails, because no listener is left for clients from outside.
+    pub cut_off_services: BTreeSet<ObjectName>,
     /// Whether the Node is being removed, so that load balancers should stop sending to it.
     pub node_is_leaving: bool,
     /// The health check of each Service that has a `healthCheckNodePort`.
@@ -65,7 +65,7 @@ impl Health {
             cannot_fall_back: false,
             is_stale: false,
             unserved_ports: 0,
-            unserved_services: BTreeSet::new(),
+            cut_off_services: BTreeSet::new(),
             node_is_leaving: false,
             checks: BTreeMap::new(),
             has_hung_thread: false,
@@ -116,7 +116,7 @@ impl Health {
     /// Whether a Service's `healthCheckNodePort` passes, given a local endpoint.
     pub fn serves(&self, service: &ObjectName, check: &HealthCheck, now: Instant) -> bool {
         let has_failed_family = check.families.iter().any(|family| self.has_failed_in(*family, now));
-        self.is_serving(now) && !has_failed_family && !self.unserved_services.contains(service)
+        self.is_serving(now) && !has_failed_family && !self.cut_off_services.contains(service)
     }
 
     /// Returns the Service whose `healthCheckNodePort` is `port`, and its check.

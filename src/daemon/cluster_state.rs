@@ -5,6 +5,7 @@ mod saved_file;
 mod saver;
 mod saving;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -386,6 +387,14 @@ impl ClusterState {
         let lacks_pods = self.policy_mode == PolicyMode::Enforce && !self.policies.is_complete();
         let mut health = self.admin.health();
         health.lacks_pods_since = lacks_pods.then(|| health.lacks_pods_since.unwrap_or_else(Instant::now));
+    }
+
+    /// The health-check node ports that there will be once these changes are published.
+    pub fn health_ports_after(&self, changes: &Changes) -> BTreeSet<u16> {
+        let health = self.admin.health();
+        let mut checks: BTreeMap<_, _> = health.checks.iter().map(|(name, check)| (name, Some(check))).collect();
+        checks.extend(changes.health_checks.iter().map(|(name, check)| (name, check.as_ref())));
+        checks.into_values().flatten().map(|check| check.node_port).collect()
     }
 
     pub fn publish_health_checks(&self, changes: &Changes) {

@@ -120,6 +120,7 @@ impl<'a> Proxy<'a> {
         self.renew_lease(cluster);
         // The first sync may be long, and a predecessor has stopped answering health checks by now.
         self.reconcile_admin(cluster);
+        self.listeners.set_health_ports(cluster.health_ports_after(&Changes::default()));
         // The connections of a predecessor have met other policies, or none.
         self.apply_policies(cluster, &Affected::All);
         self.apply(cluster, Changes { ports: cluster.all_ports(), ..Changes::default() });
@@ -199,6 +200,9 @@ impl<'a> Proxy<'a> {
         if host_changed || !changes.ports.is_empty() || !changes.removed.is_empty() {
             self.auditor.note_change();
         }
+        if !changes.health_checks.is_empty() {
+            self.listeners.set_health_ports(cluster.health_ports_after(&changes));
+        }
         self.listeners.apply(&mut self.dataplane, &changes.ports, &changes.removed);
         self.beside
             .apply(&changes, beside::Context { cluster, listeners: &mut self.listeners, dataplane: &self.dataplane });
@@ -225,13 +229,12 @@ impl<'a> Proxy<'a> {
             return;
         }
         let ports = self.listeners.failed_ports().count();
-        // Where the mode can't deliver a load-balancer IP, a load balancer can still use the node ports.
-        let unhealthy = self.listeners.failed_ports().filter(|(_, cause)| !cause.is_undeliverable());
-        let services = unhealthy.map(|(key, _)| key.service.clone()).collect();
+        // All nodes tend to lack the same listener, so failing the check for one port would take the others down too.
+        let services = self.listeners.cut_off_services();
         stats::node::unserved_ports(ports);
         let mut health = cluster.admin.health();
         health.unserved_ports = ports;
-        health.unserved_services = services;
+        health.cut_off_services = services;
     }
 
     fn reconcile_admin(&mut self, cluster: &ClusterState) {

@@ -28,7 +28,7 @@ pub enum ListenError {
     )]
     NoProxyPort,
     #[error(
-        "its port is in net.ipv4.ip_local_port_range, of which listeners have a third already; add the Service's ports \
+        "its port is in net.ipv4.ip_local_port_range, of which listeners have half already; add the Service's ports \
          to net.ipv4.ip_local_reserved_ports, or give it others"
     )]
     NoSourcePortToSpare,

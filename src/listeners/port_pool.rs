@@ -9,7 +9,7 @@ const PREFERRED: RangeInclusive<u16> = 61_000..=65_535;
 /// No daemon is given a port in the default ephemeral range, so whatever of it a node does not use as such is free.
 const UPPER: RangeInclusive<u16> = 32_768..=60_999;
 /// These are below the default node ports, and above the ports of Kubernetes' own programs. They come last, because a
-/// daemon that starts after us may want one.
+/// daemon that starts after us may want one. They are given out upward, as clusters widen their node ports downward.
 const LOWER: RangeInclusive<u16> = 11_000..=29_999;
 /// The usual ports in [`LOWER`] of programs that run in a node's network.
 const DAEMONS: &[RangeInclusive<u16>] = &[
@@ -55,12 +55,12 @@ impl PortPool {
             None => [
                 PREFERRED.filter(is_allowed).collect(),
                 UPPER.rev().filter(is_allowed).collect(),
-                LOWER.rev().filter(is_allowed).filter(|port| !is_a_daemons(*port)).collect(),
+                LOWER.filter(is_allowed).filter(|port| !is_a_daemons(*port)).collect(),
             ],
         };
         let is_source_port = |port: &u16| source_ports.contains(*port);
         let borrowed =
-            candidates.iter().flatten().copied().filter(is_source_port).take(source_ports.listener_limit()).collect();
+            candidates.iter().flatten().copied().filter(is_source_port).take(source_ports.proxy_port_limit()).collect();
         let [first, second, last] =
             candidates.map(|ports| ports.into_iter().filter(|port| !is_source_port(port)).collect::<Vec<_>>());
         let mut tiers = vec![first, second, borrowed, last];
@@ -102,7 +102,7 @@ mod tests {
     #[test]
     fn the_default_pool_borrows_a_third_of_the_ephemeral_range_before_it_goes_below_the_node_ports() {
         let pool = PortPool::new(None, &SourcePorts::default());
-        assert_eq!(ends(&pool), [(61_000, 65_535), (60_999, 51_590), (29_999, 11_000)]);
+        assert_eq!(ends(&pool), [(61_000, 65_535), (60_999, 51_590), (11_000, 29_999)]);
         assert_eq!(pool.len(), 32_669);
         assert!([10_250, 15_021, 30_000, 32_767].iter().all(|port| !pool.contains(*port)));
     }
@@ -110,7 +110,7 @@ mod tests {
     #[test]
     fn ports_that_a_narrow_ephemeral_range_leaves_come_before_it() {
         let pool = PortPool::new(None, &SourcePorts { ephemeral: 60_500..=60_999, ..SourcePorts::default() });
-        assert_eq!(ends(&pool), [(61_000, 65_535), (60_499, 32_768), (60_999, 60_834), (29_999, 11_000)]);
+        assert_eq!(ends(&pool), [(61_000, 65_535), (60_499, 32_768), (60_999, 60_834), (11_000, 29_999)]);
     }
 
     #[test]

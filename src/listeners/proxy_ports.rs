@@ -33,6 +33,8 @@ pub struct ProxyPorts {
     strays: HashSet<ProxyPort>,
     /// The ports of the pool that could not be bound. No Service's quota may count on them.
     held_by_others: HashMap<PortSpace, HashSet<u16>>,
+    /// The Services' health-check node ports. They can be any, as the cluster's range of node ports is not known.
+    health_ports: BTreeSet<u16>,
     /// Free ports that conntrack entries may still lead to, each with the batch that removed its rules.
     quarantined: HashMap<ProxyPort, BatchId>,
     /// The key has the number of the tier.
@@ -56,6 +58,7 @@ impl ProxyPorts {
             used: HashMap::new(),
             strays: HashSet::new(),
             held_by_others: HashMap::new(),
+            health_ports: BTreeSet::new(),
             quarantined: quarantined.map(|port| (port, BatchId::EARLIER_PROCESS)).collect(),
             searches: HashMap::new(),
             earlier,
@@ -66,6 +69,10 @@ impl ProxyPorts {
     /// Keeps new listeners off the ports that conntrack entries lead to already.
     pub(super) fn quarantine_earlier(&mut self, ports: BTreeSet<ProxyPort>) {
         self.quarantined.extend(ports.into_iter().map(|port| (port, BatchId::EARLIER_PROCESS)));
+    }
+
+    pub(super) fn set_health_ports(&mut self, ports: BTreeSet<u16>) {
+        self.health_ports = ports;
     }
 
     /// Makes the pool anew. Returns the ports that listeners have although they are reserved for others.
@@ -118,7 +125,9 @@ impl ProxyPorts {
         if self.used.get(&space).is_some_and(|used| used.contains(&port.port)) {
             return Ok(false);
         }
-        match bind(port.port) {
+        let is_health_port = port.protocol == Protocol::Tcp && self.health_ports.contains(&port.port);
+        let outcome = if is_health_port { Err(ErrorKind::AddrInUse.into()) } else { bind(port.port) };
+        match outcome {
             Ok(()) => {
                 self.mark_used(port);
                 Ok(true)
@@ -143,7 +152,8 @@ impl ProxyPorts {
     /// Counts on those ports again that other programs have given up.
     pub(super) fn reclaim(&mut self, is_free: impl Fn(Protocol, SocketAddr) -> bool) {
         for (&(family, protocol), ports) in &mut self.held_by_others {
-            ports.retain(|port| !is_free(protocol, (family.unspecified(), *port).into()));
+            let is_health_port = |port| protocol == Protocol::Tcp && self.health_ports.contains(&port);
+            ports.retain(|&port| is_health_port(port) || !is_free(protocol, (family.unspecified(), port).into()));
         }
     }
 
@@ -156,25 +166,30 @@ impl ProxyPorts {
         self.pool.contains(port)
     }
 
-    /// The ports that listeners should leave, as they are on too many source ports.
+    /// The source ports that listeners of a protocol have as their proxy ports, in either family.
+    pub(super) fn used_among(&self, source_ports: &SourcePorts, protocol: Protocol) -> HashSet<u16> {
+        let used = Family::ALL.iter().filter_map(|family| self.used.get(&(*family, protocol))).flatten();
+        used.copied().filter(|port| source_ports.contains(*port)).collect()
+    }
+
+    /// The ports that listeners should leave, as they are on too many source ports or on a health check's port.
     pub(super) fn movable(&self, source_ports: &SourcePorts) -> Movable {
         let mut movable = Movable::default();
         for protocol in Protocol::ALL {
             let is_in_the_way = |stray: &&ProxyPort| stray.protocol == protocol && source_ports.contains(stray.port);
             let strays: Vec<_> = self.strays.iter().filter(is_in_the_way).collect();
-            if strays.is_empty() {
-                continue;
+            if !strays.is_empty() && self.used_among(source_ports, protocol).len() > source_ports.proxy_port_limit() {
+                movable.ports.extend(strays);
             }
-            let used = Family::ALL.iter().filter_map(|family| self.used.get(&(*family, protocol))).flatten();
-            let taken: HashSet<_> = used.filter(|port| source_ports.contains(**port)).collect();
-            if taken.len() <= source_ports.listener_limit() {
-                continue;
-            }
-            movable.ports.extend(strays);
-            for family in Family::ALL {
-                // Half is left, because other programs may turn out to hold some.
-                movable.room.insert((family, protocol), self.count_free((family, protocol)).div_ceil(2));
-            }
+        }
+        for (&(family, protocol), used) in self.used.iter().filter(|((_, protocol), _)| *protocol == Protocol::Tcp) {
+            let clashes = self.health_ports.iter().filter(|port| used.contains(port));
+            movable.ports.extend(clashes.map(|&port| ProxyPort { family, protocol, port }));
+        }
+        for port in &movable.ports {
+            let space = (port.family, port.protocol);
+            // Half is left, because other programs may turn out to hold some.
+            movable.room.entry(space).or_insert_with(|| self.count_free(space).div_ceil(2));
         }
         movable
     }

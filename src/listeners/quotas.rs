@@ -1,8 +1,8 @@
 //! Shares file descriptors and proxy ports among the listeners of all Services.
 //!
-//! Small Services come first, and keep what they have. The large ones share the rest evenly: there is one quota for all
-//! of them, the highest at which they fit. It follows from what the Services want, and not from the order in which they
-//! came, so a large Service may have to give listeners up.
+//! While all that is wanted fits, there is no quota. Beyond that, small Services come first, and keep what they have.
+//! The large ones share the rest evenly. Their quota follows from what the Services want, and not from the order in
+//! which they came, so a large Service may have to give listeners up.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,17 +12,41 @@ use crate::model::{Family, ObjectName, PortKey, Protocol};
 
 /// A Service that wants at most this many listeners is small. Cluster DNS wants six if it is dual-stack.
 pub const SMALL: usize = 8;
-/// Large Services leave this many listeners, or a quarter of all if that is fewer. A new Service then need not wait
-/// until a proxy port that was given up for it is out of quarantine.
+/// Large Services that don't fit leave up to this many listeners. A new Service then need not wait until a proxy port
+/// that was given up for it is out of quarantine.
 const HEADROOM: usize = 256;
 /// A Service that wants at most this many listeners gets them during a flood of connections too.
 const FEW_LISTENERS: usize = 64;
 
-/// The number of listeners that a process may have, with `fds` file descriptors for traffic.
-///
-/// That is half of them. Between 16,384 and 32,768 it is more, so that a limit of 20,000 serves 10,000 Services.
-fn listener_limit(fds: usize) -> usize {
-    (fds / 2).max(fds.saturating_sub(8192).min(16_384))
+/// How much of a resource the listeners may have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Limits {
+    hard: usize,
+    /// What they are cut back to if they want far more than `hard`.
+    soft: usize,
+}
+
+impl Limits {
+    fn of(resource: Resource, capacity: usize) -> Self {
+        let (hard, share) = match resource {
+            // Between 16,384 and 32,768 the share is more than half, so that a limit of 20,000 leaves some room beside
+            // 10,000 Services.
+            Resource::FileDescriptors => {
+                (capacity * 3 / 4, (capacity / 2).max(capacity.saturating_sub(8192).min(16_384)))
+            }
+            Resource::ProxyPorts(..) => (capacity, capacity),
+        };
+        Self { hard, soft: share - HEADROOM.min(share / 4) }
+    }
+
+    /// The number of listeners for all large Services together. Each listener too many lowers it by one, so that a node
+    /// which is just beyond the limit loses few.
+    fn room_for_large(self, wanted_by_small: usize, demands: &[usize]) -> usize {
+        let excess = (wanted_by_small + demands.iter().sum::<usize>()).saturating_sub(self.hard);
+        let total = self.hard.saturating_sub(excess).max(self.soft);
+        let with_each_as_if_small = (wanted_by_small + SMALL * demands.len()).min(self.hard);
+        total.max(with_each_as_if_small).saturating_sub(wanted_by_small)
+    }
 }
 
 /// Something of which a listener takes one.
@@ -89,6 +113,15 @@ struct Pool {
     large: BTreeSet<ObjectName>,
     /// The most that a large Service may hold. There is none while all of them fit.
     quota: Option<usize>,
+    /// The Services up to this one may hold one more. Rounding down would cost each of thousands a listener.
+    last_with_one_more: Option<ObjectName>,
+}
+
+impl Pool {
+    fn quota_of(&self, service: &ObjectName) -> Option<usize> {
+        let has_one_more = self.last_with_one_more.as_ref().is_some_and(|last| service <= last);
+        Some(self.quota? + usize::from(has_one_more))
+    }
 }
 
 #[derive(Default)]
@@ -142,12 +175,18 @@ impl Quotas {
 
     /// Works out the quota of a resource of which the process has this `capacity`.
     pub fn share_out(&mut self, resource: Resource, capacity: usize) {
-        let limit = if resource == Resource::FileDescriptors { listener_limit(capacity) } else { capacity };
+        let limits = Limits::of(resource, capacity);
         let index = resource.index();
         let pool = &mut self.pools[index];
-        let room = limit.saturating_sub(pool.wanted_by_small + HEADROOM.min(limit / 4));
-        pool.limit = limit;
-        pool.quota = even_quota(pool.large.iter().map(|name| self.services[name][index].wanted as usize), room);
+        let demands: Vec<_> = pool.large.iter().map(|name| self.services[name][index].wanted as usize).collect();
+        let room = limits.room_for_large(pool.wanted_by_small, &demands);
+        pool.limit = limits.hard;
+        pool.quota = even_quota(demands.iter().copied(), room);
+        pool.last_with_one_more = pool.quota.and_then(|quota| {
+            let left = room - demands.iter().map(|demand| quota.min(*demand)).sum::<usize>();
+            let wanting_more = pool.large.iter().zip(&demands).filter(|(_, demand)| **demand > quota);
+            wanting_more.take(left).last().map(|(name, _)| name.clone())
+        });
     }
 
     /// Says whether a Service port may have one more listener. The caller finds out whether a proxy port is free.
@@ -175,16 +214,19 @@ impl Quotas {
     fn held_and_quota(&self, key: &PortKey, listener: Count) -> impl Iterator<Item = (usize, usize)> {
         let holdings = self.services.get(&key.service).copied().unwrap_or_default();
         let bounded = listener.amounts(key).filter(move |(index, _)| holdings[*index].is_large());
-        bounded.filter_map(move |(index, _)| Some((holdings[index].held as usize, self.pools[index].quota?)))
+        bounded.filter_map(move |(index, _)| {
+            Some((holdings[index].held as usize, self.pools[index].quota_of(&key.service)?))
+        })
     }
 
     /// The Services that hold more than their quota of anything.
     pub fn exceeded(&self) -> BTreeSet<&ObjectName> {
         let mut found = BTreeSet::new();
         for (index, pool) in self.pools.iter().enumerate() {
-            if let Some(quota) = pool.quota {
-                found.extend(pool.large.iter().filter(|name| self.services[*name][index].held as usize > quota));
-            }
+            let is_exceeded = |name: &&ObjectName| {
+                pool.quota_of(name).is_some_and(|quota| self.services[*name][index].held as usize > quota)
+            };
+            found.extend(pool.large.iter().filter(is_exceeded));
         }
         found
     }
@@ -214,9 +256,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn connections_are_left_half_of_the_file_descriptors_or_8192() {
-        let limits = [1000, 16_384, 19_734, 32_768, 524_288].map(listener_limit);
-        assert_eq!(limits, [500, 8192, 11_542, 16_384, 262_144]);
+    fn connections_are_left_a_quarter_of_the_file_descriptors_and_more_beside_huge_services() {
+        let limits = [1000, 19_734, 524_288].map(|fds| Limits::of(Resource::FileDescriptors, fds));
+        assert_eq!(limits.map(|limits| limits.hard), [750, 14_800, 393_216]);
+        assert_eq!(limits.map(|limits| limits.soft), [375, 11_286, 261_888]);
+    }
+
+    #[test]
+    fn the_room_for_large_services_shrinks_gradually_and_the_first_eight_listeners_go_last() {
+        let limits = Limits { hard: 1000, soft: 750 };
+        let room = |demand| limits.room_for_large(100, &[demand]);
+        assert_eq!([900, 901, 1000, 50_000].map(room), [900, 899, 800, 650]);
+        let room = |wanted_by_small| limits.room_for_large(wanted_by_small, &[9, 50_000]);
+        assert_eq!([700, 900, 990, 2000].map(room), [50, 16, 10, 0]);
     }
 
     #[test]

@@ -26,8 +26,18 @@ impl SourcePorts {
         self.ephemeral.contains(&port) && !self.reserved.contains(port)
     }
 
-    /// The number of source ports that the listeners of one protocol may be on.
+    /// The number of source ports that may be proxy ports, for each protocol.
+    pub(super) fn proxy_port_limit(&self) -> usize {
+        self.count() / 3
+    }
+
+    /// The number of source ports that all listeners of one protocol may be on. It is higher, because a frontend can
+    /// have no other port than its own.
     pub(super) fn listener_limit(&self) -> usize {
-        (self.ephemeral.len() - self.reserved.count_in(&self.ephemeral)) / 3
+        self.count() / 2
+    }
+
+    fn count(&self) -> usize {
+        self.ephemeral.len() - self.reserved.count_in(&self.ephemeral)
     }
 }

@@ -21,7 +21,9 @@ use super::proxy_ports::ProxyPorts;
 use super::quotas::Count;
 use super::sockets::Sockets;
 use super::warnings::Warnings;
-use crate::model::{Duty, Family, Frontend, FrontendKind, Host, ListenerId, PortKey, RedirectMatch, Role, ServicePort};
+use crate::model::{
+    Duty, Family, Frontend, FrontendKind, Host, ListenerId, ObjectName, PortKey, RedirectMatch, Role, ServicePort,
+};
 
 pub struct Listeners {
     families: BTreeMap<Family, FamilySupport>,
@@ -31,12 +33,14 @@ pub struct Listeners {
     waiting: BTreeSet<PortKey>,
     /// The Service ports that have a listener which could not be opened, each with its cause.
     failed: BTreeMap<PortKey, ListenError>,
-    /// `failed` has changed since [`Self::take_failures_changed`].
+    /// `failed`, or a redirect beside it, has changed since [`Self::take_failures_changed`].
     have_failures_changed: bool,
     /// What the Services want has changed since the quotas were worked out.
     are_quotas_stale: bool,
     /// The source ports that frontends want, or that the node has, have changed since some were barred.
     are_bars_stale: bool,
+    /// The number of source ports that were proxy ports at the last count, for each protocol.
+    borrowed_ports: [usize; 2],
     rules: BTreeMap<Family, RulesStatus>,
     /// The changes of rules that have not been sent yet.
     batch: Batch,
@@ -75,6 +79,7 @@ impl Listeners {
             have_failures_changed: false,
             are_quotas_stale: false,
             are_bars_stale: false,
+            borrowed_ports: [0; 2],
             rules: Family::ALL.map(|family| (family, RulesStatus::NotYetTried)).into(),
             opener: Opener::new(proxy_ports),
             warnings: Warnings::default(),
@@ -132,7 +137,21 @@ impl Listeners {
         self.failed.iter().map(|(key, cause)| (key, *cause))
     }
 
-    /// Whether [`Self::failed_ports`] has changed since the last call.
+    /// The Services that lack a listener, and have no port left that clients from outside can reach.
+    pub fn cut_off_services(&self) -> BTreeSet<ObjectName> {
+        let mut services: BTreeSet<_> = self.failed.keys().map(|key| &key.service).collect();
+        for (key, port) in &self.ports {
+            let is_for_outsiders = |(redirect, target): &(RedirectMatch, RedirectTarget)| {
+                !target.is_cluster_ip && !redirect.address.ip().is_loopback()
+            };
+            if port.redirects.iter().any(is_for_outsiders) {
+                services.remove(&key.service);
+            }
+        }
+        services.into_iter().cloned().collect()
+    }
+
+    /// Whether [`Self::failed_ports`] or [`Self::cut_off_services`] may have changed since the last call.
     pub fn take_failures_changed(&mut self) -> bool {
         mem::take(&mut self.have_failures_changed)
     }
@@ -153,6 +172,11 @@ impl Listeners {
     /// Takes note of the ports that conntrack entries lead to. This must come before the first listener is opened.
     pub fn quarantine_earlier(&mut self, ports: BTreeSet<ProxyPort>) {
         self.opener.proxy_ports.quarantine_earlier(ports);
+    }
+
+    /// Keeps proxy ports off the Services' health-check node ports.
+    pub fn set_health_ports(&mut self, ports: BTreeSet<u16>) {
+        self.opener.proxy_ports.set_health_ports(ports);
     }
 
     /// Takes note that a running proxy hands over, so that its rules serve until ours are written.
@@ -230,6 +254,7 @@ impl Listeners {
     fn make_room(&mut self, sockets: &mut impl Sockets, evicted: &mut HashSet<PortKey>) {
         if mem::take(&mut self.are_quotas_stale) {
             self.are_bars_stale |= self.opener.read_source_ports(sockets);
+            self.are_bars_stale |= self.recount_borrowed_ports();
             self.opener.share_out(sockets);
         }
         if mem::take(&mut self.are_bars_stale) {
@@ -270,7 +295,7 @@ impl Listeners {
         self.are_quotas_stale = true;
         let mut evicted = HashSet::new();
         self.make_room(sockets, &mut evicted);
-        self.move_off_source_ports(sockets, &mut evicted);
+        self.move_out_of_the_way(sockets, &mut evicted);
         let hopeful = self.failed.iter().filter(|(key, cause)| self.is_worth_retrying(sockets, key, **cause));
         let service_ports = self.service_ports(hopeful.map(|(key, _)| key));
         self.update(sockets, &service_ports, &[], evicted);
@@ -477,6 +502,7 @@ impl Listeners {
         let old = mem::replace(&mut port.redirects, redirects.as_slice().into());
         self.batch.remove.extend(old.iter().map(|(redirect, _)| *redirect));
         self.batch.set.extend(redirects);
+        self.have_failures_changed |= !self.failed.is_empty();
     }
 
     fn update_indexes(&mut self, key: &PortKey) {
@@ -490,7 +516,7 @@ impl Listeners {
                 State::Failed(cause) => Some(*cause),
                 State::Closed | State::Open(..) => None,
             });
-            // The cause that stands for the port is one that counts against the Service's health, if there is one.
+            // The cause that stands for the port is one that another try can mend, if there is one.
             cause = causes.min_by_key(|cause| cause.is_undeliverable());
         }
         if is_waiting {

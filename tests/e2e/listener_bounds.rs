@@ -27,6 +27,14 @@ fn apply_wide(c: &Cluster, service: Service, numbers: Range<u16>) -> Service {
     service
 }
 
+fn local_balancer(c: &Cluster, name: &str, number: u8) -> Service {
+    c.service(name).ipv4_only().load_balancer(&c.external_ips(number)[..1]).external_local().to(&[&c.red])
+}
+
+fn health_of(c: &Cluster, service: &Service) -> Option<u16> {
+    c.outside.try_get(c.node.ip, service.health_port(), "/healthz").ok().map(|response| response.status)
+}
+
 /// Holds so many connections and so many flows at once.
 #[track_caller]
 fn assert_carries(c: &Cluster, service: &Service, count: usize) {
@@ -45,16 +53,16 @@ fn huge_services_leave_source_ports(c: &Cluster) {
     }
     let small = c.service("small").to(&[&c.red]).apply();
     let proxy = c.proxy().flag("--proxy-port-range=40000-40119").start();
-    assert_carries(c, &small, 50);
-    let _of_the_node: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, Service::BACKEND_PORT))).collect();
+    assert_carries(c, &small, 35);
+    let _of_the_node: Vec<_> = (0..15).map(|_| c.node.open(Target::tcp(c.red.ip, Service::BACKEND_PORT))).collect();
     assert!(proxy.metric(UNSERVED) > 0);
 
+    let taken = || c.proxy_ports().iter().filter(|(_, port)| (40_000..40_120).contains(port)).count();
+    let before = taken();
     // Reserved ports are no source ports, so listeners may have them all.
     c.node.sysctl(EPHEMERAL, "40000 41999");
     c.node.sysctl("ipv4/ip_local_reserved_ports", "40000-40119");
-    eventually("the listeners take the reserved ports", || {
-        c.proxy_ports().iter().filter(|(_, port)| (40_000..40_120).contains(port)).count() > 2 * 40
-    });
+    eventually("the listeners take the reserved ports", || taken() > before);
 }
 
 fn huge_services_leave_file_descriptors(c: &Cluster) {
@@ -87,24 +95,22 @@ fn the_default_range_is_left_for_free_ports_and_not_for_ephemeral_ones() {
     assert_carries(&c, &wide, 40);
     let ports = c.proxy_ports();
     let count = |range: Range<u16>| ports.iter().filter(|(_, port)| range.contains(port)).count() / 2;
-    assert_eq!([61_000..61_010, 60_860..60_900, 60_900..61_000, 29_000..30_000].map(count), [10, 40, 33, 68]);
+    assert_eq!([61_000..61_010, 60_860..60_900, 60_900..61_000, 11_000..12_000].map(count), [10, 40, 33, 68]);
 }
 
 #[test]
-fn a_service_without_a_listener_fails_only_its_own_health_check_and_is_named() {
+fn a_service_that_lacks_listeners_is_named_and_passes_its_health_check_while_a_port_works() {
     let c = Cluster::new();
-    let balanced = |service: Service, number| {
-        service.ipv4_only().load_balancer(&c.external_ips(number)[..1]).external_local().to(&[&c.red]).apply()
-    };
-    let (huge, small) = (balanced(c.service("huge"), 1), balanced(c.service("small"), 2));
+    let (huge, small) = (local_balancer(&c, "huge", 1).apply(), local_balancer(&c, "small", 2).apply());
     let proxy = c.proxy().flag("--proxy-port-range=2000-2039").start();
-    let health_of = |service: &Service| c.outside.get(c.node.ip, service.health_port(), "/healthz").status;
     let node_health = || c.outside.get(c.node.ip, 10256, "/healthz");
-    assert_eq!([health_of(&huge), health_of(&small)], [200, 200]);
+    assert_eq!([health_of(&c, &huge), health_of(&c, &small)], [Some(200); 2]);
 
     apply_wide(&c, huge.clone(), 1000..1050);
-    eventually("the Service's check fails", || health_of(&huge) == 503);
-    assert_eq!([health_of(&small), node_health().status, proxy.health("/livez")], [200; 3]);
+    eventually("the lack is reported", || proxy.metric(UNSERVED) > 0);
+    proxy.settle();
+    assert_eq!([health_of(&c, &huge), health_of(&c, &small)], [Some(200); 2]);
+    assert_eq!([node_health().status, proxy.health("/livez")], [200; 2]);
     // Of its 51 ports in each protocol, 40 - 10 - 2 listeners serve at most 28.
     assert!(proxy.metric(UNSERVED) >= 46);
     assert_eq!(node_health().json()["unservedServicePorts"], proxy.metric(UNSERVED));
@@ -113,9 +119,34 @@ fn a_service_without_a_listener_fails_only_its_own_health_check_and_is_named() {
     says(&c.proxy(), &explain(&small), 0, &["It works"]);
 
     huge.apply();
-    eventually("the Service's check passes", || health_of(&huge) == 200);
     proxy.await_metric(UNSERVED, 0);
     assert_eq!(node_health().json().get("unservedServicePorts"), None);
+}
+
+#[test]
+fn only_a_service_that_outsiders_cannot_reach_fails_its_health_check() {
+    let c = Cluster::new();
+    let first = local_balancer(&c, "first", 1).apply();
+    let _proxy = c.proxy().flag("--proxy-port-range=2000-2001").start();
+    let second = local_balancer(&c, "second", 2).apply();
+    eventually("the second Service's check fails", || health_of(&c, &second) == Some(503));
+    assert_eq!(health_of(&c, &first), Some(200));
+    first.delete();
+    eventually("the second Service's check passes", || health_of(&c, &second) == Some(200));
+}
+
+#[test]
+fn a_health_check_gets_its_port_from_an_unused_listener() {
+    let c = Cluster::new();
+    let late = local_balancer(&c, "late", 1);
+    let port = late.health_port();
+    let early = c.service("early").ipv4_only().to(&[&c.green]).apply();
+    let proxy = c.proxy().flag(&format!("--proxy-port-range={port}-{}", port + 9)).start();
+    assert_eq!(c.proxy_ports().iter().filter(|(_, taken)| *taken == port).count(), 2);
+    late.apply();
+    proxy.await_log(&["moving 1 unused listeners"]);
+    eventually("the check passes", || health_of(&c, &late) == Some(200));
+    c.pod.assert_reaches(early.ipv4(), &[&c.green]);
 }
 
 #[test]
@@ -124,7 +155,7 @@ fn a_successor_closes_unused_listeners_that_take_too_many_file_descriptors() {
         let upgrade = move || {
             let c = Cluster::using(mode);
             let huge = apply_wide(&c, c.service("huge").to(&[&c.green]), 10..50);
-            let wider = apply_wide(&c, c.service("wider").to(&[&c.green]), 1000..1160);
+            let wider = apply_wide(&c, c.service("wider").to(&[&c.green]), 1000..1200);
             let small = c.service("small").to(&[&c.red]).apply();
             let old = c.start();
             let (connection, _) = c.pod.open(wider.tcp());

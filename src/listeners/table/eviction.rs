@@ -4,6 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::mem;
 
 use super::{Listeners, PortListeners};
 use crate::listeners::batch::ProxyPort;
@@ -71,10 +72,14 @@ impl Listeners {
     pub(super) fn bar_source_ports(&mut self, sockets: &mut impl Sockets, evicted: &mut HashSet<PortKey>) {
         let mut barred = HashSet::new();
         for protocol in Protocol::ALL {
-            let claims = self.claims_to_source_ports(sockets, protocol);
+            let mut claims = self.claims_to_source_ports(sockets, protocol);
+            // The other family may be in a mode with proxy ports.
+            let source_ports = self.opener.source_ports();
+            let proxy_ports = self.opener.proxy_ports.used_among(source_ports, protocol);
+            claims.retain(|number, _| !proxy_ports.contains(number));
             let mut ranked: Vec<_> = claims.into_iter().map(|(number, claim)| (claim, number)).collect();
             ranked.sort_unstable();
-            let beyond_limit = ranked.into_iter().skip(self.opener.source_ports().listener_limit());
+            let beyond_limit = ranked.into_iter().skip(source_ports.listener_limit().saturating_sub(proxy_ports.len()));
             barred.extend(beyond_limit.map(|(_, number)| (protocol, number)));
         }
         let mut ids = Vec::new();
@@ -89,6 +94,16 @@ impl Listeners {
         for id in ids.into_iter().rev() {
             self.evict(sockets, id, evicted);
         }
+    }
+
+    /// Returns whether the number of source ports that proxy ports take from frontends has changed since the last call.
+    pub(super) fn recount_borrowed_ports(&mut self) -> bool {
+        if self.families.values().all(|support| support.listen_mode == ListenMode::ProxyPort) {
+            return false;
+        }
+        let count = |protocol| self.opener.proxy_ports.used_among(self.opener.source_ports(), protocol).len();
+        let counts = Protocol::ALL.map(count);
+        mem::replace(&mut self.borrowed_ports, counts) != counts
     }
 
     /// Returns the best claim to each source port. Any number of listeners on one port take only that port.
@@ -122,9 +137,9 @@ impl Listeners {
             && numbers.any(|number| self.opener.source_ports().contains(number))
     }
 
-    /// Closes listeners that have too many source ports as their proxy ports, so that they get others. Those that
-    /// have had a client stay, as the next one might be refused.
-    pub(super) fn move_off_source_ports(&mut self, sockets: &mut impl Sockets, evicted: &mut HashSet<PortKey>) {
+    /// Closes listeners that are on too many source ports or on a health check's port, so that they get other proxy
+    /// ports. Those that have had a client stay, as the next one might be refused.
+    pub(super) fn move_out_of_the_way(&mut self, sockets: &mut impl Sockets, evicted: &mut HashSet<PortKey>) {
         let mut movable = self.opener.proxy_ports.movable(self.opener.source_ports());
         if movable.is_empty() {
             return;
@@ -146,7 +161,7 @@ impl Listeners {
             }
         }
         if !ids.is_empty() {
-            tracing::info!("moving {} unused listeners off the node's ephemeral ports", ids.len());
+            tracing::info!("moving {} unused listeners off ephemeral ports or health-check node ports", ids.len());
         }
         for id in ids {
             self.evict(sockets, id, evicted);

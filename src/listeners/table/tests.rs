@@ -213,3 +213,23 @@ fn a_frontend_that_no_route_can_deliver_names_the_cause() {
         assert_eq!(sockets.open.len(), usize::from(error.is_none()));
     }
 }
+
+#[test]
+fn a_service_is_cut_off_only_when_outsiders_reach_none_of_its_ports() {
+    let mode = ListenMode::Frontend(AddressSupport::Ports);
+    let (mut listeners, mut sockets) = (listeners(mode, 100..=100), FakeSockets::default());
+    sockets.held_by_others = vec![80];
+    let blocked = service_port("web", TrafficPolicy::Local);
+    let key = PortKey { name: "other".into(), ..blocked.key.clone() };
+    for (kind, ip, cut_off) in [
+        (FrontendKind::ExternalIp, [198, 51, 100, 7], 0),
+        (FrontendKind::ClusterIp, [10, 96, 0, 1], 1),
+        (FrontendKind::ExternalIp, [198, 51, 100, 8], 0),
+    ] {
+        let frontends = vec![Frontend { kind, address: (ip, 443).into() }];
+        let other = Arc::new(ServicePort { key: key.clone(), frontends, ..(*blocked).clone() });
+        listeners.apply(&mut sockets, &[blocked.clone(), other], &[]);
+        assert!(listeners.take_failures_changed());
+        assert_eq!([listeners.failed_ports().count(), listeners.cut_off_services().len()], [1, cut_off]);
+    }
+}

@@ -79,8 +79,8 @@ fn what_each_service_gets_does_not_depend_on_how_it_came_about() {
     for seed in 0..12 {
         let mut random = SmallRng::seed_from_u64(seed);
         let new_node = || match seed % 3 {
-            0 => Node::with_fds(ListenMode::ProxyPort, 240),
-            1 => Node::with_fds(DIRECT, 240),
+            0 => Node::with_fds(ListenMode::ProxyPort, 160),
+            1 => Node::with_fds(DIRECT, 160),
             _ => Node::new(ListenMode::ProxyPort, 1000..=1119, FakeSockets::default()),
         };
         let mut node = new_node();
@@ -93,11 +93,14 @@ fn what_each_service_gets_does_not_depend_on_how_it_came_about() {
             node.apply(&new, &keys(old.get(new.len()..).unwrap_or_default()));
 
             assert!(node.sockets.open.len() <= 120, "seed {seed}");
+            if services.concat().len() <= 120 {
+                assert_eq!(node.listeners.failed_ports().count(), 0, "seed {seed}");
+            }
             let served: usize = services.iter().map(|service| node.served(service)).sum();
             assert_eq!(served, node.sockets.open.len(), "seed {seed}");
             assert_eq!(served + node.listeners.failed_ports().count(), services.concat().len(), "seed {seed}");
-            for small in services.iter().filter(|service| service.len() <= 8) {
-                assert_eq!(node.served(small), small.len(), "seed {seed}");
+            for service in &services {
+                assert!(node.served(service) >= service.len().min(8), "seed {seed}");
             }
         }
         let mut restarted = new_node();
@@ -108,7 +111,7 @@ fn what_each_service_gets_does_not_depend_on_how_it_came_about() {
 
 #[test]
 fn a_large_service_gives_up_its_least_used_listeners_and_gets_them_back() {
-    let mut node = Node::with_fds(ListenMode::ProxyPort, 80);
+    let mut node = Node::with_fds(ListenMode::ProxyPort, 60);
     let (first, second) = (service(1, 1..=30), service(2, 1..=30));
     node.apply(&first, &[]);
     node.sockets.activity = [(first[29].key.clone(), Activity::Busy), (first[28].key.clone(), Activity::Idle)].into();
@@ -120,7 +123,7 @@ fn a_large_service_gives_up_its_least_used_listeners_and_gets_them_back() {
 
 #[test]
 fn small_services_stop_at_the_limit_and_keep_what_they_have_when_it_falls() {
-    let mut node = Node::with_fds(DIRECT, 20);
+    let mut node = Node::with_fds(DIRECT, 14);
     let services: Vec<_> = (1..=12).flat_map(|number| service(number, 80..=80)).collect();
     node.apply(&services, &[]);
     assert_eq!(
@@ -130,7 +133,7 @@ fn small_services_stop_at_the_limit_and_keep_what_they_have_when_it_falls() {
     node.sockets.fd_capacity = Some(12);
     node.settle();
     assert_eq!(node.served(&services), 10);
-    node.sockets.fd_capacity = Some(24);
+    node.sockets.fd_capacity = Some(16);
     node.settle();
     assert_eq!(node.served(&services), 12);
 }
@@ -181,20 +184,78 @@ fn a_predecessors_listeners_leave_the_source_ports_unless_they_have_had_clients(
 }
 
 #[test]
-fn frontends_take_a_third_of_the_source_ports_with_the_small_services_first() {
+fn frontends_take_half_of_the_source_ports_with_the_small_services_first() {
     let mut node = Node::new(DIRECT, 1..=1, FakeSockets { ephemeral: Some(100..=129), ..FakeSockets::default() });
     let huge = service(1, 90..=139);
     node.apply(&huge, &[]);
-    assert_eq!(node.ports_in(100..=129), (100..110).collect());
-    assert_eq!(node.served(&huge), 30);
+    assert_eq!(node.ports_in(100..=129), (100..115).collect());
+    assert_eq!(node.served(&huge), 35);
 
     // However many Services have one port, they take only that one.
     let small: Vec<_> = (2..=40).flat_map(|number| service(number, 125..=125)).collect();
     node.apply(&small, &[]);
     assert_eq!(node.served(&small), small.len());
-    assert_eq!(node.ports_in(100..=129), (100..109).chain([125]).collect());
+    assert_eq!(node.ports_in(100..=129), (100..114).chain([125]).collect());
 
     node.sockets.ephemeral = Some(200..=229);
     node.settle();
     assert_eq!(node.listeners.failed_ports().count(), 0);
+}
+
+#[test]
+fn a_modest_service_keeps_its_listeners_while_small_ones_fill_the_node() {
+    let on_ports = Node::new(ListenMode::ProxyPort, 1000..=1119, FakeSockets::default());
+    for mut node in [on_ports, Node::with_fds(ListenMode::ProxyPort, 160), Node::with_fds(DIRECT, 160)] {
+        let modest = service(0, 1..=9);
+        node.apply(&modest, &[]);
+        for number in 1..=120 {
+            let small = service(number, 80..=80);
+            node.apply(&small, &[]);
+            assert_eq!([node.served(&modest), node.served(&small)], [9.min(120 - usize::from(number)), 1]);
+        }
+    }
+}
+
+#[test]
+fn many_modest_services_that_just_do_not_fit_lose_few_listeners() {
+    let mut node = Node::with_fds(DIRECT, 800);
+    let balancers: Vec<_> = (1..=50).flat_map(|number| service(number, 1..=12)).collect();
+    node.apply(&balancers, &[]);
+    assert_eq!(node.served(&balancers), 600);
+    let small = service(51, 80..=80);
+    node.apply(&small, &[]);
+    assert_eq!([node.served(&balancers), node.served(&small)], [598, 1]);
+}
+
+#[test]
+fn proxy_ports_of_the_other_family_count_towards_half_of_the_source_ports() {
+    let mut node = Node::new(DIRECT, 120..=129, FakeSockets { ephemeral: Some(100..=129), ..FakeSockets::default() });
+    let support = FamilySupport { listen_mode: ListenMode::ProxyPort, ..node.listeners.families[&Family::V4] };
+    node.listeners.families.insert(Family::V6, support);
+    let huge = service(1, 100..=119);
+    node.apply(&huge, &[]);
+    assert_eq!(node.served(&huge), 15);
+
+    let in_ipv6 = |port: &Arc<ServicePort>| {
+        let address = (std::net::Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 0, 1), port.port).into();
+        let frontends = vec![Frontend { kind: FrontendKind::ClusterIp, address }];
+        Arc::new(ServicePort { key: PortKey { family: Family::V6, ..port.key.clone() }, frontends, ..(**port).clone() })
+    };
+    let other: Vec<_> = service(2, 1..=4).iter().map(in_ipv6).collect();
+    node.apply(&other, &[]);
+    assert_eq!([node.served(&huge), node.served(&other)], [11, 4]);
+}
+
+#[test]
+fn listeners_keep_off_health_check_ports_and_leave_them_unless_they_have_had_clients() {
+    let mut node = Node::new(ListenMode::ProxyPort, 100..=109, FakeSockets::default());
+    let web = service(1, 1..=3);
+    node.listeners.set_health_ports([100].into());
+    node.apply(&web, &[]);
+    assert_eq!(node.ports_in(100..=109), [101, 102, 103].into());
+
+    node.sockets.activity.insert(web[1].key.clone(), Activity::Idle);
+    node.listeners.set_health_ports([100, 101, 102, 104].into());
+    node.settle();
+    assert_eq!(node.ports_in(100..=109), [102, 103, 105].into());
 }
