@@ -1,5 +1,5 @@
-//! Serves HTTP connections, with bounds on their number, on the size of their headers, on how long they last, and on the
-//! answers that they have yet to read.
+//! Serves HTTP connections, with bounds on their number, on the size of their headers, on how long they last, and on
+//! the answers that they have yet to read.
 
 mod connections;
 

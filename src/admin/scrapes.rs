@@ -16,7 +16,8 @@ type Rendering = Shared<BoxFuture<'static, Rendered>>;
 pub struct Scrapes {
     state: Arc<State>,
     limiter: ConnectionLimiter,
-    /// The rendering that has yet to begin. A scrape that joined an earlier one could miss what happened before it asked.
+    /// The rendering that has yet to begin. A scrape that joined an earlier one could miss what happened before it
+    /// asked.
     next: Mutex<Option<Rendering>>,
     /// A rendering holds this, so that the next one looks for room only once it has taken its own.
     turn: tokio::sync::Mutex<()>,

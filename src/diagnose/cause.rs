@@ -13,6 +13,7 @@ pub use beside::{BesideCause, DutyCounts};
 pub use network_policy::{AccessCause, ClientCause, EndpointsLeft, PluginCause, PolicyCause, Refusal};
 
 use crate::admin::control;
+use crate::dataplane::SourcePortShortage;
 use crate::intercept::audit::{BypassedMesh, MarkUser, Obstruction, Outranked};
 use crate::intercept::diagnosis::{ClosedChain, IpvsInterface, KubeProxyRules, UnreadNatTable};
 use crate::intercept::{self, Capabilities, ChainPath, Evidence, Presence, Rejection};
@@ -79,6 +80,7 @@ pub enum PortCause {
         address: SocketAddr,
     },
     RulesUnread,
+    SourcePortsShort(SourcePortShortage),
     /// The Service may take no more file descriptors than the `held` ones.
     QuotaUsedUp {
         protocol: Protocol,

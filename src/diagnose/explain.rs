@@ -68,6 +68,7 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
             unserved: snapshot.frontends.iter().filter_map(|frontend| frontend.unserved).collect(),
             limitations: snapshot.limitations,
             full_quota: snapshot.full_quota,
+            source_port_shortage: snapshot.source_port_shortage,
         };
         let is_from_afar =
             snapshot.origin.is_some_and(|origin| matches!(origin.place, Place::OtherNode | Place::Unknown));

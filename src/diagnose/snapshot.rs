@@ -19,7 +19,7 @@ use super::path::{PathSnapshot, Readiness};
 use super::policy_checks::PolicyState;
 use crate::admin::control::report::{Assessment, Client, Target};
 use crate::config::Settings;
-use crate::dataplane::{Dataplane, Probe, ServedPort};
+use crate::dataplane::{Dataplane, Probe, ServedPort, SourcePortShortage};
 use crate::fallback::Fallbacks;
 use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
@@ -113,6 +113,7 @@ pub struct PortSnapshot {
     pub limitations: Vec<Limitation>,
     /// The file descriptors that the Service holds, if it may take no more.
     pub full_quota: Option<usize>,
+    pub source_port_shortage: Option<SourcePortShortage>,
     /// The intercept mode and the kernel let a dial have a pod's address.
     pub can_keep_addresses: bool,
     pub ejected: BTreeSet<SocketAddr>,
@@ -366,6 +367,7 @@ impl ProxyView<'_> {
             frontends: Vec::new(),
             limitations: self.listeners.limitations(service_port),
             full_quota: port.and_then(|port| port.full_quota()),
+            source_port_shortage: self.dataplane.source_port_shortage(&service_port.key),
             can_keep_addresses: self.modes.uses_nat(service_port.key.family)
                 && conntrack::can_translate_source(service_port.key.family, service_port.key.protocol),
             ejected: BTreeSet::new(),

@@ -6,6 +6,7 @@ use std::mem::discriminant;
 use super::cause::{DialFailure, OtherEndpoints, PortCause};
 use super::finding::Finding;
 use crate::admin::control::report::{Clients, Dial, EndpointReport, FrontendReport, Level, PortReport, Rule};
+use crate::dataplane::SourcePortShortage;
 use crate::listeners::{Limitation, Unserved};
 use crate::model::{PolicyMode, Protocol, TrafficPolicy, any_contains};
 
@@ -16,6 +17,7 @@ pub struct KnownProblems {
     pub limitations: Vec<Limitation>,
     /// The file descriptors that the Service holds, if it may take no more.
     pub full_quota: Option<usize>,
+    pub source_port_shortage: Option<SourcePortShortage>,
 }
 
 /// `needs_every_address` says that the question is about these very frontends, and not about the Service as a whole.
@@ -58,6 +60,7 @@ fn causes(
         let level = if port.protocol == Protocol::Udp && held > 0 { Level::Warning } else { if_we_fail };
         causes.push((level, PortCause::QuotaUsedUp { protocol: port.protocol, held }));
     }
+    causes.extend(known.source_port_shortage.map(|shortage| (Level::Warning, PortCause::SourcePortsShort(shortage))));
     causes.extend(failed_dials(port, port.balancing_mode(mode)));
     causes
 }

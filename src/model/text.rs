@@ -32,7 +32,8 @@ pub fn is_invisible(character: char) -> bool {
 
 /// Returns what stands between the quotes of a label in Prometheus's text format.
 ///
-/// Prometheus drops one of two series with the same labels, so a value that had to be changed ends in a hash of the whole.
+/// Prometheus drops one of two series with the same labels, so a value that had to be changed ends in a hash of the
+/// whole.
 pub fn label_value(text: &str) -> String {
     let quote = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
     // The format has an escape of its own for a line feed.

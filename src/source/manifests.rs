@@ -1,8 +1,8 @@
 //! Reads objects from files, for a proxy without a cluster.
 //!
-//! `watcher` notices edits through `listing` and `activity`. `documents` splits a changed file, and parses each document
-//! into a `tree`. `lists` takes that apart into objects, and `collector` checks them and keeps their compact forms as the
-//! file's `contents`. All of it draws on one `budget`.
+//! `watcher` notices edits through `listing` and `activity`. `documents` splits a changed file, and parses each
+//! document into a `tree`. `lists` takes that apart into objects, and `collector` checks them and keeps their compact
+//! forms as the file's `contents`. All of it draws on one `budget`.
 
 mod activity;
 mod budget;

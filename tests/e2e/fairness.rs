@@ -64,7 +64,10 @@ fn the_client_that_holds_most_source_ports_gives_way_and_the_node_keeps_its_rese
     let web = c.service("web").with_node_ports().to(&[&c.red]).apply();
     c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
     let proxy = c.proxy().flag("--workers=3").start();
+    let explanation = || c.proxy().command(&["explain", &web.tcp().address.to_string()]).1;
+    assert!(!explanation().contains("source ports"));
     let _held = assert_hoarders_give_way(&c, &proxy, web.node_ports(&[c.node.ip])[0]);
+    assert!(explanation().contains(&format!("source ports to {}:8080 are short", c.red.ip)));
     let _probes: Vec<_> = (0..12).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::json;
 
 use crate::debugging::{explain, says};
-use crate::harness::{Cluster, Mode, Service, Target, each_mode, eventually};
+use crate::harness::{Cluster, Mode, Service, TIMEOUT, Target, each_mode, eventually};
 
 each_mode!(huge_services_leave_source_ports, huge_services_leave_file_descriptors);
 
@@ -212,6 +212,10 @@ fn listeners_move_off_ports_that_become_ephemeral_in_an_upgrade_or_a_restart() {
     eventually("two thirds of the ephemeral ports are free", || taken(20_000..20_090) == 30);
     connection.assert_echoes(1000);
     new.await_metric(UNSERVED, 0);
+    // The dataplane counts the listeners' ports once a second.
+    let open = |_| c.pod.try_connect(wide.tcp(), TIMEOUT).ok().filter(|connection| connection.greeting().is_ok());
+    eventually("the freed ports are used", || (0..40).map(open).collect::<Option<Vec<_>>>().is_some());
+    new.await_metric("kube_splice_active_connections", 1);
     assert_carries(&c, &wide, 40);
 
     new.kill();

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::words::{fact, problem, some_of};
+use crate::dataplane::SourcePortShortage;
 use crate::diagnose::cause::{DialFailure, OtherEndpoints, PortCause, TargetCause};
 use crate::diagnose::{ServiceSource, Words};
 use crate::model::{FrontendKind, ObjectName, Protocol};
@@ -76,6 +77,12 @@ pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
         }
         PortCause::RulesUnread => problem("the kernel's rules could not be read in time", RULES_REMEDY),
         PortCause::QuotaUsedUp { protocol, held } => quota_used_up(*protocol, *held),
+        PortCause::SourcePortsShort(SourcePortShortage { endpoint, holder, held }) => problem(
+            format!(
+                "the node's source ports to {endpoint} are short, and client {holder}, which holds {held}, gives way"
+            ),
+            "have that client close connections, add endpoints, or widen net.ipv4.ip_local_port_range",
+        ),
         PortCause::NoEndpoints(service) => problem(
             "the port has no endpoints, so clients are refused",
             in_objects(

@@ -17,8 +17,8 @@ use crate::policy::objects::{
 use crate::services::objects::NodeObject;
 use crate::services::{Entry, Invalid, InvalidCause, Location, ObjectKind};
 
-/// What an object takes beside its lists and strings: its place in a vector that doubles, its name, and its share of the
-/// maps that find it again.
+/// What an object takes beside its lists and strings: its place in a vector that doubles, its name, and its share of
+/// the maps that find it again.
 const OBJECT_BYTES: usize = 2 * size_of::<Object>() + 144;
 /// What a warning, or a notice about an object, takes on its way to the log, beside the path of its file.
 const COMPLAINT_BYTES: usize = 384;

@@ -11,7 +11,8 @@ use crate::services::InvalidCause;
 /// Every annotation that is read begins with one of these.
 const ANNOTATION_PREFIXES: [&str; 2] = ["kube-splice/", "endpoints.kubernetes.io/"];
 
-/// Leaves out what the parsed forms would keep and never look at. An annotation of the wrong type must still be noticed.
+/// Leaves out what the parsed forms would keep and never look at. An annotation of the wrong type must still be
+/// noticed.
 pub fn is_read(parent: &str, key: &str, value: Node) -> bool {
     match (parent, key) {
         ("annotations", _) => {

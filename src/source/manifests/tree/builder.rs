@@ -1,4 +1,5 @@
-//! Writes a tree from a parser's events, within the budget. It resolves aliases and merge keys, and finds repeated keys.
+//! Writes a tree from a parser's events, within the budget. It resolves aliases and merge keys, and finds repeated
+//! keys.
 
 use std::mem;
 
