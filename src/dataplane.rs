@@ -12,6 +12,7 @@ mod budget;
 mod client;
 mod context;
 mod dial_error;
+mod dial_socket;
 mod dialer;
 mod drops;
 mod eviction;

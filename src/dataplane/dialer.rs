@@ -11,24 +11,19 @@ use socket2::Socket;
 
 use super::client::Client;
 use super::dial_error::{Blame, DialError};
+use super::dial_socket::{Setup, begin_connect, connect, lacks_port, open_on};
 use super::loops::DialPath;
 use super::network::DialCapabilities;
 use super::port::ServedPort;
 use super::routes::Routes;
 use super::shared::Shared;
-use super::socket_options::configure_tcp;
 use super::source_address::{SourceAddress, SourcePlan, SourceSelector};
 use super::source_nat::{NatEntry, SourceNat, tuple_of};
 use super::source_ports::{FIRST_UNPRIVILEGED, PortChoice, SourcePortPermit};
 use crate::balance::{Backend, Millis};
-use crate::model::{Family, PortKey, Protocol};
+use crate::model::{PortKey, Protocol};
 use crate::stats::Counter;
 use crate::sys;
-
-/// How many ports of our own choice a socket is offered, and how many such sockets try to connect. Then the kernel
-/// chooses.
-const MAX_BINDS: usize = 32;
-const MAX_CONNECTS: usize = 24;
 
 /// A connected UDP socket, or a TCP socket whose connect has begun.
 pub struct Dialled {
@@ -40,14 +35,10 @@ pub struct Dialled {
     pub source_port: Option<SourcePortPermit>,
 }
 
-/// How a dial's socket is set up.
-#[derive(Clone, Copy)]
-pub struct Setup<'a> {
-    pub port: &'a PortKey,
-    pub source: SourceAddress,
-    pub mark: Option<u32>,
-    /// The traffic class of a TCP connection. Each datagram has its own.
-    pub class: u8,
+impl Dialled {
+    fn plain(socket: Socket) -> Self {
+        Self { socket, nat: None, blame: Blame::Endpoint, source_port: None }
+    }
 }
 
 pub struct Dialer {
@@ -88,11 +79,9 @@ impl Dialer {
         let is_privileged = (1..FIRST_UNPRIVILEGED).contains(&client.port) && network.host.owns(client.ip);
 
         if plan.by_source_nat {
-            let dialled = self.choose_port(&port.key, client, endpoint, now).and_then(|(choice, source_port)| {
-                let (socket, nat) = self
-                    .open_on(setup, endpoint, choice, |socket| self.connect_as(client, socket, &port.key, endpoint))?;
-                Ok(Dialled { socket, nat, blame: Blame::Endpoint, source_port })
-            });
+            let connect = |socket: &Socket| self.connect_as(client, socket, &port.key, endpoint);
+            let dialled = self.open_on_ephemeral_port(setup, client, endpoint, now, connect);
+            let dialled = dialled.map(|(dialled, nat)| Dialled { nat, ..dialled });
             match dialled.map_err(failed) {
                 Ok(dialled) if dialled.nat.is_some() => return Ok(dialled),
                 Ok(_) => {}
@@ -104,109 +93,70 @@ impl Dialer {
         if plan.by_binding {
             let mark = Some(network.capabilities.dial_mark);
             match connect(Setup { source: SourceAddress::Client(client.ip), mark, ..setup }, endpoint) {
-                Ok(socket) => return Ok(Dialled { socket, nat: None, blame: Blame::Endpoint, source_port: None }),
+                Ok(socket) => return Ok(Dialled::plain(socket)),
                 Err(error) => self.warn_of_failed_binding(port, &error),
             }
         }
-        let (choice, source_port) = if is_privileged {
-            (PortChoice::Privileged, None)
-        } else {
-            self.choose_port(&port.key, client, endpoint, now).map_err(failed)?
-        };
-        let (socket, ()) =
-            self.open_on(setup, endpoint, choice, |socket| begin_connect(socket, endpoint)).map_err(failed)?;
+        let connect = |socket: &Socket| begin_connect(socket, endpoint);
+        let privileged = if is_privileged { self.open_on_privileged_port(setup, connect) } else { None };
+        let (dialled, ()) = privileged
+            .unwrap_or_else(|| self.open_on_ephemeral_port(setup, client, endpoint, now, connect))
+            .map_err(failed)?;
         if plan.wants_client_address() {
             port.stats.count(Counter::AddressLost);
         }
         let blame = if plan.loss_for_policy.is_some() { Blame::Unclear } else { Blame::Endpoint };
-        Ok(Dialled { socket, nat: None, blame, source_port })
+        Ok(Dialled { blame, ..dialled })
     }
 
-    /// Fails if the client may have no more of the node's ports. UDP flows are bounded by their quota instead.
-    fn choose_port(
+    /// Opens a socket and has `connect` connect it. It fails if the client may have no more of the node's TCP ports. UDP
+    /// flows are bounded by their quota instead.
+    fn open_on_ephemeral_port<T>(
         &self,
-        port: &PortKey,
+        setup: Setup<'_>,
         client: Client,
         endpoint: SocketAddr,
         now: Millis,
-    ) -> io::Result<(PortChoice, Option<SourcePortPermit>)> {
-        if port.protocol == Protocol::Udp {
-            return Ok((PortChoice::Kernel, None));
+        connect: impl Fn(&Socket) -> io::Result<T>,
+    ) -> io::Result<(Dialled, T)> {
+        let space = self.shared.source_ports.space.load();
+        if setup.port.protocol == Protocol::Udp {
+            let (socket, connected) = open_on(setup, PortChoice::Kernel, &space, connect)?;
+            return Ok((Dialled::plain(socket), connected));
         }
-        let Some(permit) = self.shared.source_ports.request(endpoint, client.ip, now) else {
+        let Some(mut permit) = self.shared.source_ports.request(endpoint, client.ip, now) else {
             self.shared.warn_of_shortage(
                 now,
                 format_args!(
-                    "{port}: client {} may have no more of the node's source ports to endpoint {endpoint}; have it \
-                     close connections, add endpoints, or widen net.ipv4.ip_local_port_range",
-                    client.ip
+                    "{}: client {} may have no more of the node's source ports to endpoint {endpoint}; have it close \
+                     connections, add endpoints, or widen net.ipv4.ip_local_port_range",
+                    setup.port, client.ip
                 ),
             );
             return Err(Errno::ADDRNOTAVAIL.into());
         };
-        Ok((permit.choice, Some(permit)))
-    }
-
-    /// Opens a socket on a port as `choice` says, or else in the other way, and has `connect` connect it.
-    fn open_on<T>(
-        &self,
-        setup: Setup<'_>,
-        endpoint: SocketAddr,
-        choice: PortChoice,
-        mut connect: impl FnMut(&Socket) -> io::Result<T>,
-    ) -> io::Result<(Socket, T)> {
-        if choice != PortChoice::Kernel
-            && let Some(result) = self.open_on_chosen_port(setup, choice, &mut connect)
-        {
-            return result;
-        }
-        if choice == PortChoice::Privileged {
-            self.warn_of_missing_privileged_port(setup.port);
-        }
-        let socket = open(setup)?;
-        bind_to_address(&socket, setup.source)?;
-        match connect(&socket) {
-            Err(error)
-                if lacks_port(&error) && choice == PortChoice::Kernel && setup.port.protocol == Protocol::Tcp =>
-            {
-                let result = self.open_on_chosen_port(setup, PortChoice::Recycled, &mut connect).ok_or(error)?;
-                self.shared.source_ports.note_crowded(endpoint);
-                result
+        let (socket, connected) = match open_on(setup, permit.choice(), &space, &connect) {
+            Err(error) if lacks_port(&error) && permit.change_choice() => {
+                open_on(setup, permit.choice(), &space, connect)?
             }
-            result => Ok((socket, result?)),
-        }
-    }
-
-    /// Returns `None` if no port that was tried is free.
-    fn open_on_chosen_port<T>(
-        &self,
-        setup: Setup<'_>,
-        choice: PortChoice,
-        connect: &mut impl FnMut(&Socket) -> io::Result<T>,
-    ) -> Option<io::Result<(Socket, T)>> {
-        for _ in 0..MAX_CONNECTS {
-            let socket = open(setup).ok().filter(|socket| self.bind_to_chosen_port(socket, setup, choice))?;
-            match connect(&socket) {
-                // Another connection to this endpoint has the port.
-                Err(error) if lacks_port(&error) => {}
-                result => return Some(result.map(|connected| (socket, connected))),
-            }
-        }
-        None
-    }
-
-    fn bind_to_chosen_port(&self, socket: &Socket, setup: Setup<'_>, choice: PortChoice) -> bool {
-        // This lets TCP sockets share a port. Two UDP sockets that shared one would get each other's answers.
-        if setup.port.protocol == Protocol::Tcp && socket.set_reuse_address(true).is_err() {
-            return false;
-        }
-        let ip = match setup.source {
-            SourceAddress::Any => setup.port.family.unspecified(),
-            SourceAddress::Node(ip) | SourceAddress::Client(ip) => ip,
+            result => result?,
         };
-        let space = self.shared.source_ports.space.load();
-        let mut candidates = (0..MAX_BINDS).filter_map(|_| space.candidate(choice, rand::random()));
-        candidates.any(|port| socket.bind(&SocketAddr::new(ip, port).into()).is_ok())
+        Ok((Dialled { source_port: Some(permit), ..Dialled::plain(socket) }, connected))
+    }
+
+    /// Returns `None` if no such port can be had.
+    fn open_on_privileged_port(
+        &self,
+        setup: Setup<'_>,
+        connect: impl Fn(&Socket) -> io::Result<()>,
+    ) -> Option<io::Result<(Dialled, ())>> {
+        match open_on(setup, PortChoice::Privileged, &self.shared.source_ports.space.load(), connect) {
+            Err(error) if lacks_port(&error) => {
+                self.warn_of_missing_privileged_port(setup.port);
+                None
+            }
+            result => Some(result.map(|(socket, ())| (Dialled::plain(socket), ()))),
+        }
     }
 
     /// What a dial for this client would do about its address.
@@ -296,57 +246,4 @@ impl Dialer {
 pub fn mark_for(capabilities: &DialCapabilities, protocol: Protocol, path: DialPath) -> Option<u32> {
     let passes_mesh = capabilities.has_mesh && protocol == Protocol::Tcp;
     (passes_mesh || path == DialPath::Shadowed).then_some(capabilities.dial_mark)
-}
-
-/// Connects from a port of the kernel's choice.
-pub fn connect(setup: Setup<'_>, to: SocketAddr) -> io::Result<Socket> {
-    let socket = open(setup)?;
-    bind_to_address(&socket, setup.source)?;
-    begin_connect(&socket, to)?;
-    Ok(socket)
-}
-
-fn lacks_port(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::AddrNotAvailable
-}
-
-fn begin_connect(socket: &Socket, to: SocketAddr) -> io::Result<()> {
-    match rustix::net::connect(socket, &to) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(()),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn open(Setup { port, source, mark, class }: Setup<'_>) -> io::Result<Socket> {
-    let socket = sys::socket(port.family, port.protocol)?;
-    match port.protocol {
-        Protocol::Tcp => {
-            configure_tcp(&socket)?;
-            let _ = sys::defer_handshake(socket.as_fd());
-            if port.family == Family::V6 {
-                let _ = sys::note_received_class(socket.as_fd(), true);
-            }
-        }
-        Protocol::Udp => {
-            let _ = sys::udp::report_unreachable(socket.as_fd(), port.family);
-        }
-    }
-    if class != 0 {
-        let _ = sys::set_traffic_class(&socket, port.family, class);
-    }
-    if let Some(mark) = mark {
-        socket.set_mark(mark)?;
-    }
-    if let SourceAddress::Client(_) = source {
-        sys::set_transparent(&socket, port.family)?;
-    }
-    Ok(socket)
-}
-
-fn bind_to_address(socket: &Socket, source: SourceAddress) -> io::Result<()> {
-    if let SourceAddress::Node(source) | SourceAddress::Client(source) = source {
-        let _ = sys::share_source_ports(socket.as_fd()); // The option exists since Linux 4.2.
-        socket.bind(&SocketAddr::new(source, 0).into())?;
-    }
-    Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::listener::Binding;
 use super::shared::Shared;
-use super::source_ports::{PortSpace, TIME_WAIT, TIME_WAIT_WITH_REUSE, less_reserve};
+use super::source_ports::{PortSpace, TIME_WAIT, TIME_WAIT_WITH_REUSE};
 use super::udp_timeouts::UdpTimeouts;
 use crate::model::Protocol;
 use crate::sys::{self, ReservedPorts, sysctl};
@@ -25,7 +25,8 @@ pub fn refresh(shared: &Shared, listeners: impl Iterator<Item = Binding>) {
     let usable = |wanted| unreserved - taken.iter().filter(|(protocol, _)| *protocol == wanted).count();
 
     shared.udp_ports.store(usable(Protocol::Udp), Relaxed);
-    shared.fds.set_max_flows(less_reserve(usable(Protocol::Udp)));
+    // An eighth is left to the node's own programs.
+    shared.fds.set_max_flows(usable(Protocol::Udp) * 7 / 8);
     let time_wait = if sysctl::reuses_time_wait() { TIME_WAIT_WITH_REUSE } else { TIME_WAIT };
     let space = PortSpace { usable: usable(Protocol::Tcp), ephemeral, reserved, time_wait };
     shared.source_ports.space.store(Arc::new(space));

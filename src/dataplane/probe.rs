@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use socket2::Socket;
 
-use super::dialer::{Setup, connect, mark_for};
+use super::dial_socket::{Setup, connect};
+use super::dialer::mark_for;
 use super::loops::DialPath;
 use super::port::ServedPort;
 use super::shared::Shared;

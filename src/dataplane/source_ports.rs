@@ -2,6 +2,9 @@
 //!
 //! Every dial comes from the node's address, so all pods share with the kubelet what each would have for itself under
 //! DNAT. An eighth of the ephemeral range is left to the node's own programs.
+//!
+//! `connect` takes every second port first, beginning with the lowest, so while we let it pick no more than half, it
+//! stays on those. Beyond that we name ports ourselves, and of the ones between we take three in four.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -25,11 +28,6 @@ const WELL_KNOWN: [u16; 7] = [749, 853, 873, 989, 990, 993, 995];
 pub const TIME_WAIT: Millis = 60_000;
 pub const TIME_WAIT_WITH_REUSE: Millis = 1_000;
 const SHARDS: usize = 16;
-
-/// The part of `ports` that we may take.
-pub fn less_reserve(ports: usize) -> usize {
-    ports - ports.div_ceil(8)
-}
 
 /// The kernel's settings for source ports.
 pub struct PortSpace {
@@ -66,20 +64,25 @@ pub enum PortChoice {
 }
 
 impl PortSpace {
+    /// A sixth of the ports that we name stay free too, so that a few draws find one.
+    fn max_connections(&self) -> usize {
+        self.usable * 13 / 16
+    }
+
+    /// Whether this is one of the ephemeral ports that we name ourselves.
+    fn is_for_recycling(&self, port: u16) -> bool {
+        self.ephemeral.contains(&port) && matches!((port - self.ephemeral.start()) % 8, 3 | 5 | 7)
+    }
+
     /// Returns a port to try, unless the choice is the kernel's or `random` has hit one that is not ours to take.
     pub fn candidate(&self, choice: PortChoice, random: u32) -> Option<u16> {
+        let within = |range: &RangeInclusive<u16>| Some(range.start() + random.checked_rem(range.len() as u32)? as u16);
         let port = match choice {
-            PortChoice::Kernel => return None,
-            PortChoice::Privileged => PRIVILEGED.start() + (random % PRIVILEGED.len() as u32) as u16,
-            // `connect` takes every second port first, beginning with the lowest. We take the ones between, but leave
-            // their lowest quarter, as the kernel gives a port that we have named to no other program.
-            PortChoice::Recycled => {
-                let pairs = self.ephemeral.len() as u32 / 2;
-                let pair = pairs / 4 + random.checked_rem(pairs - pairs / 4)?;
-                self.ephemeral.start() + 2 * pair as u16 + 1
-            }
+            PortChoice::Kernel => None,
+            PortChoice::Privileged => within(&PRIVILEGED),
+            PortChoice::Recycled => within(&self.ephemeral).filter(|port| self.is_for_recycling(*port)),
         };
-        (!self.reserved.contains(port) && !WELL_KNOWN.contains(&port)).then_some(port)
+        port.filter(|port| !self.reserved.contains(*port) && !WELL_KNOWN.contains(port))
     }
 }
 
@@ -111,7 +114,16 @@ impl RecentCloses {
 #[derive(Default)]
 struct EndpointPorts {
     open: Holders,
+    /// The ports of the kernel's choice: those of open connections, and those in `TIME_WAIT`.
+    of_kernel: usize,
     closed: RecentCloses,
+}
+
+impl EndpointPorts {
+    fn add(&mut self, client: IpAddr, choice: PortChoice) {
+        self.open.add(client, 1);
+        self.of_kernel += usize::from(choice == PortChoice::Kernel);
+    }
 }
 
 type Shard = HashMap<SocketAddr, EndpointPorts>;
@@ -145,48 +157,45 @@ impl SourcePorts {
     pub fn request(self: &Arc<Self>, endpoint: SocketAddr, client: IpAddr, now: Millis) -> Option<SourcePortPermit> {
         let space = self.space.load();
         let mut shard = self.shard(endpoint);
-        let EndpointPorts { open, closed } = shard.entry(endpoint).or_default();
-        let ruling = open.rule(client, 1, Supply::of(open.total(), less_reserve(space.usable)));
+        let ports = shard.entry(endpoint).or_default();
+        let ruling = ports.open.rule(client, 1, Supply::of(ports.open.total(), space.max_connections()));
         if ruling == Ruling::Refuse {
             return None;
         }
-        closed.advance(now, space.time_wait);
-        let is_crowded = open.total() + closed.total() >= space.usable / 2;
+        ports.closed.advance(now, space.time_wait);
+        let is_crowded = ports.of_kernel + ports.closed.total() >= space.usable / 2;
         let choice = if is_crowded { PortChoice::Recycled } else { PortChoice::Kernel };
-        open.add(client, 1);
-        Some(SourcePortPermit { ports: Some(self.clone()), endpoint, client, ruling, choice })
-    }
-
-    /// The kernel has no port left although we know of few, as when a predecessor's are still in `TIME_WAIT`.
-    pub fn note_crowded(&self, endpoint: SocketAddr) {
-        let half = self.space.load().usable.div_ceil(2) as u32;
-        let mut shard = self.shard(endpoint);
-        let latest = &mut shard.entry(endpoint).or_default().closed.counts[0];
-        *latest = half.max(*latest);
+        ports.add(client, choice);
+        Some(SourcePortPermit { ports: self.clone(), endpoint, client, ruling, choice, is_kept: false })
     }
 
     /// The client that holds most of the ports to this endpoint, with their number, if they are short.
     pub fn hoarder(&self, endpoint: SocketAddr) -> Option<(IpAddr, usize)> {
-        let limit = less_reserve(self.space.load().usable);
+        let limit = self.space.load().max_connections();
         let mut shard = self.shard(endpoint);
         let open = &mut shard.get_mut(&endpoint)?.open;
         if Supply::of(open.total(), limit) == Supply::Ample { None } else { open.largest() }
     }
 
-    /// Counts the port of a connection that another process has dialled.
-    pub fn hold(&self, endpoint: SocketAddr, client: IpAddr) {
-        self.shard(endpoint).entry(endpoint).or_default().open.add(client, 1);
+    /// Counts the port of a connection that another process has dialled, and returns what to release it as.
+    pub fn hold(&self, endpoint: SocketAddr, client: IpAddr, port: u16) -> PortChoice {
+        let choice = if self.space.load().is_for_recycling(port) { PortChoice::Recycled } else { PortChoice::Kernel };
+        self.shard(endpoint).entry(endpoint).or_default().add(client, choice);
+        choice
     }
 
     /// `closed_at` is `None` if a reset has ended the connection, which leaves no `TIME_WAIT`.
-    pub fn release(&self, endpoint: SocketAddr, client: IpAddr, closed_at: Option<Millis>) {
+    pub fn release(&self, endpoint: SocketAddr, client: IpAddr, choice: PortChoice, closed_at: Option<Millis>) {
         let time_wait = self.space.load().time_wait;
         let mut shard = self.shard(endpoint);
-        let Some(EndpointPorts { open, closed }) = shard.get_mut(&endpoint) else { return };
+        let Some(EndpointPorts { open, of_kernel, closed }) = shard.get_mut(&endpoint) else { return };
         open.release(client, 1);
-        if let Some(now) = closed_at {
-            closed.advance(now, time_wait);
-            closed.counts[0] += 1;
+        if choice == PortChoice::Kernel {
+            *of_kernel -= 1;
+            if let Some(now) = closed_at {
+                closed.advance(now, time_wait);
+                closed.counts[0] += 1;
+            }
         }
     }
 
@@ -194,7 +203,7 @@ impl SourcePorts {
     pub fn remove_unused(&self, now: Millis) {
         let time_wait = self.space.load().time_wait;
         for shard in &self.shards {
-            lock(shard).retain(|_, EndpointPorts { open, closed }| {
+            lock(shard).retain(|_, EndpointPorts { open, closed, .. }| {
                 closed.advance(now, time_wait);
                 open.total() + closed.total() > 0
             });
@@ -204,24 +213,50 @@ impl SourcePorts {
 
 /// The port of a dial that may yet be given up. It is released on drop.
 pub struct SourcePortPermit {
-    ports: Option<Arc<SourcePorts>>,
+    ports: Arc<SourcePorts>,
     endpoint: SocketAddr,
     client: IpAddr,
     pub ruling: Ruling,
-    pub choice: PortChoice,
+    choice: PortChoice,
+    is_kept: bool,
 }
 
 impl SourcePortPermit {
+    pub fn choice(&self) -> PortChoice {
+        self.choice
+    }
+
+    /// The present choice has found no port. Changes to the other, and returns whether that may be tried.
+    pub fn change_choice(&mut self) -> bool {
+        let usable = self.ports.space.load().usable;
+        let mut shard = self.ports.shard(self.endpoint);
+        let EndpointPorts { of_kernel, closed, .. } = shard.entry(self.endpoint).or_default();
+        if self.choice == PortChoice::Kernel {
+            // Ports are taken that we don't know of, as a predecessor's in `TIME_WAIT` are.
+            closed.counts[0] = closed.counts[0].max(usable.div_ceil(2) as u32);
+            *of_kernel -= 1;
+            self.choice = PortChoice::Recycled;
+        } else if *of_kernel + closed.total() <= usable / 2 + usable / 32 {
+            // Other programs may have the ports that we name. Up to a quarter of the reserve stands in for those.
+            *of_kernel += 1;
+            self.choice = PortChoice::Kernel;
+        } else {
+            return false;
+        }
+        true
+    }
+
     /// Leaves the port counted. It is then up to the connection to release it, which thus need not store a permit.
-    pub fn keep(mut self) {
-        self.ports = None;
+    pub fn keep(mut self) -> PortChoice {
+        self.is_kept = true;
+        self.choice
     }
 }
 
 impl Drop for SourcePortPermit {
     fn drop(&mut self) {
-        if let Some(ports) = &self.ports {
-            ports.release(self.endpoint, self.client, None);
+        if !self.is_kept {
+            self.ports.release(self.endpoint, self.client, self.choice, None);
         }
     }
 }
@@ -248,7 +283,7 @@ mod tests {
     fn a_client_is_bounded_for_each_endpoint_until_it_gives_ports_back() {
         let ports = thousand_ports();
         let held: Vec<_> = std::iter::from_fn(|| ports.request(endpoint(80), CLIENT, 0)).collect();
-        assert_eq!(held.len(), 766);
+        assert_eq!(held.len(), 711);
         assert_eq!(held.iter().filter(|permit| permit.choice == PortChoice::Kernel).count(), 500);
         assert!(ports.request(endpoint(81), CLIENT, 0).is_some());
         drop(held);
@@ -261,8 +296,8 @@ mod tests {
         let choice_at = |now| ports.request(endpoint(80), CLIENT, now).unwrap().choice;
         for _ in 0..500 {
             assert_eq!(choice_at(1_000), PortChoice::Kernel);
-            ports.hold(endpoint(80), CLIENT);
-            ports.release(endpoint(80), CLIENT, Some(1_000));
+            let choice = ports.hold(endpoint(80), CLIENT, 40_000);
+            ports.release(endpoint(80), CLIENT, choice, Some(1_000));
         }
         assert_eq!([61_000, 70_000].map(choice_at), [PortChoice::Recycled, PortChoice::Kernel]);
         ports.remove_unused(70_000);
@@ -270,10 +305,17 @@ mod tests {
     }
 
     #[test]
+    fn the_kernel_stands_in_for_our_choice_with_a_quarter_of_the_reserve() {
+        let ports = thousand_ports();
+        let mut held: Vec<_> = std::iter::from_fn(|| ports.request(endpoint(80), CLIENT, 0)).collect();
+        assert_eq!(held[500..].iter_mut().map(SourcePortPermit::change_choice).filter(|may| *may).count(), 32);
+    }
+
+    #[test]
     fn candidates_keep_to_their_range_and_leave_the_reserve() {
         let space = thousand_ports().space.load_full();
         let all = |choice| (0..2000).filter_map(|random| space.candidate(choice, random)).collect::<BTreeSet<_>>();
-        assert_eq!(all(PortChoice::Recycled), (40_251..40_999).step_by(2).collect());
+        assert_eq!(all(PortChoice::Recycled), (40_000..40_999).filter(|port| port % 2 == 1 && port % 8 != 1).collect());
         assert_eq!(all(PortChoice::Privileged), PRIVILEGED.filter(|port| !WELL_KNOWN.contains(port)).collect());
         assert!(all(PortChoice::Kernel).is_empty());
         let one_port = PortSpace { ephemeral: 65_535..=65_535, ..PortSpace::default() };

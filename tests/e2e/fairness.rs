@@ -68,7 +68,7 @@ fn the_client_that_holds_most_source_ports_gives_way_and_the_node_keeps_its_rese
     assert!(!explanation().contains("source ports"));
     let _held = assert_hoarders_give_way(&c, &proxy, web.node_ports(&[c.node.ip])[0]);
     assert!(explanation().contains(&format!("source ports to {}:8080 are short", c.red.ip)));
-    let _probes: Vec<_> = (0..12).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
+    let _probes: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
 }
 
 #[test]
@@ -129,10 +129,25 @@ fn short_connections_to_one_endpoint_leave_the_reserve_of_another_and_survive_an
     make_short_connections(&c.pod, busy.tcp());
     let _held = hoard(&c.pod, hoarded.tcp());
     let _others: Vec<_> = (0..10).map(|_| c.green.open(hoarded.tcp())).collect();
-    let _probes: Vec<_> = (0..12).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
+    let _probes: Vec<_> = (0..20).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
     let _new = c.start();
     old.stop();
     make_short_connections(&c.pod, busy.tcp());
+}
+
+/// The first connections leave half of the ports in `TIME_WAIT`, where only the kernel could take them back.
+#[test]
+fn a_client_that_closes_all_and_hoards_again_leaves_the_node_its_reserve() {
+    let c = Cluster::new();
+    let web = c.service("web").to(&[&c.red]).apply();
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40199");
+    c.node.sysctl("ipv4/tcp_tw_reuse", 0);
+    let proxy = c.start();
+    drop(hoard(&c.pod, web.tcp()));
+    proxy.await_metric("kube_splice_active_connections", 0);
+    let again = hoard(&c.pod, web.tcp());
+    assert!(again.len() > 40, "it got {}", again.len());
+    let _probes: Vec<_> = (0..16).map(|_| c.node.open(Target::tcp(c.red.ip, 8080))).collect();
 }
 
 #[test]

@@ -213,7 +213,12 @@ fn listeners_move_off_ports_that_become_ephemeral_in_an_upgrade_or_a_restart() {
     connection.assert_echoes(1000);
     new.await_metric(UNSERVED, 0);
     // The dataplane counts the listeners' ports once a second.
-    let open = |_| c.pod.try_connect(wide.tcp(), TIMEOUT).ok().filter(|connection| connection.greeting().is_ok());
+    let open = |_| {
+        let connection = c.pod.try_connect(wide.tcp(), TIMEOUT).ok()?;
+        // A reset leaves no port in `TIME_WAIT`.
+        connection.socket().set_linger(Some(std::time::Duration::ZERO)).unwrap();
+        connection.greeting().is_ok().then_some(connection)
+    };
     eventually("the freed ports are used", || (0..40).map(open).collect::<Option<Vec<_>>>().is_some());
     new.await_metric("kube_splice_active_connections", 1);
     assert_carries(&c, &wide, 40);

@@ -180,13 +180,13 @@ fn a_crowd_on_the_health_port_takes_neither_files_nor_the_port() {
     drop(crowd);
 }
 
-/// With 40 ephemeral ports, 60 connections fit only if two backends can be dialled from the same port.
+/// With 48 ephemeral ports, 60 connections fit only if two backends can be dialled from the same port.
 #[test]
 fn ephemeral_ports_are_shared_between_backends() {
     let c = Cluster::new();
     let [plain, kept] = ["plain", "kept"].map(|name| c.service(name).with_node_ports().to(&[&c.red, &c.green]));
     let (plain, kept) = (plain.apply(), kept.external_local().apply());
-    c.node.sysctl("ipv4/ip_local_port_range", "40000 40039");
+    c.node.sysctl("ipv4/ip_local_port_range", "40000 40047");
     let _proxy = c.start();
     for (service, source) in [(plain, ip("10.244.1.1")), (kept, c.outside.ip)] {
         let open: Vec<_> = (0..60).map(|_| c.outside.open(service.node_ports(&[c.node.ip])[0])).collect();

@@ -32,6 +32,7 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::{QuotaPermit, ServedPort};
 use crate::dataplane::record::{CloseReason, Delivery, Record, Usage};
 use crate::dataplane::review::Review;
+use crate::dataplane::source_ports::{PortChoice, SourcePortPermit};
 use crate::journal::{Direction, EntryId};
 use crate::model::{Family, Protocol};
 use crate::stats::Counter;
@@ -109,8 +110,8 @@ pub struct Connection {
     next_peer_check: Millis,
     /// How much the kernel may queue of each direction's stream.
     buffers: [Buffers; 2],
-    /// Its socket to the endpoint counts as one of the node's source ports.
-    has_source_port: bool,
+    /// Who picked the port of its socket to the endpoint, if that counts as one of the node's.
+    source_port: Option<PortChoice>,
     /// It is boxed because few connections ever have one.
     reset: Option<Box<PendingReset>>,
     /// The keeper has copies of its sockets under this number.
@@ -146,7 +147,7 @@ impl Connection {
             patience: None,
             next_peer_check: now + KEEPALIVE_AFTER,
             buffers: [Buffers::Unbounded; 2],
-            has_source_port: false,
+            source_port: None,
             reset: None,
             entry: None,
         }
@@ -225,10 +226,7 @@ impl Connection {
                 }
                 let family = self.permit.key.family;
                 traffic_class::follow_backend(&upstream.side.socket, &self.client.socket, family, dial.class);
-                if let Some(permit) = source_port {
-                    permit.keep();
-                    self.has_source_port = true;
-                }
+                self.source_port = source_port.map(SourcePortPermit::keep);
                 self.link = Link::Up(upstream);
                 self.keep_with_backend(context);
             }

@@ -21,8 +21,8 @@ impl Connection {
         if let Link::Up(upstream) = &self.link {
             let may_be_bound_to_client = client.outside || context.shared.options.preserve_client_ip;
             if !(may_be_bound_to_client && sys::is_transparent(&upstream.side.socket, self.permit.key.family)) {
-                self.has_source_port = true;
-                context.shared.source_ports.hold(upstream.endpoint.address, client.ip);
+                let port = sys::local_address(&upstream.side.socket).map_or(0, |local| local.port());
+                self.source_port = Some(context.shared.source_ports.hold(upstream.endpoint.address, client.ip, port));
             }
         }
     }
@@ -30,9 +30,9 @@ impl Connection {
     pub(super) fn release_holdings(&self, reason: CloseReason, context: &Context) {
         let client = self.state.client.ip;
         self.permit.quota.release_client(client, Protocol::Tcp);
-        if let Some(upstream) = self.upstream().filter(|_| self.has_source_port) {
+        if let Some((upstream, choice)) = self.upstream().zip(self.source_port) {
             let closed_at = (reason == CloseReason::Closed).then_some(context.now);
-            context.shared.source_ports.release(upstream.endpoint.address, client, closed_at);
+            context.shared.source_ports.release(upstream.endpoint.address, client, choice, closed_at);
         }
     }
 
@@ -49,7 +49,7 @@ impl Connection {
             }
             Resource::SourcePorts(endpoint) => {
                 let upstream = self.upstream()?;
-                (self.has_source_port && upstream.endpoint.address == endpoint).then_some(1)
+                (self.source_port.is_some() && upstream.endpoint.address == endpoint).then_some(1)
             }
         }
     }
