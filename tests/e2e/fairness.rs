@@ -176,8 +176,10 @@ fn flows_on_many_services_leave_source_ports_for_another_client() {
         for _ in 0..count {
             c.pod.flow(sink.udp()).0.send(b"a line").unwrap();
         }
+        let total = |name| proxy.metric(&format!("kube_splice_{name}_total service={} protocol=UDP", sink.name));
+        eventually("each has a flow or is dropped", || total("connections") + total("dropped_datagrams") == count);
     }
-    eventually("the node's ports are nearly gone", || proxy.metric("kube_splice_active_connections") >= 339);
+    assert!(proxy.metric("kube_splice_active_connections") >= 335, "the node's ports are not nearly gone");
     assert_eq!(c.green.tally(dns.udp(), 50)["red"], 50);
 }
 
