@@ -112,6 +112,24 @@ fn a_burst_leaves_in_few_packets() {
 }
 
 #[test]
+fn a_download_on_port_53_is_batched_too() {
+    let c = Cluster::new();
+    let backend = backend_socket(&c.red);
+    let tunnel = c.service("tunnel").to(&[&c.red]).target_port(TARGET_PORT).apply();
+    let proxy = c.start();
+    let [client, server] = End::pair(&c.pod, tunnel.udp(), &backend);
+    let count = Count::on(&c.node, "output", "meta l4proto udp");
+    for datagrams in [10, 60, 400] {
+        let data = noise(1, datagrams * 1200);
+        proxy.freeze();
+        server.send(&data, 1200, true);
+        proxy.thaw();
+        client.assert_receives(&data, 1200);
+        assert!((10..=45).contains(&count.packets()), "{} packets", count.packets());
+    }
+}
+
+#[test]
 fn what_overflows_a_flows_socket_is_counted() {
     let c = Cluster::new();
     let backend = backend_socket(&c.red);

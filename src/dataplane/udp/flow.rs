@@ -63,7 +63,7 @@ pub struct UdpFlow {
     pub socket: Socket,
     pub endpoint: EndpointGuard,
     pub state: FlowState,
-    /// The Service port is 53.
+    /// The Service port is 53, and the flow has not proved to be something else, such as a tunnel.
     pub(super) is_dns: bool,
     /// When it chose its endpoint, or last found no better one.
     pub(super) connected_at: Millis,
@@ -280,7 +280,8 @@ impl UdpFlow {
 
     /// Whether each datagram has had exactly one answer, and nothing more has come.
     pub(super) fn is_reusable(&self) -> bool {
-        !self.state.retired
+        self.is_dns
+            && !self.state.retired
             && !self.state.has_source_nat
             && self.blame == Blame::Endpoint
             && self.state.client.port() >= FIRST_UNPRIVILEGED

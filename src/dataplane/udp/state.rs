@@ -15,6 +15,8 @@ pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 pub const ANSWER_TIMEOUT_MILLIS: Millis = ANSWER_TIMEOUT.as_millis() as Millis;
 /// An answer this soon after its query is part of the same use of a flow.
 const SAME_USE: Millis = 100;
+/// A name server may repeat an answer, but not this often.
+const ABUNDANT_ANSWERS: i32 = 16;
 /// Like conntrack, we take an answered flow for a session if it is still in use at this age.
 const SESSION_AGE: Millis = 2_000;
 
@@ -184,6 +186,11 @@ impl AnswerCounts {
     /// Whether it is known that there was exactly one answer for each datagram.
     pub fn are_even(&self) -> bool {
         self.unanswered == Some(0)
+    }
+
+    /// Whether it is known that there were far more answers than datagrams, as in a download.
+    pub fn are_abundant(&self) -> bool {
+        self.unanswered.is_some_and(|count| count <= -ABUNDANT_ANSWERS)
     }
 
     /// Whether it is known that there were fewer answers than datagrams.

@@ -15,6 +15,7 @@ use crate::dataplane::inbox::{Inbox, Reading, Received};
 use crate::dataplane::record::CloseReason;
 use crate::dataplane::socket_options::UDP_BUFFER;
 use crate::dataplane::udp::burst::BURST_WINDOW;
+use crate::dataplane::udp::queries::Queries;
 use crate::dataplane::udp::socket::{
     Connected, QueuedErrors, connect_to_any, send_packet, set_options, take_queued_errors,
 };
@@ -116,7 +117,7 @@ impl UdpFlow {
         };
         match inbox.receive(&self.socket, reading) {
             Ok(received) => {
-                // Something other than DNS is using port 53.
+                // Such a flow has the default buffer so far.
                 if self.is_dns && received.is_full() && !self.has_small_buffer {
                     sys::set_receive_buffer(&self.socket, UDP_BUFFER);
                 }
@@ -142,6 +143,10 @@ impl UdpFlow {
         }
         self.state.on_answer(now);
         self.answers.on_answer();
+        if self.is_dns && self.answers.are_abundant() {
+            self.is_dns = false;
+            self.queries = Queries::default();
+        }
         self.forget_burst();
         self.endpoint.mark_healthy();
         self.endpoint.bytes.fetch_add(datagrams.data.len() as u64, Relaxed);
