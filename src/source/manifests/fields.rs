@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::budget::Exceeded;
 use super::tree::{Meter, Node, ReadError};
+use crate::model::printable;
 use crate::services::InvalidCause;
 
 /// Every annotation that is read begins with one of these.
@@ -35,17 +36,14 @@ pub fn is_read_for_stand_in(parent: &str, key: &str, _: Node) -> bool {
 
 /// The inner error makes this object invalid, and the outer one stops the file.
 pub fn parse<O: DeserializeOwned>(meter: &Meter, object: Node) -> Result<Result<O, InvalidCause>, Exceeded> {
-    if let Ok(parsed) = O::deserialize(meter.deserializer(object)) {
-        return Ok(Ok(parsed));
-    }
-    // To know the path of each field is slow, so only a second attempt does.
-    meter.restart(is_read);
-    match serde_path_to_error::deserialize(meter.deserializer(object)) {
+    match O::deserialize(meter.deserializer(object)) {
         Ok(parsed) => Ok(Ok(parsed)),
-        Err(error) => match error.inner() {
-            ReadError::Budget(exceeded) => Err(*exceeded),
-            ReadError::Mismatch(_) => Ok(Err(error.into())),
-        },
+        Err(ReadError::Budget(exceeded)) => Err(exceeded),
+        Err(ReadError::Mismatch { path, problem }) => {
+            // The object itself is called `.`, as it is when it comes from the API server.
+            let field = printable(path.strip_prefix('.').unwrap_or("."));
+            Ok(Err(InvalidCause::Malformed { field, problem }))
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, Expected, MapAccess, SeqAcc
 
 use super::node::Node;
 use super::scalar::Scalar;
-use crate::model::printable_within;
+use crate::model::{printable, printable_within};
 use crate::source::manifests::budget::{Budget, Exceeded, Loan};
 
 /// An item of a list costs this beside its own size: its blocks on the heap, and its compact form or a notice about it.
@@ -26,14 +26,25 @@ const MAX_PROBLEM_BYTES: usize = 300;
 pub enum ReadError {
     #[error(transparent)]
     Budget(#[from] Exceeded),
-    /// The node does not suit the type. The text is serde's.
-    #[error("{0}")]
-    Mismatch(String),
+    /// A node does not suit its type. The path has the form `.spec.ports[0]`, and the problem is in serde's words.
+    #[error("{problem}")]
+    Mismatch { path: String, problem: String },
+}
+
+impl ReadError {
+    /// Extends the path as the error passes up through a map or a list. `serde_path_to_error` would do that with a
+    /// second copy of each type's parser, and the program's code is half of its memory.
+    fn below(mut self, step: impl Display) -> Self {
+        if let Self::Mismatch { path, .. } = &mut self {
+            path.insert_str(0, &printable(step));
+        }
+        self
+    }
 }
 
 impl de::Error for ReadError {
     fn custom<T: Display>(message: T) -> Self {
-        Self::Mismatch(printable_within(message, MAX_PROBLEM_BYTES))
+        Self::Mismatch { path: String::new(), problem: printable_within(message, MAX_PROBLEM_BYTES) }
     }
 
     fn invalid_type(found: Unexpected, expected: &dyn Expected) -> Self {
@@ -119,7 +130,7 @@ impl<'a> Deserializer<'a> for Metered<'a> {
             }
             None if self.node.is_list() => {
                 let items = self.node.items();
-                visitor.visit_seq(Items { left: items.clone().count(), is_charged: false, items, list: self })
+                visitor.visit_seq(Items { length: items.clone().count(), taken: 0, items, list: self })
             }
             None => {
                 self.meter.charge(MAP_BYTES, 0)?;
@@ -154,27 +165,29 @@ impl<'a> Deserializer<'a> for Metered<'a> {
 struct Items<'a, I> {
     list: Metered<'a>,
     items: I,
-    left: usize,
-    is_charged: bool,
+    length: usize,
+    taken: usize,
 }
 
 impl<'a, I: Iterator<Item = Node<'a>>> SeqAccess<'a> for Items<'a, I> {
     type Error = ReadError;
 
     fn next_element_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<Option<S::Value>, ReadError> {
-        // All items are charged at once, so that a list which is too long is refused before it has cost anything.
-        if !self.is_charged {
-            self.is_charged = true;
-            let item_bytes = size_of::<S::Value>() + ITEM_BYTES;
-            self.list.meter.charge(self.left.saturating_mul(item_bytes), self.left.saturating_mul(KEPT_PART_BYTES))?;
-        }
         let Some(node) = self.items.next() else { return Ok(None) };
-        self.left -= 1;
-        seed.deserialize(Metered { node, ..self.list }).map(Some)
+        let index = self.taken;
+        self.taken += 1;
+        // All items are charged at once, so that a list which is too long is refused before it has cost anything.
+        if index == 0 {
+            let item_bytes = size_of::<S::Value>() + ITEM_BYTES;
+            let kept_bytes = self.length.saturating_mul(KEPT_PART_BYTES);
+            self.list.meter.charge(self.length.saturating_mul(item_bytes), kept_bytes)?;
+        }
+        let item = seed.deserialize(Metered { node, ..self.list });
+        item.map(Some).map_err(|error| error.below(format_args!("[{index}]")))
     }
 
     fn size_hint(&self) -> Option<usize> {
-        Some(self.left)
+        Some(self.length - self.taken)
     }
 }
 
@@ -194,10 +207,11 @@ impl<'a, I: Iterator<Item = (&'a str, Node<'a>)>> MapAccess<'a> for Entries<'a, 
             self.value.meter.charge(ENTRY_BYTES + STRING_COPIES * key.len(), KEPT_PART_BYTES + key.len())?;
         }
         self.value = Metered { parent: key, node, ..self.value };
-        seed.deserialize(BorrowedStrDeserializer::new(key)).map(Some)
+        let parsed = seed.deserialize(BorrowedStrDeserializer::<ReadError>::new(key));
+        parsed.map(Some).map_err(|error| error.below(format_args!(".{key}")))
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, ReadError> {
-        seed.deserialize(self.value)
+        seed.deserialize(self.value).map_err(|error| error.below(format_args!(".{}", self.value.parent)))
     }
 }

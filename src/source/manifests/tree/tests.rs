@@ -1,5 +1,7 @@
 //! Compares our trees with those of the libraries.
 
+use std::collections::BTreeMap;
+
 use proptest::prelude::*;
 use serde::Deserialize;
 use serde_json::Value;
@@ -63,6 +65,21 @@ fn a_key_of_another_type_is_no_repeat_and_the_last_one_counts() {
     }
     for repeat in ["{1: a, 1: b}", "{a: a, 'a': b}", "{1: a, '1': b, 1: c}", "{1: a, '1': b, '1': c}"] {
         assert_eq!(ours(repeat), None, "{repeat}");
+    }
+}
+
+#[test]
+fn a_mismatch_has_the_path_that_the_library_gives_it() {
+    type Nested = BTreeMap<String, Vec<Vec<BTreeMap<String, u8>>>>;
+    for text in ["{a: 1}", "{a: [], b: [[], 1]}", "{a: [[{}, {}, []]]}", "{a: [[], [{b: 1, c.d: 256}]]}"] {
+        let budget = Budget::new(0, Usage::default());
+        let Ok(tree) = yaml::parse(text, &budget) else { panic!("{text} is not YAML") };
+        let meter = Meter::new(&budget, |_, _, _| true);
+        let Err(ReadError::Mismatch { path, .. }) = Nested::deserialize(meter.deserializer(tree.root())) else {
+            panic!("{text} was read");
+        };
+        let theirs = serde_path_to_error::deserialize::<_, Nested>(meter.deserializer(tree.root())).unwrap_err();
+        assert_eq!(path, format!(".{}", theirs.path()), "{text}");
     }
 }
 
