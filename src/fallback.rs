@@ -1,7 +1,8 @@
 //! Decides which traffic is taken from kube-proxy, and for how long. Failures and the time go in, and changes of the
 //! kernel's sets come out.
 //!
-//! `record` is the life of one fallback, `port` holds those of one Service port, and `cause` guesses why the kernel failed.
+//! `record` is the life of one fallback, `port` holds those of one Service port, and `cause` guesses why the kernel
+//! failed.
 
 mod cause;
 mod port;
@@ -24,8 +25,8 @@ use crate::model::{
     RelayProgress, ServicePort, Traffic,
 };
 
-/// The limit on the pairs of clients and a frontend that are taken on a node. A Service port has at most eight clients of
-/// its own, so it takes thousands of broken ports to get here. What is taken then stays, and nothing more is.
+/// The limit on the pairs of clients and a frontend that are taken on a node. A Service port has at most eight clients
+/// of its own, so it takes thousands of broken ports to get here. What is taken then stays, and nothing more is.
 pub const MAX_TAKEN: usize = 65_536;
 
 /// Why a failure has begun no trial.

@@ -8,9 +8,9 @@
 //!
 //! Until it has read `Commit` the new process touches no socket, so the old one can go on whenever a step fails.
 //!
-//! Where the next process is not there yet, the keeper stands between them: `park` leaves everything with it, and `kept`
-//! takes that, or what a crash has left. `recover` turns each kept connection into this protocol's form, so `restore` is
-//! the one way in which a connection goes on.
+//! Where the next process is not there yet, the keeper stands between them: `park` leaves everything with it, and
+//! `kept` takes that, or what a crash has left. `recover` turns each kept connection into this protocol's form, so
+//! `restore` is the one way in which a connection goes on.
 
 mod channel;
 mod error;

@@ -10,8 +10,8 @@
 //! | Held bytes | Stream | When a socket does not take all that was copied |
 //! | Parked state | Journal | At SIGTERM |
 //!
-//! `progress` is what a record says of one stream, and `proof` checks that against the kernel's `counters`. Any change of
-//! the layout, of a note or of their meaning takes a new [`VERSION`].
+//! `progress` is what a record says of one stream, and `proof` checks that against the kernel's `counters`. Any change
+//! of the layout, of a note or of their meaning takes a new [`VERSION`].
 
 mod counters;
 mod entry;

@@ -1,7 +1,7 @@
 //! The keeper, which holds copies of a proxy's sockets so that they outlive it, and the proxy's side of their protocol.
 //!
-//! A socket lives for as long as any process has it open. The keeper has a table from keys to file descriptors, and does
-//! nothing with them but pass them on and close them. What they mean is in the journal, which is one of them.
+//! A socket lives for as long as any process has it open. The keeper has a table from keys to file descriptors, and
+//! does nothing with them but pass them on and close them. What they mean is in the journal, which is one of them.
 //!
 //! ```text
 //! proxy: Hello      keeper: Welcome (or Refused)

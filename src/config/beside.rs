@@ -8,7 +8,8 @@ use super::warning::Warning;
 pub const HEALTHZ_PORT: u16 = 10276;
 pub const METRICS_PORT: u16 = 10279;
 
-/// Whether this is a flag for the address of one of our servers. It acts beside `--config`, whose ports are kube-proxy's.
+/// Whether this is a flag for the address of one of our servers. It acts beside `--config`, whose ports are
+/// kube-proxy's.
 pub fn is_server_flag(definition: Definition) -> bool {
     matches!(definition.flag, Some("healthz-bind-address" | "metrics-bind-address" | "healthz-port" | "metrics-port"))
 }

@@ -184,8 +184,8 @@ impl ClusterState {
         result
     }
 
-    /// Waits for an event, and takes all that there are. It saves the state meanwhile, when that is due. Nothing is lost
-    /// if the wait is given up.
+    /// Waits for an event, and takes all that there are. It saves the state meanwhile, when that is due. Nothing is
+    /// lost if the wait is given up.
     pub async fn next(&mut self) {
         loop {
             let saver = self.saved_file.as_mut().and_then(|file| file.saver.as_mut());

@@ -1,8 +1,8 @@
 //! Lets a later proxy listen where a frozen successor still has copies of our listeners.
 //!
-//! Any proxy port will do, so this concerns only the HTTP servers and the listeners of `direct`. They get `SO_REUSEPORT`
-//! when they are offered, and lose it once no successor is left that has them. A later proxy binds beside such a socket,
-//! and tells the kernel to give it every client.
+//! Any proxy port will do, so this concerns only the HTTP servers and the listeners of `direct`. They get
+//! `SO_REUSEPORT` when they are offered, and lose it once no successor is left that has them. A later proxy binds
+//! beside such a socket, and tells the kernel to give it every client.
 
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};

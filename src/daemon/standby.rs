@@ -1,7 +1,7 @@
 //! Lets a proxy that must stop give everything back to a process that stands by.
 //!
-//! Each such process listens on a socket of its own. A connection to it is a call to take over, in the usual way, and the
-//! process hangs up once it has tried.
+//! Each such process listens on a socket of its own. A connection to it is a call to take over, in the usual way, and
+//! the process hangs up once it has tried.
 
 use std::io::ErrorKind;
 use std::mem::MaybeUninit;

@@ -35,7 +35,8 @@ pub struct Context {
     pub evictions: Evictions,
     /// The time at which the worker's present turn began.
     pub now: Millis,
-    /// A failed successor or a frozen keeper may hang on with copies of our sockets, and then closing one has no effect.
+    /// A failed successor or a frozen keeper may hang on with copies of our sockets, and then closing one has no
+    /// effect.
     pub others_have_copies: bool,
 }
 

@@ -109,8 +109,8 @@ impl Dialer {
         Ok(Dialled { blame, ..dialled })
     }
 
-    /// Opens a socket and has `connect` connect it. It fails if the client may have no more of the node's TCP ports. UDP
-    /// flows are bounded by their quota instead.
+    /// Opens a socket and has `connect` connect it. It fails if the client may have no more of the node's TCP ports.
+    /// UDP flows are bounded by their quota instead.
     fn open_on_ephemeral_port<T>(
         &self,
         setup: Setup<'_>,

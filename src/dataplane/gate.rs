@@ -44,7 +44,8 @@ struct Access {
     otherwise: NoPick,
 }
 
-/// It has the port's address in memory. Should another port get that address, its endpoints would not be the current ones.
+/// It has the port's address in memory. Should another port get that address, its endpoints would not be the current
+/// ones.
 type Key = (usize, IpAddr, TrafficPolicy);
 
 fn key(port: &ServedPort, client: Client) -> Key {

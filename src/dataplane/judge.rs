@@ -39,7 +39,8 @@ impl<'a> Judge<'a> {
         if !self.host.addresses.iter().any(|address| address.routable && address.interface == hop.interface) {
             return true;
         }
-        // Any other may be a bridge of pods or a second network card, so this guess is left to where nothing else is known.
+        // Any other may be a bridge of pods or a second network card, so this guess is left to where nothing else is
+        // known.
         let family = Family::of(ip);
         let knows_a_range = self.host.pod_ranges().any(|net| family.holds(net));
         let is_main_link = self.host.stable_address(family).is_some_and(|own| own.interface == hop.interface);
@@ -53,7 +54,8 @@ impl<'a> Judge<'a> {
 
     pub fn connection(&mut self, client: Party<'a>, endpoint: SocketAddr, protocol: Protocol) -> Connection<'a> {
         let mut party = self.party(endpoint.ip());
-        // Until the Pods are listed any address may be a pod's, but that list may itself need a Service: the API server's.
+        // Until the Pods are listed any address may be a pod's, but that list may itself need a Service: the API
+        // server's.
         let is_from_node = matches!(client.identity, Identity::ThisNode);
         if is_from_node && matches!(party.identity, Identity::Unseen) && !self.host.is_pod(party.ip) {
             party.identity = Identity::Other;

@@ -92,8 +92,8 @@ pub struct Listener {
 
 impl Listener {
     pub fn new(port: Arc<ServedPort>, role: Role, socket: Socket, binding: Binding, admission: Admission) -> Self {
-        // A proxy port may be reached on the landing address, which is local only by a route. IPv6 sends a datagram from
-        // such an address only with this option, which a predecessor's socket may lack.
+        // A proxy port may be reached on the landing address, which is local only by a route. IPv6 sends a datagram
+        // from such an address only with this option, which a predecessor's socket may lack.
         if binding.protocol == Protocol::Udp && binding.address.ip() == Family::V6.unspecified() {
             let _ = socket.set_freebind_v4(true); // This one option serves both families.
         }

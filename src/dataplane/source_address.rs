@@ -164,8 +164,8 @@ impl SourceSelector<'_> {
     }
 }
 
-/// Without `clusterCIDR`, an endpoint on a node counts as a pod if its address is nearer to our pod's than to the Node's.
-/// A cloud may drop what has a pod's address and goes to another node's own.
+/// Without `clusterCIDR`, an endpoint on a node counts as a pod if its address is nearer to our pod's than to the
+/// Node's. A cloud may drop what has a pod's address and goes to another node's own.
 fn is_in_pod_network(host: &Host, our_pod: IpAddr, backend: &Backend) -> bool {
     let ip = backend.address.ip();
     let family = Family::of(ip);

@@ -40,8 +40,8 @@ use crate::sys;
 const TICK: Millis = 20;
 /// How often everything that can wait is looked at: keepalive, drain timeouts, changes of policies, and what is idle.
 const HOUSEKEEPING_INTERVAL: Millis = 500;
-/// A connection goes to the keeper at the first housekeeping after it has reached this age. Most end sooner, and so cost
-/// nothing.
+/// A connection goes to the keeper at the first housekeeping after it has reached this age. Most end sooner, and so
+/// cost nothing.
 const KEPT_FROM_AGE: Millis = 1_000;
 const ACCEPTS_PER_TURN: usize = 32;
 const EVENTS_PER_POLL: usize = 256;

@@ -21,8 +21,8 @@ pub const UNUSED_TRIAL: Duration = Duration::from_secs(60);
 /// A UDP flow that has left the node may yet be answered. It is two seconds old when it is taken, and a client is not
 /// likely to wait for more than five.
 const LATE_ANSWER_WINDOW: Duration = Duration::from_millis(2500);
-/// A failure that we learn of this soon after a port's first endpoint is probably kube-proxy's reject for having none. It
-/// writes at most once a second, and the rest is the time for which a connection may go unanswered.
+/// A failure that we learn of this soon after a port's first endpoint is probably kube-proxy's reject for having none.
+/// It writes at most once a second, and the rest is the time for which a connection may go unanswered.
 const TCP_REJECT_LAG: Duration = Duration::from_millis(1700);
 const UDP_REJECT_LAG: Duration = Duration::from_millis(3300);
 /// How long kube-proxy may take to follow any other change.

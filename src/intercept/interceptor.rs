@@ -12,7 +12,8 @@ use crate::model::RedirectMatch;
 pub trait Interceptor: Send {
     fn capabilities(&self) -> &Capabilities;
 
-    /// Finds out what the kernel lets this mode do beside kube-proxy, and narrows the coverage in its capabilities to that.
+    /// Finds out what the kernel lets this mode do beside kube-proxy, and narrows the coverage in its capabilities to
+    /// that.
     fn go_beside(&mut self);
 
     /// What an operator should know about this mode on this kernel.

@@ -34,9 +34,11 @@ pub struct Wanted {
     pub keep_source: bool,
     /// There has been a frontend other than a cluster IP, whose address an endpoint may have too.
     pub may_shadow_endpoints: bool,
-    /// We judge pods' egress, so their traffic may pass a plugin's filter by way of a landing address. Once set, it stays.
+    /// We judge pods' egress, so their traffic may pass a plugin's filter by way of a landing address. Once set, it
+    /// stays.
     pub judges_egress: bool,
-    /// A family keeps its landing address, also one that it has inherited and does not use, as connections depend on it.
+    /// A family keeps its landing address, also one that it has inherited and does not use, as connections depend on
+    /// it.
     pub landings: BTreeMap<Family, Landing>,
     pub marks: Marks,
     /// A predecessor's marks, where they differ from ours, while sockets or conntrack entries may bear them.

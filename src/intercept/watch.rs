@@ -1,5 +1,5 @@
-//! The watch thread of one family, which runs beside kube-proxy. It finds the connections that get no answer through the
-//! kernel, and writes the main loop's decisions about them into our sets.
+//! The watch thread of one family, which runs beside kube-proxy. It finds the connections that get no answer through
+//! the kernel, and writes the main loop's decisions about them into our sets.
 //!
 //! It is not part of the rules thread, because that one may spend seconds on reading kube-proxy's rules, and a client
 //! sends its SYN again after one. `sets` reads and writes the sets, `suspects` follows each unanswered connection, and
@@ -101,7 +101,8 @@ impl Watch {
         let _ = self.requests.send(Request::Change(changes));
     }
 
-    /// Call it when our table has been written anew. The first call waits, so that we watch by the time that we are ready.
+    /// Call it when our table has been written anew. The first call waits, so that we watch by the time that we are
+    /// ready.
     pub fn sync(&mut self) {
         let (sender, done) = mpsc::channel();
         let _ = self.requests.send(Request::Sync(sender));

@@ -1,7 +1,7 @@
 //! What the journal says of an entry that never changes.
 //!
-//! Notes are in postcard's encoding, which has no names. So the order of fields and variants, also in the types that they
-//! use, is part of the journal's version.
+//! Notes are in postcard's encoding, which has no names. So the order of fields and variants, also in the types that
+//! they use, is part of the journal's version.
 
 use std::net::SocketAddr;
 

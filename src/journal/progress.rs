@@ -54,8 +54,8 @@ pub struct Progress {
     pub failure: Option<Failure>,
 }
 
-/// All fields but the two counts share one word, so that one store changes them together. From the lowest bit up, it has
-/// the step (2 bits), the failure (2), the holder's kind (2), its urgency (1), its number (25) and its start (32).
+/// All fields but the two counts share one word, so that one store changes them together. From the lowest bit up, it
+/// has the step (2 bits), the failure (2), the holder's kind (2), its urgency (1), its number (25) and its start (32).
 const STEP_MASK: u64 = 0b11;
 const FAILURE_SHIFT: u32 = 2;
 const FAILURE_MASK: u64 = 0b11 << FAILURE_SHIFT;

@@ -1,8 +1,8 @@
 //! Works out exactly where a stream stood when its process died, or finds that this can't be known.
 //!
 //! The record gives both counts, but for the one system call that may have been under way. The kernel gives both counts
-//! too, but with one more for a FIN, and a closed socket does not say whether it had one. Each fills the other's gap, and
-//! whatever they both know must agree.
+//! too, but with one more for a FIN, and a closed socket does not say whether it had one. Each fills the other's gap,
+//! and whatever they both know must agree.
 
 use rustix::io::Errno;
 

@@ -18,8 +18,8 @@ use crate::sys;
 
 /// How often we look whether our socket's file is still there.
 const IDLE_POLL: Duration = Duration::from_secs(1);
-/// How often we look whether what a proxy has left is due to be closed, or whether a silent keeper's lock is free. After
-/// this long without input we also count as idle.
+/// How often we look whether what a proxy has left is due to be closed, or whether a silent keeper's lock is free.
+/// After this long without input we also count as idle.
 const FAST_POLL: Duration = Duration::from_millis(100);
 /// How long the keeper before us may take to welcome us, and to send what it holds.
 const KEEPER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -55,7 +55,8 @@ pub struct Batch {
     pub health_ports: Option<BTreeSet<u16>>,
     /// Dials will bear pods' addresses, so the replies to those must come back to us.
     pub keep_source: bool,
-    /// Policies isolate pods for egress and we judge their connections, so a network plugin need not judge the first leg.
+    /// Policies isolate pods for egress and we judge their connections, so a network plugin need not judge the first
+    /// leg.
     pub judges_egress: bool,
     /// A fallback has taken a Service port whose outside clients keep their addresses.
     pub takes_outsiders: bool,

@@ -20,9 +20,9 @@ struct Claim {
 }
 
 impl Claim {
-    /// A plugin gives an address out again once it is free, while the API may show the last Pod with it for a long time.
-    /// So the Pod that named it last has it. In a list, which has no order, a running Pod beats one that is terminating,
-    /// and then the younger one wins.
+    /// A plugin gives an address out again once it is free, while the API may show the last Pod with it for a long
+    /// time. So the Pod that named it last has it. In a list, which has no order, a running Pod beats one that is
+    /// terminating, and then the younger one wins.
     fn strength(&self) -> impl Ord + '_ {
         (self.since, !self.pod.is_terminating, self.pod.created, &self.pod.name)
     }

@@ -70,7 +70,8 @@ pub struct Table {
 }
 
 impl Table {
-    /// A table that leaves `healthCheckNodePort`s to kube-proxy, except those of the Services that are labelled as ours.
+    /// A table that leaves `healthCheckNodePort`s to kube-proxy, except those of the Services that are labelled as
+    /// ours.
     pub fn beside_kube_proxy() -> Self {
         Self { is_beside_kube_proxy: true, ..Self::default() }
     }

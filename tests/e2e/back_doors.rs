@@ -87,7 +87,8 @@ fn a_node_port_that_a_daemon_holds_spoils_nothing_else(c: &Cluster) {
     c.outside.await_backend(node_ports[0], &c.red);
 }
 
-/// A resolver on the node's port 53 is common. `direct` can't have that port beside it, and must not hand it the traffic.
+/// A resolver on the node's port 53 is common. `direct` can't have that port beside it, and must not hand it the
+/// traffic.
 fn a_daemon_on_the_number_of_a_service_port_keeps_its_own_addresses(c: &Cluster) {
     let _resolver = c.node.serve(53);
     let dns = c.service("dns").to(&[&c.red]).apply();

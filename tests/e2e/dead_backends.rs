@@ -221,7 +221,8 @@ fn an_old_icmp_error_costs_no_later_datagram() {
     }
 }
 
-/// Tries each target, which leads back to the proxy, and checks that this neither multiplies connections nor harms others.
+/// Tries each target, which leads back to the proxy, and checks that this neither multiplies connections nor harms
+/// others.
 fn assert_cut(c: &Cluster, targets: Vec<Target>) {
     let good = c.service("good").to(&[&c.red]).apply();
     let proxy = c.start();

@@ -51,7 +51,8 @@ impl Prometheus {
     }
 }
 
-/// Publishes the chart's ServiceAccount and rights under `name`, as other tests have the chart's names in the API server.
+/// Publishes the chart's ServiceAccount and rights under `name`, as other tests have the chart's names in the API
+/// server.
 fn publish_rights(cluster: &Cluster, objects: &[Value], name: &str) {
     let [mut role, mut binding] = ["ClusterRole", "ClusterRoleBinding"].map(|kind| find(objects, kind).clone());
     role["metadata"]["name"] = json!(name);

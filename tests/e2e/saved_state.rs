@@ -26,7 +26,8 @@ enum Answer {
     Status(u16),
 }
 
-/// A mock whose answers the test can change. The answer for [`EVERY_KIND`] beats the others, for a client without a token.
+/// A mock whose answers the test can change. The answer for [`EVERY_KIND`] beats the others, for a client without a
+/// token.
 struct Api {
     answers: Arc<Mutex<BTreeMap<&'static str, Answer>>>,
     mock: Mock,

@@ -9,8 +9,8 @@ use crate::intercept::lease::{self, NotRenewed};
 use crate::model::{Family, Marks};
 
 const ROLL_CALL_PERIOD: Duration = Duration::from_millis(900);
-/// The last renewal is then at most two seconds after a worker has stuck. With the lease's ten seconds, and those that a
-/// UDP flow may take after it, that stays within 15.
+/// The last renewal is then at most two seconds after a worker has stuck. With the lease's ten seconds, and those that
+/// a UDP flow may take after it, that stays within 15.
 const WORKER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A renewal fails while somebody has flushed our rules, which the rules thread mends well within this time.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);

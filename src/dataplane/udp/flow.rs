@@ -259,8 +259,8 @@ impl UdpFlow {
         }
     }
 
-    /// Whether the flow has the node's address, and a plugin has since begun to expect the client's. One that has had an
-    /// answer is established there and goes on, but each datagram of a one-way flow is judged anew.
+    /// Whether the flow has the node's address, and a plugin has since begun to expect the client's. One that has had
+    /// an answer is established there and goes on, but each datagram of a one-way flow is judged anew.
     pub(super) fn lacks_client_address(&self, dialer: &mut Dialer) -> bool {
         if self.state.has_source_nat || self.blame == Blame::Unclear || self.state.usage.bytes_to_client > 0 {
             return false;

@@ -289,7 +289,8 @@ impl Machine {
 
     fn conclude_write(&mut self) -> Vec<Action> {
         if !self.rules_serve() {
-            // This report opens inherited listeners with no cleanup before it, as their clients can't wait for our rules.
+            // This report opens inherited listeners with no cleanup before it, as their clients can't wait for our
+            // rules.
             return vec![Action::ReportStatus];
         }
         let is_first = self.phase != Phase::Serving;

@@ -7,7 +7,8 @@ use crate::intercept::wanted::Wanted;
 use crate::model::{Family, Protocol};
 use crate::sys::netlink::nftables::{AnyOf, Match, RuleSpec, Verdict};
 
-/// iptables tries its rules one by one for each packet. Past this many, the smallest gaps between ranges are opened too.
+/// iptables tries its rules one by one for each packet. Past this many, the smallest gaps between ranges are opened
+/// too.
 const MAX_IPTABLES_RANGES: usize = 32;
 
 fn ranges(wanted: &Wanted, family: Family, protocol: Protocol) -> Vec<RangeInclusive<u16>> {

@@ -339,7 +339,8 @@ impl Layout {
                 None if position::leads_to_redirects(jump) && rank == Rank::AfterRunningKubeProxy => {
                     script.append(jump)
                 }
-                // The first CT rule that matches decides, and another's NOTRACK, such as a DNS cache's, must still hold.
+                // The first CT rule that matches decides, and another's NOTRACK, such as a DNS cache's, must still
+                // hold.
                 None if jump.table == "raw" => script.append(jump),
                 None => script.insert(jump),
                 Some(_) if position::displacer(jump, found).is_some() => {

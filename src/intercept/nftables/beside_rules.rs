@@ -1,6 +1,7 @@
 //! The rules that decide, beside kube-proxy, which packets get as far as our redirects, and that watch the rest.
 //!
-//! A healthy connection meets a few lookups with its first packet, and one test of its conntrack status with each other.
+//! A healthy connection meets a few lookups with its first packet, and one test of its conntrack status with each
+//! other.
 
 use super::beside_layout::{self as layout, ANSWERED_TIMEOUT, FORMAT_CHAIN, Gate};
 use super::taken_udp::{TakenUdp, UdpFeatures};
@@ -119,8 +120,8 @@ impl BesideRules<'_> {
         chains
     }
 
-    /// Takes a connection out of `waiting` when its answer leaves the node or is delivered on it. A RST is an answer. An
-    /// ICMP error is not, as firewalls send those, and its protocol keeps it from matching.
+    /// Takes a connection out of `waiting` when its answer leaves the node or is delivered on it. A RST is an answer.
+    /// An ICMP error is not, as firewalls send those, and its protocol keeps it from matching.
     fn answer_chains(&self) -> [ChainSpec; 3] {
         const ANSWERS: &str = "answers";
         let flow = self.key(&[DestinationAddress, DestinationPort, SourceAddress, Field::Protocol, SourcePort]);

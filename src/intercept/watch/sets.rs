@@ -164,7 +164,8 @@ impl Sets {
         Ok(())
     }
 
-    /// Takes one transaction, if there are changes. Those of Services are not paced, as they make kube-proxy write anyway.
+    /// Takes one transaction, if there are changes. Those of Services are not paced, as they make kube-proxy write
+    /// anyway.
     pub fn write(&mut self, now: Instant) -> io::Result<Written> {
         let unmuted = self.muted.extract_if(.., |_, until| now >= *until);
         self.dirty_watched.extend(unmuted.map(|(frontend, _)| frontend));

@@ -1,7 +1,8 @@
 //! A second evaluator, which follows the API's documentation sentence by sentence and shares no code with the product.
 //!
-//! It expands each policy into sets of addresses and ports, as a plugin that writes firewall rules would. Quotes are from
-//! the reference of `networking.k8s.io/v1` and the page on its concepts. "Our choice" marks where those are silent.
+//! It expands each policy into sets of addresses and ports, as a plugin that writes firewall rules would. Quotes are
+//! from the reference of `networking.k8s.io/v1` and the page on its concepts. "Our choice" marks where those are
+//! silent.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -122,7 +123,8 @@ impl World {
         picked.into_iter().flat_map(addresses_of).collect()
     }
 
-    /// "If this field is empty or missing, this rule matches all sources." Our choice: a block holds pods' addresses too.
+    /// "If this field is empty or missing, this rule matches all sources." Our choice: a block holds pods' addresses
+    /// too.
     fn expand(&self, policy: &NetworkPolicy, peers: &[NetworkPolicyPeer], all: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
         let mut addresses = if peers.is_empty() { all.clone() } else { BTreeSet::new() };
         for peer in peers {

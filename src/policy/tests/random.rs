@@ -1,4 +1,5 @@
-//! Makes clusters from a seed, as the API's JSON. Names, labels and ports come from short lists, so that they often meet.
+//! Makes clusters from a seed, as the API's JSON. Names, labels and ports come from short lists, so that they often
+//! meet.
 
 use std::net::IpAddr;
 

@@ -5,7 +5,8 @@ use serde_json::json;
 use super::paths::{assert_cured, await_cures, block_forwarding, elements, fallbacks};
 use crate::harness::{Cluster, Host, Proxy, Target, eventually, selecting};
 
-/// Checks that the proxy has seen each target fail, has left it for this reason, and that the client still gets nothing.
+/// Checks that the proxy has seen each target fail, has left it for this reason, and that the client still gets
+/// nothing.
 #[track_caller]
 fn assert_left(proxy: &Proxy, client: &Host, service: &str, targets: &[Target], reason: &str) {
     client.assert_dropped(targets.to_vec());

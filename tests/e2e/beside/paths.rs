@@ -51,7 +51,8 @@ pub fn for_each_at_once(targets: &[Target], work: impl Fn(Target) + Sync) {
     });
 }
 
-/// Checks that a TCP client's first connection succeeds, and that a UDP client's repeated questions come to be answered.
+/// Checks that a TCP client's first connection succeeds, and that a UDP client's repeated questions come to be
+/// answered.
 pub fn assert_cured(client: &Host, targets: &[Target]) {
     for_each_at_once(targets, |target| match target.protocol {
         Protocol::Tcp => drop(client.ask(target)),

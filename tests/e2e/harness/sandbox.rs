@@ -38,7 +38,8 @@ pub fn isolate() {
         panic!("cannot make namespaces: {error}; these tests need root, so start them with tests/run")
     });
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).expect("making mounts private");
-    // The size keeps a runaway log from taking the machine's memory. etcd needs most: it allocates 128 MiB at its start.
+    // The size keeps a runaway log from taking the machine's memory. etcd needs most: it allocates 128 MiB at its
+    // start.
     mount("tmpfs", "/run", "tmpfs", MountFlags::empty(), c"mode=755,size=256m").expect("mounting a tmpfs on /run");
     // Module parameters, such as the size of conntrack's hash table, belong to the whole machine.
     mount_remount("/sys", MountFlags::BIND | MountFlags::RDONLY, "").expect("making /sys read-only");

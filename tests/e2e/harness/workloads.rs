@@ -50,7 +50,8 @@ pub struct Pod {
 }
 
 impl Pod {
-    /// Merges into the Pod object. The API server lets a published Pod change its labels and its status, and little else.
+    /// Merges into the Pod object. The API server lets a published Pod change its labels and its status, and little
+    /// else.
     pub fn with(&self, patch: Value) -> Self {
         let mut copy = self.clone();
         merge(&mut copy.object, patch);
@@ -181,8 +182,8 @@ impl Cluster {
         self.source.write_workload("NetworkPolicy", namespace, name, None);
     }
 
-    /// From now on the kubeconfig signs in as an account of this test, which has kube-proxy's role and may list and watch
-    /// Pods, Namespaces and NetworkPolicies. Other tests' proxies gain nothing by it.
+    /// From now on the kubeconfig signs in as an account of this test, which has kube-proxy's role and may list and
+    /// watch Pods, Namespaces and NetworkPolicies. Other tests' proxies gain nothing by it.
     pub fn grant_policy_rights(&self) {
         self.reserve_workloads();
         let (api, namespace) = (self.api(), self.namespace());

@@ -61,8 +61,8 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// Each policy comes with its team. A row is a client, and a column is the pod behind the Services. A cell says what
-    /// is served, in both families: `all`, `-`, a protocol, a port of the pod, or both as in `udp/8081`.
+    /// Each policy comes with its team. A row is a client, and a column is the pod behind the Services. A cell says
+    /// what is served, in both families: `all`, `-`, a protocol, a port of the pod, or both as in `udp/8081`.
     fn check(&self, title: &str, policies: &[(&str, Value)], rows: [&str; 5]) {
         println!("the table of {title}");
         let place = |index: usize| (format!("{}-{}", self.c.namespace(), policies[index].0), format!("policy-{index}"));

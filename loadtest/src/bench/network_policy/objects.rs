@@ -18,7 +18,8 @@ const BYSTANDERS: Ipv4Addr = Ipv4Addr::new(10, 32, 0, 0);
 const PODS_PER_NODE: u32 = 50;
 const NAME_LABEL: &str = "app.kubernetes.io/name";
 
-/// A Service, and its only endpoint, which the client may reach. The value is the number of both the Service and the Pod.
+/// A Service, and its only endpoint, which the client may reach. The value is the number of both the Service and the
+/// Pod.
 #[derive(Clone, Copy)]
 pub enum Target {
     /// The endpoint is on the client's node.
