@@ -317,8 +317,6 @@ impl<'a> Proxy<'a> {
         }
         ready_file::write(self.settings.ready_file.as_deref());
         sys::release_free_memory();
-        // Much of the code that has run is needed only at the start, such as the parsers of flags and of YAML.
-        sys::release_code_pages();
     }
 
     /// Until we serve, the rules may be an earlier process's, and lead to listeners that refuse.
