@@ -8,7 +8,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::{Generator, Shell};
 use tracing::{error, info, warn};
 
-use crate::admin::control::report::{Client, Target};
 use crate::daemon;
 
 mod args;
@@ -55,15 +54,7 @@ enum Command {
         once: bool,
     },
     /// Follow a connection to a Service step by step, and say why it can't work
-    Explain {
-        /// IP:PORT as a client dials it, or a Service as NAMESPACE/NAME
-        target: Target,
-        /// Say what NetworkPolicy does with this client: a Pod as NAMESPACE/NAME, or an IP address
-        #[arg(long, value_name = "CLIENT")]
-        from: Option<Client>,
-        #[command(flatten)]
-        common: output::Common,
-    },
+    Explain(explain::Args),
     /// Check this node, before or after installing
     Doctor(doctor::Args),
     /// Show Services and their endpoints by connections, bytes and errors
@@ -79,7 +70,7 @@ pub fn main() -> ExitCode {
     match cli.command {
         None => proxy(cli.proxy),
         Some(Command::Demo { once }) => demo::run(once).map_or_else(fail, |()| ExitCode::SUCCESS),
-        Some(Command::Explain { target, from, common }) => explain::run(target, from, &common),
+        Some(Command::Explain(args)) => explain::run(args),
         Some(Command::Doctor(args)) => doctor::run(&args),
         Some(Command::Top(common)) => top::run(&common),
         Some(Command::Keep(args)) => logged(keep::run(&args)),

@@ -5,9 +5,9 @@
 
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::time::{AtomicTime, Millis};
 use crate::model::Endpoint;
@@ -24,6 +24,8 @@ const TRIAL_TIMEOUT: Millis = 1_000;
 #[derive(Debug)]
 pub struct Backend {
     pub address: SocketAddr,
+    /// It stays after the endpoint has left, for the connections that end then.
+    pod: Mutex<Option<Arc<str>>>,
     local: AtomicBool,
     has_node: AtomicBool,
     /// When the endpoint stopped serving or was removed.
@@ -48,6 +50,7 @@ impl Backend {
     pub(super) fn new(address: SocketAddr) -> Arc<Self> {
         Arc::new(Self {
             address,
+            pod: Mutex::default(),
             local: false.into(),
             has_node: false.into(),
             left_at: AtomicTime::default(),
@@ -64,6 +67,11 @@ impl Backend {
         })
     }
 
+    /// See [`Endpoint::pod`].
+    pub fn pod(&self) -> Option<Arc<str>> {
+        self.pod.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
     /// Whether the endpoint is on this node.
     pub fn is_local(&self) -> bool {
         self.local.load(Relaxed)
@@ -75,6 +83,7 @@ impl Backend {
     }
 
     pub(super) fn set_place(&self, endpoint: &Endpoint) {
+        self.pod.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&endpoint.pod);
         self.local.store(endpoint.local, Relaxed);
         self.has_node.store(endpoint.has_node, Relaxed);
     }

@@ -22,6 +22,7 @@ fn address(port: u16) -> SocketAddr {
 /// The tests tell endpoints apart by their port. The one with port 1 is local.
 fn endpoints(ports: impl IntoIterator<Item = u16>) -> Vec<Endpoint> {
     let endpoint = |port| Endpoint {
+        pod: None,
         address: address(port),
         local: port == 1,
         has_node: true,

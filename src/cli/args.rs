@@ -57,6 +57,12 @@ pub struct ProxyArgs {
     /// A file to create once this process serves, for an exec readiness probe
     #[arg(long, value_name = "PATH")]
     ready_file: Option<PathBuf>,
+    /// Write a JSON line to this file for each connection and UDP flow that ends; - is standard output
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::FilePath)]
+    connection_log: Option<OsString>,
+    /// Add series for each endpoint that this node has used to /metrics
+    #[arg(long, switch = ())]
+    endpoint_metrics: bool,
     /// Print the version; `raw` prints it as JSON
     #[arg(long, value_name = "raw", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(value_parser = parse_version)]
@@ -107,6 +113,8 @@ impl ProxyArgs {
             settings.socket_memory_limit = (mebibytes as usize).saturating_mul(1 << 20);
         }
         settings.ready_file = self.ready_file.clone();
+        settings.connection_log = non_empty_path(&self.connection_log).map(Path::to_path_buf);
+        settings.endpoint_metrics = self.endpoint_metrics;
         Ok(loaded)
     }
 

@@ -12,7 +12,18 @@ use crate::admin::control::{self, Query};
 use crate::model::{Algorithm, InterceptMode, PolicyMode, TrafficPolicy};
 use crate::policy::Direction;
 
-pub fn run(target: Target, from: Option<Client>, common: &Common) -> ExitCode {
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// IP:PORT as a client dials it, or a Service as NAMESPACE/NAME
+    target: Target,
+    /// Say what NetworkPolicy does with this client: a Pod as NAMESPACE/NAME, or an IP address
+    #[arg(long, value_name = "CLIENT")]
+    from: Option<Client>,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(Args { target, from, common }: Args) -> ExitCode {
     match control::ask::<Explanation>(&common.state_dir, &Query::Explain(target, from)) {
         Ok(explanation) => common.finish(&explanation, explanation.works, render),
         Err(error) => no_answer(error),

@@ -86,6 +86,8 @@ pub fn settings(mut config: KubeProxyConfiguration, mode: Option<KernelMode>) ->
         state_dir: DEFAULT_STATE_DIR.into(),
         shutdown_timeout: DEFAULT_SHUTDOWN_TIMEOUT,
         ready_file: None,
+        connection_log: None,
+        endpoint_metrics: false,
         // This comes last, because the calls above write values back to their fields.
         effective: config.to_document(),
     })

@@ -57,6 +57,10 @@ pub struct Settings {
     pub shutdown_timeout: Duration,
     /// A file that is created once this process serves, for an exec readiness probe.
     pub ready_file: Option<PathBuf>,
+    /// The file that gets a line for each connection and flow that ends. `-` is standard output.
+    pub connection_log: Option<PathBuf>,
+    /// Whether `/metrics` has series for each endpoint.
+    pub endpoint_metrics: bool,
     /// The effective KubeProxyConfiguration, for `/configz` and `--write-config-to`.
     pub effective: serde_json::Value,
 }

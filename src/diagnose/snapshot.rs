@@ -1,4 +1,4 @@
-//! Copies out of a serving proxy what a diagnosis needs. Nothing else in this module touches the proxy.
+//! Copies out of a serving proxy what a diagnosis needs. Only this file and `traffic` touch the proxy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ use super::path::{PathSnapshot, Readiness};
 use super::policy_checks::PolicyState;
 use crate::admin::control::report::{Assessment, Client, Target};
 use crate::config::Settings;
-use crate::dataplane::{Dataplane, Probe, ServedPort, SourcePortShortage};
+use crate::dataplane::{Dataplane, Probe, SourcePortShortage};
 use crate::fallback::Fallbacks;
 use crate::intercept::audit::Subject;
 use crate::intercept::{InterceptModes, RuleFailures, RulesThread};
@@ -176,20 +176,6 @@ pub struct FrontendSnapshot {
     pub unserved: Option<Unserved>,
 }
 
-pub struct TrafficInput {
-    pub node: String,
-    pub policy_mode: PolicyMode,
-    pub is_beside_kube_proxy: bool,
-    pub ports: Vec<CountedPort>,
-}
-
-/// A Service port with its live counters.
-pub struct CountedPort {
-    pub service_port: Arc<ServicePort>,
-    pub served: Arc<ServedPort>,
-    pub path: Option<PathSnapshot>,
-}
-
 impl ProxyView<'_> {
     pub fn for_doctor(&self) -> DoctorInput {
         let (fds_used, fd_limit) = self.dataplane.fd_usage();
@@ -213,19 +199,6 @@ impl ProxyView<'_> {
             neighbourhood: self.neighbourhood.clone(),
         };
         DoctorInput { settings: self.settings.clone(), modes: self.modes.clone(), progress: Progress::Serving(serving) }
-    }
-
-    pub fn for_traffic(&self) -> TrafficInput {
-        let with_counters = |service_port: &Arc<ServicePort>| {
-            let served = self.dataplane.port(&service_port.key)?.clone();
-            Some(CountedPort { service_port: service_port.clone(), served, path: self.path(service_port) })
-        };
-        TrafficInput {
-            node: self.settings.node_name.clone(),
-            policy_mode: self.settings.network_policy,
-            is_beside_kube_proxy: self.modes.is_beside(),
-            ports: self.table.ports().filter_map(with_counters).collect(),
-        }
     }
 
     pub fn for_explain(&self, target: Target, from: Option<Client>) -> ExplainInput {
@@ -259,7 +232,7 @@ impl ProxyView<'_> {
     }
 
     /// Returns `None` in kube-proxy's place, and for a port that kube-proxy ignores and we can't serve.
-    fn path(&self, service_port: &ServicePort) -> Option<PathSnapshot> {
+    pub(super) fn path(&self, service_port: &ServicePort) -> Option<PathSnapshot> {
         let serve = service_port.policies.serve;
         let duty = self.listeners.duty(service_port);
         if !self.modes.is_beside() || (serve == Serve::Labelled && duty.is_none()) {

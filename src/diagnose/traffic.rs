@@ -1,8 +1,10 @@
 //! The counters that `top` shows, summed by Service.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::snapshot::{CountedPort, TrafficInput};
+use super::path::PathSnapshot;
+use super::snapshot::ProxyView;
 use crate::admin::control::report::{
     Counts, Detail, EndpointState, EndpointTraffic, PortTraffic, ServiceTraffic, Traffic,
 };
@@ -11,6 +13,35 @@ use crate::model::{PolicyMode, ServicePort};
 use crate::services::endpoints::count_ready_pods;
 use crate::stats::Counter;
 use crate::sys;
+
+pub struct TrafficInput {
+    pub node: String,
+    pub policy_mode: PolicyMode,
+    pub is_beside_kube_proxy: bool,
+    pub ports: Vec<CountedPort>,
+}
+
+/// A Service port with its live counters.
+pub struct CountedPort {
+    pub service_port: Arc<ServicePort>,
+    pub served: Arc<ServedPort>,
+    pub path: Option<PathSnapshot>,
+}
+
+impl ProxyView<'_> {
+    pub fn for_traffic(&self) -> TrafficInput {
+        let with_counters = |service_port: &Arc<ServicePort>| {
+            let served = self.dataplane.port(&service_port.key)?.clone();
+            Some(CountedPort { service_port: service_port.clone(), served, path: self.path(service_port) })
+        };
+        TrafficInput {
+            node: self.settings.node_name.clone(),
+            policy_mode: self.settings.network_policy,
+            is_beside_kube_proxy: self.modes.is_beside(),
+            ports: self.table.ports().filter_map(with_counters).collect(),
+        }
+    }
+}
 
 pub fn report(input: TrafficInput, detail: &Detail) -> Traffic {
     let TrafficInput { node, policy_mode, is_beside_kube_proxy, mut ports } = input;
@@ -71,7 +102,7 @@ fn endpoints_of(service_port: &ServicePort, port: &ServedPort) -> Vec<EndpointTr
     let mut endpoints = Vec::new();
     for backend in port.balancer.backends() {
         let index = service_port.endpoints.binary_search_by_key(&backend.address, |endpoint| endpoint.address);
-        let state = match index.map(|index| service_port.endpoints[index]) {
+        let state = match index.map(|index| &service_port.endpoints[index]) {
             Err(_) => EndpointState::Removed,
             Ok(endpoint) if endpoint.terminating => EndpointState::Terminating,
             Ok(endpoint) if !endpoint.ready => EndpointState::NotReady,

@@ -57,9 +57,12 @@ pub enum Algorithm {
     Random,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub address: SocketAddr,
+    /// The Pod that `targetRef` names, as `NAMESPACE/NAME` if it is not in the Service's namespace. The API server does
+    /// not check this text, so it is only shown to people, and nothing is decided by it.
+    pub pod: Option<Arc<str>>,
     /// The endpoint is on this node.
     pub local: bool,
     /// The EndpointSlice names a node for it, so it is not outside the cluster.
@@ -166,6 +169,7 @@ impl Endpoint {
     pub fn ready_at(address: SocketAddr, local: bool) -> Self {
         Self {
             address,
+            pod: None,
             local,
             has_node: true,
             ready: true,

@@ -35,6 +35,7 @@ pub(super) fn select(mut all: Vec<(SocketAddr, &SliceEndpoint)>, zone: Option<&s
         let draining = e.serving && e.terminating;
         Endpoint {
             address,
+            pod: e.pod.clone(),
             local: e.local,
             has_node: e.has_node,
             ready: e.ready,

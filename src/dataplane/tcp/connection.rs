@@ -5,6 +5,7 @@
 mod holdings;
 mod kept;
 mod peers;
+mod record;
 
 use std::io;
 use std::net::{IpAddr, Shutdown, SocketAddr};
@@ -30,7 +31,7 @@ use crate::dataplane::keeping::Keeping;
 use crate::dataplane::loops::LoopDetector;
 use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::{QuotaPermit, ServedPort};
-use crate::dataplane::record::{CloseReason, Delivery, Record, Usage};
+use crate::dataplane::record::{CloseReason, Delivery, Usage};
 use crate::dataplane::review::Review;
 use crate::dataplane::source_ports::{PortChoice, SourcePortPermit};
 use crate::journal::{Direction, EntryId};
@@ -175,16 +176,6 @@ impl Connection {
 
     fn sides(&self) -> impl Iterator<Item = &Side> {
         std::iter::once(&self.client).chain(self.upstream().map(|upstream| &upstream.side))
-    }
-
-    pub fn record(&self) -> Record<'_> {
-        Record {
-            port: &self.port().key,
-            client: self.state.client.address(),
-            dialled: self.dialled_address(),
-            endpoint: self.upstream().map(|upstream| upstream.endpoint.address),
-            usage: self.state.usage,
-        }
     }
 
     /// Asks the kernel each time, so that a connection that nobody looks at pays neither a system call nor memory.
@@ -396,9 +387,7 @@ impl Connection {
 
     /// Logs and counts the end, and closes both sockets: with a FIN if the reason is `Closed`, and else with an RST.
     pub(super) fn finish(mut self, reason: CloseReason, context: &Context) {
-        if Record::is_logged() {
-            self.record().log(reason);
-        }
+        self.report_end(reason, context);
         self.release_holdings(reason, context);
         self.port().count_close(reason);
         match reason {

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::fields::{Integer, nullable, parse_ip, parse_port, parse_protocol, parse_time};
 use super::metadata::{Metadata, SERVICE_NAME_LABEL};
 use crate::model::{Family, ObjectName, PortKey, Protocol, usual};
 use crate::services::entry::{Entry, InvalidCause};
 use crate::services::notice::Notice;
+
+/// The longest namespace, a slash, and the longest name.
+const MAX_POD_NAME_BYTES: usize = 63 + 1 + 253;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,6 +46,8 @@ impl Slice {
 #[serde(rename_all = "camelCase")]
 pub struct SliceEndpoint {
     pub ip: IpAddr,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Arc<str>>,
     #[serde(default, skip_serializing_if = "usual::is_default")]
     pub local: bool,
     #[serde(default = "usual::yes", skip_serializing_if = "usual::is_true")]
@@ -90,6 +96,8 @@ struct EndpointObject {
     node_name: Option<String>,
     #[serde(deserialize_with = "nullable")]
     hints: Hints,
+    /// Traffic does not depend on it, so a manifest may have anything here.
+    target_ref: Value,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -138,7 +146,9 @@ impl SliceObject {
         for endpoint in self.endpoints {
             let address = endpoint.addresses.first().map_or("", String::as_str);
             match parse_ip(address) {
-                Some(ip) if Family::of(ip) == family => endpoints.push(endpoint.compact(ip, node_name)),
+                Some(ip) if Family::of(ip) == family => {
+                    endpoints.push(endpoint.compact(ip, &service.namespace, node_name))
+                }
                 _ => notices.push(Notice::UnusableEndpoint { address: address.into(), family }),
             }
         }
@@ -155,11 +165,12 @@ impl SliceObject {
 }
 
 impl EndpointObject {
-    fn compact(self, ip: IpAddr, node_name: &str) -> SliceEndpoint {
+    fn compact(self, ip: IpAddr, namespace: &str, node_name: &str) -> SliceEndpoint {
         let Hints { for_zones, for_nodes } = self.hints;
         let names_this_node = for_nodes.iter().any(|hint| hint.name == node_name);
         SliceEndpoint {
             ip,
+            pod: pod_name(&self.target_ref, namespace),
             local: self.node_name.as_deref() == Some(node_name),
             has_node: self.node_name.as_deref().is_some_and(|name| !name.is_empty()),
             ready: self.conditions.ready.unwrap_or(true),
@@ -169,4 +180,18 @@ impl EndpointObject {
             hinted_zones: for_zones.into_iter().map(|hint| hint.name.into()).collect(),
         }
     }
+}
+
+/// A text that is too long to be a Pod's name is left out, as every endpoint keeps its own.
+fn pod_name(target_ref: &Value, own_namespace: &str) -> Option<Arc<str>> {
+    let field = |key| target_ref[key].as_str().filter(|text: &&str| !text.is_empty());
+    if field("kind") != Some("Pod") {
+        return None;
+    }
+    let name = field("name")?;
+    let text = match field("namespace") {
+        Some(namespace) if namespace != own_namespace => format!("{namespace}/{name}"),
+        _ => name.to_owned(),
+    };
+    (text.len() <= MAX_POD_NAME_BYTES).then(|| text.into())
 }

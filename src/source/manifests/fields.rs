@@ -20,6 +20,7 @@ pub fn is_read(parent: &str, key: &str, value: Node) -> bool {
             let is_text = value.as_str().is_some() || value.is_null();
             !is_text || ANNOTATION_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
         }
+        ("targetRef", _) => matches!(key, "kind" | "namespace" | "name") && value.as_str().is_some(),
         ("metadata", "uid") => value.as_str().is_some(),
         _ => true,
     }

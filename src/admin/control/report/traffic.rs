@@ -1,0 +1,114 @@
+//! The reports of `top`.
+
+use std::net::SocketAddr;
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+use super::path::Path;
+use crate::model::{Family, ObjectName, PolicyMode, Protocol};
+
+/// The Services whose endpoints a traffic report lists.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Detail {
+    All,
+    Only(Vec<ObjectName>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Traffic {
+    pub node: String,
+    #[serde(default, rename = "networkPolicy")]
+    pub policy_mode: PolicyMode,
+    /// The counts then leave out the traffic that stays in the kernel.
+    #[serde(default, rename = "besideKubeProxy", skip_serializing_if = "std::ops::Not::not")]
+    pub is_beside_kube_proxy: bool,
+    pub services: Vec<ServiceTraffic>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceTraffic {
+    pub service: ObjectName,
+    pub ready_endpoints: usize,
+    /// The clients that NetworkPolicy denied. They are among the errors, except under `audit`.
+    #[serde(default)]
+    pub policy_denied: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub endpoints: Vec<EndpointTraffic>,
+    /// Only a proxy that runs beside kube-proxy lists these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<PortTraffic>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortTraffic {
+    pub name: String,
+    pub port: u16,
+    pub protocol: Protocol,
+    pub family: Family,
+    pub path: Path,
+    /// How often a client, or the whole port, has been taken and then served.
+    pub fallbacks_total: u64,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndpointTraffic {
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub state: EndpointState,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EndpointState {
+    Ready,
+    #[serde(rename = "not ready")]
+    NotReady,
+    Terminating,
+    /// The endpoint has left the Service, and still has connections.
+    Removed,
+    #[serde(rename = "set aside")]
+    Ejected,
+    /// A proxy of a later release has sent this.
+    #[serde(untagged)]
+    Other(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub active: u64,
+    pub connections: u64,
+    pub bytes: u64,
+    pub errors: u64,
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.active += other.active;
+        self.connections += other.connections;
+        self.bytes += other.bytes;
+        self.errors += other.errors;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoint_states_keep_their_released_names() {
+        use EndpointState::{Ejected, NotReady, Other, Ready, Removed, Terminating};
+        let states = [Ready, NotReady, Terminating, Removed, Ejected, Other("new".into())];
+        let json = r#"["ready","not ready","terminating","removed","set aside","new"]"#;
+        assert_eq!(serde_json::to_string(&states).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Vec<EndpointState>>(json).unwrap(), states);
+    }
+}

@@ -1,0 +1,1 @@
+//! Who connected: `connections`, `top` by client, and the connection log.

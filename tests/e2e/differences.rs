@@ -1,0 +1,1 @@
+//! Where a proxied Service differs from a translated one, as the manual says.

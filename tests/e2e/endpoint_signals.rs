@@ -1,0 +1,1 @@
+//! What the log and the metrics say of single endpoints, and of first errors.

@@ -1,0 +1,1 @@
+//! The PROXY protocol header that TCP backends can ask for.
