@@ -17,6 +17,7 @@ mod go_syntax;
 mod kube_proxy;
 mod problem;
 mod settings;
+mod source_file;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -29,6 +30,7 @@ pub use flag::{Flag, FlagForm, FlagValue};
 pub use go_syntax::parse_bool;
 use kube_proxy::KubeProxyConfiguration;
 pub use settings::*;
+pub use source_file::SourceFile;
 pub use warning::Warning;
 
 #[derive(Debug)]
@@ -61,6 +63,7 @@ fn load_for(beside_kube_proxy: bool, file: Option<&Path>, flags: Vec<FlagValue>)
         Some(path) => file::read(path, &mut warnings)?,
         None => KubeProxyConfiguration::default(),
     };
+    let source_file = file.map(|path| SourceFile::new(path, &config));
     config.is_beside_kube_proxy = beside_kube_proxy;
     apply_flags(&mut config, &flags, &mut warnings)?;
     if beside_kube_proxy {
@@ -69,7 +72,7 @@ fn load_for(beside_kube_proxy: bool, file: Option<&Path>, flags: Vec<FlagValue>)
     }
     let kernel_mode = check::kernel_mode(&config).map_err(|invalid| invalid.into_error(file))?;
     let settings = check::settings(config, kernel_mode).map_err(|invalid| invalid.into_error(file))?;
-    Ok(Loaded { settings, warnings, kernel_mode })
+    Ok(Loaded { settings: Settings { source_file, ..settings }, warnings, kernel_mode })
 }
 
 /// As in kube-proxy, a file replaces nearly every flag, even where it omits the field.

@@ -3,6 +3,7 @@
 mod clock;
 mod datagrams;
 pub mod legacy_table;
+mod namespace;
 pub mod netlink;
 pub mod process;
 #[allow(unsafe_code)]
@@ -16,6 +17,7 @@ pub mod tcp_table;
 
 pub use clock::{now_micros, now_millis};
 pub use datagrams::Datagrams;
+pub use namespace::{NetworkNamespace, process_directories};
 pub use raw::memory::{keep_no_large_blocks, release_code_pages, release_free_memory};
 pub use raw::shared_memory::{SharedBuffer, SharedWords};
 pub use raw::udp;

@@ -10,7 +10,7 @@ use super::wording;
 use crate::admin::control::report::{Checkup, Level};
 use crate::admin::control::{self, Query};
 use crate::config::{self, Source};
-use crate::diagnose::{check_api_access, doctor};
+use crate::diagnose::{check_annotations, check_api_access, doctor};
 use crate::model::PolicyMode;
 
 #[derive(Debug, clap::Args)]
@@ -42,8 +42,9 @@ fn checkup(args: &Args) -> Result<Checkup, Box<dyn Error>> {
     }
     let wording = wording::for_source(&settings.source);
     let checks_own_access = args.kubeconfig.is_some() || args.config.is_some() || args.network_policy.is_some();
-    let Checkup { mut checks, policy_mode, .. } = match control::ask::<Checkup>(&args.common.state_dir, &Query::Doctor)
-    {
+    let answer = control::ask::<Checkup>(&args.common.state_dir, &Query::Doctor);
+    let has_proxy = answer.is_ok();
+    let Checkup { mut checks, policy_mode, .. } = match answer {
         Ok(checkup) if !checks_own_access => return Ok(checkup),
         Ok(checkup) => checkup,
         Err(error @ (control::Error::NotRunning(_) | control::Error::NeedsRoot(_) | control::Error::Silent)) => {
@@ -54,7 +55,11 @@ fn checkup(args: &Args) -> Result<Checkup, Box<dyn Error>> {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     settings.network_policy = args.network_policy.unwrap_or(policy_mode);
-    for check in runtime.block_on(check_api_access(&settings, wording)) {
+    let mut from_api = runtime.block_on(check_api_access(&settings, wording));
+    if !has_proxy && from_api.iter().all(|check| check.finding.level != Level::Fault) {
+        from_api.extend(runtime.block_on(check_annotations(&settings, wording)));
+    }
+    for check in from_api {
         // Of the cluster's policies, the proxy's credentials may have shown the same.
         if check.finding.level != Level::Warning || !checks.contains(&check) {
             checks.push(check);

@@ -4,13 +4,17 @@ mod access;
 mod beside;
 mod neighbours;
 mod node;
+mod on_site;
 mod policy;
 mod service;
+mod setup;
 mod words;
 
 pub use access::grounds;
 pub use beside::{clients, fallbacks, path};
+pub use on_site::{cure, unchecked};
 pub use service::frontend;
+pub use words::some_of;
 
 use crate::config::Source;
 use crate::diagnose::cause::Cause;
@@ -36,6 +40,8 @@ fn words(finding: &Finding, source: ServiceSource) -> Words {
         Cause::Node(cause) => node::node(cause, finding.level),
         Cause::Api(cause) => node::api(cause),
         Cause::Beside(cause) => beside::beside(cause),
+        Cause::Site(cause) => on_site::site(cause),
+        Cause::Setup(cause) => setup::setup(cause),
         Cause::Neighbour(cause) => neighbours::neighbour(cause),
     }
 }

@@ -88,6 +88,7 @@ pub fn settings(mut config: KubeProxyConfiguration, mode: Option<KernelMode>) ->
         ready_file: None,
         connection_log: None,
         endpoint_metrics: false,
+        source_file: None,
         // This comes last, because the calls above write values back to their fields.
         effective: config.to_document(),
     })

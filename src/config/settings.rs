@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::source_file::SourceFile;
 use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection, PolicyMode};
 
 pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
@@ -61,6 +62,7 @@ pub struct Settings {
     pub connection_log: Option<PathBuf>,
     /// Whether `/metrics` has series for each endpoint.
     pub endpoint_metrics: bool,
+    pub source_file: Option<SourceFile>,
     /// The effective KubeProxyConfiguration, for `/configz` and `--write-config-to`.
     pub effective: serde_json::Value,
 }

@@ -26,7 +26,7 @@ fn settings(fields: &str) -> Settings {
 
 /// Leaves out the effective configuration, in which equal settings may be spelt differently.
 fn behaviour(settings: Settings) -> Settings {
-    Settings { effective: Value::Null, ..settings }
+    Settings { effective: Value::Null, source_file: None, ..settings }
 }
 
 #[test]

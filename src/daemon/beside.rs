@@ -22,9 +22,10 @@ use tokio::time::{Interval, MissedTickBehavior};
 use super::supervise;
 use crate::config::Settings;
 use crate::dataplane::Dataplane;
-use crate::fallback::{Evidence, Fallbacks, NotTaken, likely_cause};
+use crate::diagnose;
+use crate::fallback::{EndpointState, Evidence, Fallbacks, Filters, NotTaken, likely_cause};
 use crate::intercept::watch::{Inherited, Sighting, Watch};
-use crate::intercept::{InterceptModes, tuning};
+use crate::intercept::InterceptModes;
 use crate::listeners::Listeners;
 use crate::model::{
     Clients, Coverage, Duty, FallbackCause, Family, FrontendKey, KernelPath, PortKey, Protocol, Traffic,
@@ -273,13 +274,16 @@ impl Beside {
     fn on_probed(&mut self, probed: Probed, context: &Context<'_>) {
         self.probes.eject_dead(&probed, context.dataplane);
         let Probed { service_port, failure: Some(failure), dead } = probed else { return };
+        let is_dead = failure.path.endpoint().map_or(!dead.is_empty(), |endpoint| dead.contains(&endpoint));
         let cause = likely_cause(&Evidence {
             host: &context.cluster.host,
             endpoints: &service_port.endpoints,
             client: failure.client,
             path: failure.path,
-            dead: &dead,
-            bridges_call_netfilter: tuning::bridges_call_netfilter(service_port.key.family),
+            endpoint_state: if is_dead { EndpointState::Dead } else { EndpointState::Well },
+            settings: &diagnose::node_settings(failure.client, &service_port.endpoints),
+            // Reading all of the node's rules takes too long for a client that waits.
+            filters: Filters::MayStop,
         });
         self.fallbacks.set_cause(&service_port.key, failure.clients, cause);
     }

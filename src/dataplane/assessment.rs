@@ -25,6 +25,22 @@ pub struct Assessment {
     pub address_lost: Option<AddressLoss>,
 }
 
+impl Assessment {
+    /// What the policies alone say.
+    pub fn of(policies: &Snapshot, connection: &Connection<'_>) -> Self {
+        Self {
+            verdict: policies.verdict(connection),
+            egress: Grounds::of(policies, connection, Direction::Egress),
+            ingress: Grounds::of(policies, connection, Direction::Ingress),
+            endpoint_pod: match connection.endpoint.identity {
+                Identity::Pod(pod) => Some(pod.name.clone()),
+                _ => None,
+            },
+            address_lost: None,
+        }
+    }
+}
+
 /// What the policies of one direction say, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Grounds {
@@ -80,17 +96,8 @@ pub fn assess(shared: &Shared, port: &ServedPort, client: Client) -> BTreeMap<So
         let party = judge.party(client.ip);
         let connection = judge.connection(party, backend.address, protocol);
         let (connection, verdict) = judge.rule_on(connection);
-        let assessment = Assessment {
-            verdict,
-            egress: Grounds::of(&policies, &connection, Direction::Egress),
-            ingress: Grounds::of(&policies, &connection, Direction::Ingress),
-            endpoint_pod: match connection.endpoint.identity {
-                Identity::Pod(pod) => Some(pod.name.clone()),
-                _ => None,
-            },
-            address_lost: plan.loss_for_policy.filter(|_| !is_kept),
-        };
-        assessments.insert(backend.address, assessment);
+        let address_lost = plan.loss_for_policy.filter(|_| !is_kept);
+        assessments.insert(backend.address, Assessment { verdict, address_lost, ..Assessment::of(&policies, &connection) });
     }
     assessments
 }

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::cause::ApiCause;
 use super::checks::{Checks, Topic};
 use super::finding::{Finding, Wording};
 use super::policy_objects;
+use super::setup_checks::Annotations;
 use crate::admin::control::report::Check;
 use crate::config::{Settings, Source};
-use crate::model::PolicyMode;
+use crate::model::{Node, PolicyMode};
 use crate::source::api;
 
 /// The time for the credential plugin and the requests together.
@@ -34,6 +35,18 @@ pub async fn check_api_access(settings: &Settings, wording: Wording) -> Vec<Chec
         },
     };
     checks.add_all(Topic::ApiServer, findings);
+    checks.report(wording)
+}
+
+/// The annotations that a proxy would warn of, for a node on which none runs. [`check_api_access`] tells of any failure.
+pub async fn check_annotations(settings: &Settings, wording: Wording) -> Vec<Check> {
+    let mut checks = Checks::default();
+    if let Source::Api { kubeconfig, master } = settings.source.clone()
+        && let Ok(client) = api::Client::new(kubeconfig, master, api::Purpose::Diagnosis)
+        && let Ok(Ok(table)) = timeout(API_TIMEOUT, api::list_services(&client, "", Node::default(), None)).await
+    {
+        checks.add_all(Topic::Annotations, Annotations::of(&table).findings());
+    }
     checks.report(wording)
 }
 

@@ -2,6 +2,8 @@
 
 mod beside;
 mod network_policy;
+mod on_site;
+mod setup;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -11,6 +13,8 @@ use rustix::io::Errno;
 
 pub use beside::{BesideCause, DutyCounts};
 pub use network_policy::{AccessCause, ClientCause, EndpointsLeft, PluginCause, PolicyCause, Refusal};
+pub use on_site::{Detail, KernelFailure, SiteCause, Sufferers};
+pub use setup::SetupCause;
 
 use crate::admin::control;
 use crate::dataplane::SourcePortShortage;
@@ -36,6 +40,8 @@ pub enum Cause {
     Neighbour(NeighbourCause),
     Api(ApiCause),
     Beside(BesideCause),
+    Site(SiteCause),
+    Setup(SetupCause),
 }
 
 /// Why the address or the Service that `explain` was given is not one that we serve.
@@ -51,6 +57,13 @@ pub enum TargetCause {
         service: ObjectName,
         ports: Vec<(u16, Protocol)>,
     },
+    UnknownServicePort {
+        service: ObjectName,
+        port: u16,
+        ports: Vec<(u16, Protocol)>,
+    },
+    /// A bare address was given, which is the node's.
+    IsThisNode(IpAddr),
     /// The port is a node port, but the settings keep node ports off this address of the node.
     NodePortNotOnAddress {
         address: SocketAddr,
@@ -100,6 +113,23 @@ pub enum PortCause {
         endpoints: Vec<SocketAddr>,
         others: OtherEndpoints,
     },
+    /// The node's own dials fail at endpoints that see clients' addresses, and have taken `served` connections.
+    NodeShutOut {
+        endpoints: Vec<SocketAddr>,
+        served: u64,
+    },
+    /// Of the port's `connections` so far, so many have failed for each reason.
+    CountedFailures {
+        connections: u64,
+        failures: Vec<(&'static str, u64)>,
+    },
+    /// Clients have sent so many bytes, and no endpoint has ever sent one back.
+    NeverAnswered {
+        protocol: Protocol,
+        bytes: u64,
+    },
+    /// The endpoints ignored our datagram, but have sent clients so many bytes.
+    AnswersClients(u64),
 }
 
 /// What a port's other endpoints do for the clients of those that fail.
@@ -252,5 +282,7 @@ is_a_cause!(
     Node(NodeCause),
     Neighbour(NeighbourCause),
     Api(ApiCause),
-    Beside(BesideCause)
+    Beside(BesideCause),
+    Site(SiteCause),
+    Setup(SetupCause)
 );

@@ -6,10 +6,13 @@ use crate::admin::control::report::Check;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     Proxy,
+    Config,
+    Annotations,
     Fallbacks,
     Kernel,
     Intercept,
     Firewall,
+    Forwarding,
     Marks,
     Mesh,
     OtherProxies,
@@ -26,10 +29,13 @@ impl Topic {
     fn name(self) -> &'static str {
         match self {
             Self::Proxy => "proxy",
+            Self::Config => "config",
+            Self::Annotations => "annotations",
             Self::Fallbacks => "fallbacks",
             Self::Kernel => "kernel",
             Self::Intercept => "intercept",
             Self::Firewall => "firewall",
+            Self::Forwarding => "forwarding",
             Self::Marks => "marks",
             Self::Mesh => "mesh",
             Self::OtherProxies => "other proxies",

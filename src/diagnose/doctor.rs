@@ -10,7 +10,7 @@ use super::checks::{Checks, Topic};
 use super::finding::{Finding, Wording};
 use super::neighbourhood::Neighbourhood;
 use super::snapshot::{DoctorInput, Progress, ServingSnapshot};
-use super::{beside_checks, neighbours, policy_checks};
+use super::{beside_checks, neighbours, policy_checks, setup_checks};
 use crate::admin::control;
 use crate::admin::control::report::{Check, Checkup, Level};
 use crate::config::Intercept;
@@ -48,6 +48,8 @@ fn check_proxy_and_node(DoctorInput { settings, modes, progress }: &DoctorInput)
             None
         }
     };
+    checks.add_all(Topic::Config, setup_checks::config_file(settings));
+    checks.add_all(Topic::Annotations, serving.iter().flat_map(|serving| serving.annotations.findings()));
     checks.add(Topic::Kernel, kernel());
     let role = if settings.intercept == Intercept::Auto { ModeRole::InUse } else { ModeRole::InUseAsConfigured };
     check_modes(&mut checks, modes, role);
@@ -60,6 +62,9 @@ fn check_proxy_and_node(DoctorInput { settings, modes, progress }: &DoctorInput)
     match serving {
         Some(serving) => {
             check_neighbours(&mut checks, &serving.subject, neighbours, Some(&serving.neighbourhood));
+            let Subject { host, endpoints, .. } = &serving.subject;
+            let may_be_meant = !plugins.is_empty() || serving.policy.policies > 0;
+            checks.add_all(Topic::Forwarding, setup_checks::endpoints_shut_off(host, endpoints, may_be_meant));
             if !tuning::has_tcp_timestamps() {
                 checks.add(Topic::SourcePorts, Finding::warning(NodeCause::TimeWaitHoldsPorts));
             }
@@ -120,6 +125,7 @@ fn check_node_before_install(checks: &mut Checks, policy_mode: PolicyMode) -> Ve
         check_address_support(checks, &best);
         check_neighbours(checks, &Subject::without_services(best, Marks::default()), neighbours, None);
     }
+    checks.add_all(Topic::Forwarding, setup_checks::pods_shut_off());
     sys::process::raise_fd_limit();
     checks.add(Topic::FileDescriptors, file_descriptors(0, sys::process::fd_limit()));
     on_policy

@@ -13,14 +13,15 @@ use super::finding::{Finding, Wording};
 use super::path::PathSnapshot;
 use super::snapshot::{ExplainInput, FrontendSnapshot, PortSnapshot};
 use super::verdict::{self, KnownProblems};
-use super::{access_verdict, dial, neighbours};
+use super::{access_verdict, dial, neighbours, outline};
 use crate::admin::control::report::{
-    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Target, Verdict,
+    Clients, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, Verdict,
 };
 use crate::dataplane::Probe;
 use crate::listeners::Placement;
 use crate::model::TrafficPolicy::{self, Cluster, Local};
-use crate::model::{Endpoint, EndpointScope, RedirectMatch};
+use crate::model::{EndpointScope, Frontend, FrontendKind, Protocol, RedirectMatch};
+use crate::sys;
 
 /// How long reading the kernel's rules may take. The report then goes without them.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -58,11 +59,13 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
         let is_in_kernel = ports[position.port].is_in_kernel();
         let endpoint = &mut ports[position.port].endpoints[position.endpoint];
         // A plugin drops what it denies, or rejects it as a closed port would.
-        endpoint.dial_is_inconclusive =
-            matches!(dial, Dial::Timeout | Dial::Refused) && only_we_are_shut_out(snapshot, endpoint, is_in_kernel);
+        let may_be_filtered = matches!(dial, Dial::Timeout | Dial::Refused);
         endpoint.dial = dial;
+        endpoint.dial_is_inconclusive = may_be_filtered
+            && (only_we_are_shut_out(snapshot, endpoint, is_in_kernel)
+                || (!is_in_kernel && may_admit_only_clients(snapshot, endpoint)));
     }
-    let asked_by_address = matches!(input.target, Target::Address(_));
+    let asked_by_address = input.target.service().is_none();
     for (port, snapshot) in ports.iter_mut().zip(snapshots) {
         let known = KnownProblems {
             unserved: snapshot.frontends.iter().filter_map(|frontend| frontend.unserved).collect(),
@@ -73,6 +76,9 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
         let is_from_afar =
             snapshot.origin.is_some_and(|origin| matches!(origin.place, Place::OtherNode | Place::Unknown));
         let mut found = verdict::of(port, known, asked_by_address || is_from_afar, input.policy_mode);
+        for (level, cause) in snapshot.counters.causes(port) {
+            found.push(Finding::new(level, cause));
+        }
         for (level, cause) in access_verdict::causes(port, &snapshot.protections, input.policy_mode) {
             found.push(Finding::new(level, cause));
         }
@@ -89,18 +95,23 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     }
 
     let findings: Vec<_> = findings.iter().map(|finding| wording.report(finding)).collect();
-    let works = ports.iter().flat_map(|port| &port.findings).chain(&findings).all(|one| one.level != Level::Fault);
     let capabilities = ports.first().and_then(|port| input.modes.of(port.family)).unwrap_or(input.modes.first());
-    Explanation {
-        works,
+    let mut explanation = Explanation {
+        works: false,
+        proven: false,
         stale,
         node: input.node,
-        mode: capabilities.mode,
+        mode: Some(capabilities.mode),
+        network_namespace: Some(sys::process::network_namespace()),
         policy_mode: input.policy_mode,
         from: input.from,
         ports,
         findings,
-    }
+        not_checked: Vec::new(),
+        cure: None,
+    };
+    explanation.works = !explanation.has_fault();
+    explanation
 }
 
 fn no_port(cause: TargetCause, is_beside_kube_proxy: bool) -> Finding {
@@ -125,6 +136,25 @@ fn only_we_are_shut_out(snapshot: &PortSnapshot, endpoint: &EndpointReport, is_i
     clients_have_own_address && matches!(protection, Some(Protection::Isolated { shuts_out_node: true, .. }))
 }
 
+/// Whether the endpoint sees clients' own addresses, so that a firewall may let those in and not the node's.
+fn may_admit_only_clients(snapshot: &PortSnapshot, endpoint: &EndpointReport) -> bool {
+    let shows_outsiders = snapshot.service_port.shows_outsiders() && endpoint.local;
+    let is_about_outsiders = match snapshot.origin {
+        Some(origin) => origin.is_external,
+        None => snapshot.frontends.iter().all(|frontend| frontend.kind != FrontendKind::ClusterIp),
+    };
+    let is_about_pods = snapshot.origin.is_none_or(|origin| origin.place != Place::ThisNode && !origin.is_external);
+    let all_are_kept = (snapshot.keeps_pod_addresses && is_about_pods) || (shows_outsiders && is_about_outsiders);
+    let some_are_kept = all_are_kept || (shows_outsiders && snapshot.origin.is_none());
+    // A UDP flow counts before its endpoint has answered.
+    let has_served = snapshot.service_port.key.protocol == Protocol::Tcp
+        && endpoint.connections > endpoint.errors
+        && !endpoint.ejected;
+    // Without a client's success to go by, a refusal is far more likely a closed port.
+    let is_untried = endpoint.errors == 0 && endpoint.dial == Dial::Timeout;
+    snapshot.can_keep_addresses && ((some_are_kept && has_served) || (all_are_kept && is_untried))
+}
+
 /// Where in the reports the result of a dial belongs.
 struct Position {
     port: usize,
@@ -132,19 +162,20 @@ struct Position {
 }
 
 /// Should time run out, every port has had some dials, and the endpoints in use have come first.
-fn take_probes(snapshots: &mut [PortSnapshot]) -> Vec<(Position, Probe)> {
+fn take_probes(snapshots: &mut [PortSnapshot]) -> Vec<(Position, Probe, &'static [u8])> {
     let mut probes = Vec::new();
     for (port, snapshot) in snapshots.iter_mut().enumerate() {
         let policies = policies_of(snapshot);
         for (index, endpoint) in snapshot.service_port.endpoints.iter().enumerate() {
             if let Some(probe) = snapshot.probes.remove(&endpoint.address) {
                 let is_unused = !policies.iter().any(|policy| endpoint.in_set(*policy));
-                probes.push((is_unused, Position { port, endpoint: index }, probe));
+                let datagram = dial::datagram_for(snapshot.service_port.port);
+                probes.push((is_unused, Position { port, endpoint: index }, probe, datagram));
             }
         }
     }
-    probes.sort_by_key(|(is_unused, position, _)| (*is_unused, position.endpoint));
-    probes.into_iter().map(|(_, position, probe)| (position, probe)).collect()
+    probes.sort_by_key(|(is_unused, position, ..)| (*is_unused, position.endpoint));
+    probes.into_iter().map(|(_, position, probe, datagram)| (position, probe, datagram)).collect()
 }
 
 /// The traffic policies that hold for some client of the frontends that were asked about.
@@ -158,52 +189,32 @@ fn policies_of(snapshot: &PortSnapshot) -> Vec<TrafficPolicy> {
 
 /// The report has no dials and no findings yet.
 fn describe(snapshot: &PortSnapshot, in_force: InForce) -> PortReport {
-    let service_port = &snapshot.service_port;
-    let policies = policies_of(snapshot);
-    let endpoints = service_port.endpoints.iter().map(|endpoint| EndpointReport {
-        address: endpoint.address,
-        local: endpoint.local,
-        used_for: policies.iter().copied().filter(|policy| endpoint.in_set(*policy)).collect(),
-        unused_because: policies.iter().find_map(|policy| why_unused(endpoint, *policy)).map(Into::into),
-        serving: endpoint.may_take_connections(),
-        terminating: endpoint.terminating,
-        ejected: snapshot.ejected.contains(&endpoint.address),
-        dial: Dial::NotTried,
-        dial_is_inconclusive: false,
-        isolated_by: match snapshot.protections.get(&endpoint.address) {
-            Some(Protection::Isolated { policies, .. }) => policies.clone(),
-            Some(Protection::Unseen) | None => Vec::new(),
-        },
-        network_policy: snapshot.assessments.get(&endpoint.address).cloned(),
-    });
-    PortReport {
-        service: service_port.key.service.clone(),
-        name: service_port.key.name.to_string(),
-        port: service_port.port,
-        protocol: service_port.key.protocol,
-        family: service_port.key.family,
-        algorithm: service_port.policies.algorithm,
-        affinity_seconds: service_port.policies.affinity.map(|timeout| timeout.as_secs()),
-        client: snapshot.origin.map(|origin| origin.ip),
-        path: snapshot.path.as_ref().map(PathSnapshot::report),
-        endpoints: endpoints.collect(),
-        frontends: describe_frontends(snapshot, in_force),
-        findings: Vec::new(),
+    let mut report = outline::port(&snapshot.service_port, describe_frontends(snapshot, in_force));
+    report.client = snapshot.origin.map(|origin| origin.ip);
+    report.path = snapshot.path.as_ref().map(PathSnapshot::report);
+    for endpoint in &mut report.endpoints {
+        let counters = snapshot.counters.of_endpoint(endpoint.address);
+        endpoint.ejected = counters.is_ejected;
+        endpoint.connections = counters.connections;
+        endpoint.errors = counters.errors;
+        if let Some(Protection::Isolated { policies, .. }) = snapshot.protections.get(&endpoint.address) {
+            endpoint.isolated_by = policies.clone();
+        }
+        endpoint.network_policy = snapshot.assessments.get(&endpoint.address).cloned();
     }
+    report
 }
 
 fn describe_frontends(snapshot: &PortSnapshot, in_force: InForce) -> Vec<FrontendReport> {
     let mut reports = Vec::new();
     for frontend in &snapshot.frontends {
         for (clients, policy) in audiences(snapshot, frontend) {
+            let address = Frontend { kind: frontend.kind, address: frontend.redirect.address };
             reports.push(FrontendReport {
-                kind: frontend.kind,
-                address: frontend.redirect.address,
-                clients,
-                source_ranges: snapshot.service_port.source_ranges_of(frontend.kind).map(|ranges| ranges.to_vec()),
-                policy,
                 listener: frontend.listener,
                 rule: if snapshot.is_left_alone() { Rule::NotNeeded } else { rule(frontend, in_force) },
+                reached_at: frontend.reached_at,
+                ..outline::frontend(&snapshot.service_port, address, clients, policy)
             });
         }
     }
@@ -229,18 +240,4 @@ fn rule(frontend: &FrontendSnapshot, in_force: InForce) -> Rule {
         Some(port) if frontend.listener.is_none_or(|listener| listener.port() == *port) => Rule::Present,
         _ => Rule::Missing,
     }
-}
-
-/// The reasons are values in the JSON output.
-fn why_unused(endpoint: &Endpoint, policy: TrafficPolicy) -> Option<&'static str> {
-    if endpoint.in_set(policy) {
-        return None;
-    }
-    Some(match endpoint {
-        Endpoint { ready: false, terminating: false, .. } => "not ready",
-        Endpoint { ready: false, serving: false, .. } => "terminating, and no longer serving",
-        Endpoint { local: false, .. } if policy == Local => "on another node, and the traffic policy is Local",
-        Endpoint { ready: false, .. } => "terminating, and others are ready",
-        Endpoint { ready: true, .. } => "topology hints prefer others for this node",
-    })
 }

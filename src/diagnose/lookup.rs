@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::cause::TargetCause;
 use crate::admin::control::report::Target;
 use crate::model::{Family, Frontend, FrontendKind, Host, ObjectName, ServicePort, any_contains};
-use crate::services::Table;
+use crate::services::{Notice, Table};
 
 pub struct Match {
     pub service_port: Arc<ServicePort>,
@@ -25,7 +25,9 @@ impl Match {
 pub fn find(target: &Target, table: &Table, host: &Host) -> Result<Vec<Match>, TargetCause> {
     let mut matches = match target {
         Target::Address(address) => at_address(*address, table, host)?,
+        Target::Ip(ip) => at_ip(*ip, table, host)?,
         Target::Service(name) => of_service(name, table)?,
+        Target::ServicePort(name, port) => with_port(name, *port, table)?,
     };
     matches.sort_by_key(|Match { service_port, .. }| {
         (service_port.key.family, service_port.port, service_port.key.protocol)
@@ -33,9 +35,58 @@ pub fn find(target: &Target, table: &Table, host: &Host) -> Result<Vec<Match>, T
     Ok(matches)
 }
 
-/// The Services that have this IP on some port.
-pub fn services_at(ip: IpAddr, table: &Table) -> impl Iterator<Item = &ObjectName> {
-    frontends_at(ip, table).map(|(service_port, _)| &service_port.key.service)
+/// What is wrong with the objects of the Services that a target means. `found` are the ports that [`find`] gave.
+pub fn notices<'a>(target: &Target, found: impl Iterator<Item = &'a Arc<ServicePort>>, table: &Table) -> BTreeSet<Notice> {
+    let mut services: BTreeSet<_> = found.map(|service_port| &service_port.key.service).collect();
+    services.extend(target.service());
+    // The port may be one that was ignored.
+    if let Target::Address(address) = target
+        && services.is_empty()
+    {
+        services.extend(frontends_at(address.ip(), table).map(|(service_port, _)| &service_port.key.service));
+    }
+    services.into_iter().flat_map(|name| table.notices_of(name)).collect()
+}
+
+/// What a client dials for a frontend. Of the addresses of a node port, that is the one asked about, or else the Node's.
+pub fn reached_at(frontend: SocketAddr, target: &Target, host: &Host) -> Option<SocketAddr> {
+    if !frontend.ip().is_unspecified() {
+        return Some(frontend);
+    }
+    let family = Family::of(frontend.ip());
+    let ips = || host.node_port_ips().filter(|ip| Family::of(*ip) == family);
+    let ip = match target {
+        Target::Address(asked) if !asked.ip().is_unspecified() => asked.ip(),
+        _ => ips().find(|ip| Some(*ip) == host.stable_ip(family)).or_else(|| ips().find(|ip| !ip.is_loopback()))?,
+    };
+    Some(SocketAddr::new(ip, frontend.port()))
+}
+
+fn with_port(name: &ObjectName, port: u16, table: &Table) -> Result<Vec<Match>, TargetCause> {
+    let mut matches = of_service(name, table)?;
+    let ports: BTreeSet<_> = matches.iter().map(|one| (one.service_port.port, one.service_port.key.protocol)).collect();
+    matches.retain(|one| one.service_port.port == port);
+    if matches.is_empty() {
+        return Err(TargetCause::UnknownServicePort { service: name.clone(), port, ports: ports.into_iter().collect() });
+    }
+    Ok(matches)
+}
+
+fn at_ip(ip: IpAddr, table: &Table, host: &Host) -> Result<Vec<Match>, TargetCause> {
+    let matches: Vec<_> = frontends_at(ip, table)
+        .map(|(service_port, frontend)| Match { service_port: service_port.clone(), only: Some(*frontend) })
+        .collect();
+    if !matches.is_empty() {
+        return Ok(matches);
+    }
+    if host.owns(ip) {
+        return Err(TargetCause::IsThisNode(ip));
+    }
+    let endpoints = table.ports().flat_map(|port| port.endpoints.iter().map(|one| (&port.key.service, one.address)));
+    Err(match endpoints.filter(|(_, address)| address.ip() == ip).min() {
+        Some((service, address)) => TargetCause::IsEndpoint { address, service: service.clone() },
+        None => TargetCause::UnknownAddress(ip),
+    })
 }
 
 fn of_service(name: &ObjectName, table: &Table) -> Result<Vec<Match>, TargetCause> {

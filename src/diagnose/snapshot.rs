@@ -12,11 +12,13 @@ use super::audit_subject::audit_subject;
 use super::beside_checks::BesideState;
 use super::cause::TargetCause;
 use super::client::{self, Origin, Place, Policies};
+use super::counters::Counters;
 use super::finding::Finding;
 use super::lookup::{self, Match};
 use super::neighbourhood::Neighbourhood;
 use super::path::{PathSnapshot, Readiness};
 use super::policy_checks::PolicyState;
+use super::setup_checks::Annotations;
 use crate::admin::control::report::{Assessment, Client, Target};
 use crate::config::Settings;
 use crate::dataplane::{Dataplane, Probe, SourcePortShortage};
@@ -27,12 +29,11 @@ use crate::listeners::{
     Limitation, ListenError, ListenMode, ListenerPlan, ListenerStatus, Listeners, Placement, Unserved,
 };
 use crate::model::{
-    Duty, EndpointScope, Family, FrontendKind, ObjectName, PolicyMode, RedirectMatch, Serve, ServicePort, Staleness,
+    Duty, EndpointScope, Family, FrontendKind, Host, ObjectName, PolicyMode, RedirectMatch, Serve, ServicePort, Staleness,
     TrafficPolicy,
 };
 use crate::policy::{self, Direction, Identity};
 use crate::services::{Notice, Table};
-use crate::sys;
 use crate::sys::netlink::conntrack;
 
 /// The parts of a serving proxy, borrowed for as long as it takes to make a snapshot.
@@ -80,6 +81,7 @@ pub struct ServingSnapshot {
     pub rule_failures: RuleFailures,
     /// The Service ports that lack a listener, in the order of their Services.
     pub unserved: Vec<(ObjectName, ListenError)>,
+    pub annotations: Annotations,
     pub policy: PolicyState,
     pub beside: Option<BesideState>,
     pub subject: Subject,
@@ -116,7 +118,9 @@ pub struct PortSnapshot {
     pub source_port_shortage: Option<SourcePortShortage>,
     /// The intercept mode and the kernel let a dial have a pod's address.
     pub can_keep_addresses: bool,
-    pub ejected: BTreeSet<SocketAddr>,
+    /// `--preserve-client-ip` is in force.
+    pub keeps_pod_addresses: bool,
+    pub counters: Counters,
     /// A dial for each endpoint, ready to be made.
     pub probes: BTreeMap<SocketAddr, Probe>,
     pub protections: BTreeMap<SocketAddr, Protection>,
@@ -170,6 +174,7 @@ impl PortSnapshot {
 pub struct FrontendSnapshot {
     pub kind: FrontendKind,
     pub redirect: RedirectMatch,
+    pub reached_at: Option<SocketAddr>,
     pub scope: EndpointScope,
     pub placement: Placement,
     pub listener: Option<SocketAddr>,
@@ -189,6 +194,7 @@ impl ProxyView<'_> {
             fd_limit,
             rule_failures: self.rule_failures.clone(),
             unserved: self.listeners.failed_ports().map(|(key, cause)| (key.service.clone(), cause)).collect(),
+            annotations: Annotations::of(self.table),
             policy: PolicyState {
                 policies: self.policy_table.policy_count(),
                 missing_lists: self.policy_table.missing_lists(),
@@ -216,7 +222,7 @@ impl ProxyView<'_> {
         let service_ports = found.iter().map(|port| &port.service_port);
         ExplainInput {
             subject: self.subject(service_ports, is_asked),
-            notices: self.notices(&target, found),
+            notices: lookup::notices(&target, found.iter().map(|port| &port.service_port), self.table),
             target,
             from,
             client_findings,
@@ -321,16 +327,6 @@ impl ProxyView<'_> {
         }
     }
 
-    fn notices(&self, target: &Target, found: &[PortSnapshot]) -> BTreeSet<Notice> {
-        let services: BTreeSet<&ObjectName> = match target {
-            Target::Service(name) => [name].into(),
-            // The port may be one that was ignored.
-            Target::Address(address) if found.is_empty() => lookup::services_at(address.ip(), self.table).collect(),
-            Target::Address(_) => found.iter().map(|port| &port.service_port.key.service).collect(),
-        };
-        services.into_iter().flat_map(|name| self.table.notices_of(name)).collect()
-    }
-
     fn port(&self, found: &Match, target: &Target) -> PortSnapshot {
         let service_port = &found.service_port;
         let port = self.dataplane.port(&service_port.key);
@@ -343,7 +339,8 @@ impl ProxyView<'_> {
             source_port_shortage: self.dataplane.source_port_shortage(&service_port.key),
             can_keep_addresses: self.modes.uses_nat(service_port.key.family)
                 && conntrack::can_translate_source(service_port.key.family, service_port.key.protocol),
-            ejected: BTreeSet::new(),
+            keeps_pod_addresses: self.settings.preserve_client_ip,
+            counters: port.map(|port| Counters::of(port)).unwrap_or_default(),
             probes: BTreeMap::new(),
             protections: access::protections(service_port, self.policies(), self.listeners.host()),
             origin: None,
@@ -354,13 +351,8 @@ impl ProxyView<'_> {
         } else {
             self.listeners.statuses(service_port)
         };
-        snapshot.frontends = frontends(statuses, found, target);
-        let now = sys::now_millis();
+        snapshot.frontends = frontends(statuses, found, target, self.listeners.host());
         for endpoint in &service_port.endpoints {
-            let backend = port.and_then(|port| port.balancer.backend(endpoint.address));
-            if backend.is_some_and(|backend| backend.is_ejected(now)) {
-                snapshot.ejected.insert(endpoint.address);
-            }
             if let Some(probe) = self.dataplane.probe(&service_port.key, endpoint.address) {
                 snapshot.probes.insert(endpoint.address, probe);
             }
@@ -375,7 +367,7 @@ impl ProxyView<'_> {
     }
 }
 
-fn frontends(statuses: Vec<ListenerStatus>, found: &Match, target: &Target) -> Vec<FrontendSnapshot> {
+fn frontends(statuses: Vec<ListenerStatus>, found: &Match, target: &Target, host: &Host) -> Vec<FrontendSnapshot> {
     let mut frontends = Vec::new();
     for status in statuses {
         for &(kind, redirect) in &status.plan.redirects {
@@ -383,6 +375,7 @@ fn frontends(statuses: Vec<ListenerStatus>, found: &Match, target: &Target) -> V
                 frontends.push(FrontendSnapshot {
                     kind,
                     redirect,
+                    reached_at: lookup::reached_at(redirect.address, target, host),
                     scope: status.plan.admission.scope.clone(),
                     placement: status.plan.placement,
                     listener: status.address,

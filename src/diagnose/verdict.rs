@@ -28,6 +28,18 @@ pub fn of(port: &PortReport, known: KnownProblems, needs_every_address: bool, mo
         .collect()
 }
 
+/// The findings that hold under any proxy, as they follow from the objects alone.
+pub fn of_objects(port: &PortReport, needs_every_address: bool) -> Vec<Finding> {
+    if port.frontends.is_empty() {
+        return vec![Finding::fault(PortCause::AddressesTaken)];
+    }
+    let mut causes: Vec<_> =
+        port.frontends.iter().filter_map(|frontend| missing_endpoints(port, frontend, needs_every_address)).collect();
+    causes.extend(port.frontends.iter().filter_map(|frontend| excluded_source(port, frontend)));
+    causes.dedup();
+    causes.into_iter().map(|(level, cause)| Finding::new(level, cause)).collect()
+}
+
 fn causes(
     port: &PortReport,
     known: KnownProblems,
@@ -62,6 +74,7 @@ fn causes(
     }
     causes.extend(known.source_port_shortage.map(|shortage| (Level::Warning, PortCause::SourcePortsShort(shortage))));
     causes.extend(failed_dials(port, port.balancing_mode(mode)));
+    causes.extend(node_shut_out(port));
     causes
 }
 
@@ -108,10 +121,18 @@ fn excluded_source(port: &PortReport, frontend: &FrontendReport) -> Option<(Leve
     excludes(frontend).then_some((level, PortCause::SourceNotInRanges { address: frontend.address, client }))
 }
 
+/// An endpoint that a policy isolates has a finding of its own.
+fn node_shut_out(port: &PortReport) -> Option<(Level, PortCause)> {
+    let shut = || port.endpoints.iter().filter(|one| one.dial_is_inconclusive && one.isolated_by.is_empty() && !one.used_for.is_empty());
+    let endpoints: Vec<_> = shut().map(|endpoint| endpoint.address).collect();
+    let served = shut().map(|endpoint| endpoint.connections).sum();
+    (!endpoints.is_empty()).then_some((Level::Warning, PortCause::NodeShutOut { endpoints, served }))
+}
+
 fn failure_of(dial: &Dial) -> Option<DialFailure> {
     match dial {
-        Dial::Answered { .. } | Dial::Silent | Dial::NotTried => None,
-        Dial::Refused => Some(DialFailure::Refused),
+        Dial::Answered { .. } | Dial::Accepted | Dial::Silent | Dial::NotTried => None,
+        Dial::Refused | Dial::Reset => Some(DialFailure::Refused),
         Dial::NoRoute => Some(DialFailure::NoRoute),
         Dial::Timeout => Some(DialFailure::Timeout),
         Dial::Loop => Some(DialFailure::Loop),
@@ -156,7 +177,8 @@ pub mod tests {
     use super::*;
     use crate::diagnose::path::tests::watched;
     use crate::listeners::ListenError;
-    use crate::model::{Algorithm, Family, FrontendKind, ObjectName};
+    use crate::diagnose::outline;
+    use crate::model::{Endpoint, Family, Frontend, FrontendKind, ObjectName, PortKey, ServicePort};
 
     pub fn pod(number: u8) -> SocketAddr {
         ([10, 244, 0, number], 8080).into()
@@ -164,41 +186,21 @@ pub mod tests {
 
     /// A node port for outsiders under `policy`, with a remote endpoint for each dial.
     pub fn port(policy: TrafficPolicy, dials: &[Dial]) -> PortReport {
-        let endpoint = |(dial, number): (&Dial, u8)| EndpointReport {
-            address: pod(number),
-            local: false,
-            used_for: if policy == TrafficPolicy::Cluster { vec![policy] } else { Vec::new() },
-            unused_because: None,
-            serving: true,
-            terminating: false,
-            ejected: false,
-            dial: dial.clone(),
-            dial_is_inconclusive: false,
-            isolated_by: Vec::new(),
-            network_policy: None,
+        let key =
+            PortKey { service: ObjectName::new("shop", "web"), name: "".into(), protocol: Protocol::Tcp, family: Family::V4 };
+        let endpoints = (1..).take(dials.len()).map(|number| Endpoint::ready_at(pod(number), false)).collect();
+        let service_port = ServicePort { endpoints, ..ServicePort::bare(key) };
+        let node_port = Frontend { kind: FrontendKind::NodePort, address: ([0, 0, 0, 0], 30080).into() };
+        let frontend = FrontendReport {
+            listener: Some(([0, 0, 0, 0], 61000).into()),
+            rule: Rule::Present,
+            ..outline::frontend(&service_port, node_port, Clients::Outside, policy)
         };
-        PortReport {
-            service: ObjectName::new("shop", "web"),
-            name: String::new(),
-            port: 80,
-            protocol: Protocol::Tcp,
-            family: Family::V4,
-            algorithm: Algorithm::RoundRobin,
-            affinity_seconds: None,
-            client: None,
-            path: None,
-            frontends: vec![FrontendReport {
-                kind: FrontendKind::NodePort,
-                address: ([0, 0, 0, 0], 30080).into(),
-                clients: Clients::Outside,
-                source_ranges: None,
-                policy,
-                listener: Some(([0, 0, 0, 0], 61000).into()),
-                rule: Rule::Present,
-            }],
-            endpoints: dials.iter().zip(1..).map(endpoint).collect(),
-            findings: Vec::new(),
+        let mut port = outline::port(&service_port, vec![frontend]);
+        for (endpoint, dial) in port.endpoints.iter_mut().zip(dials) {
+            endpoint.dial = dial.clone();
         }
+        port
     }
 
     #[test]

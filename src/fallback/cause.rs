@@ -1,55 +1,112 @@
-//! Guesses why a connection through kube-proxy's rules got no answer.
+//! Guesses why a connection through kube-proxy's rules failed. A fallback's Event and `explain` both ask here.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use crate::model::{Endpoint, FallbackCause, Host, KernelPath};
 
 pub struct Evidence<'a> {
     pub host: &'a Host,
+    /// The Service port's endpoints. For a packet that was dropped, these are the ones that it may have been for.
     pub endpoints: &'a [Endpoint],
     pub client: IpAddr,
     pub path: KernelPath,
-    /// The endpoints that the node itself can't reach either.
-    pub dead: &'a [SocketAddr],
+    pub endpoint_state: EndpointState,
+    pub settings: &'a NodeSettings,
+    pub filters: Filters,
+}
+
+/// What a direct dial has shown of the endpoint that the connection was for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EndpointState {
+    /// It answers, or nothing is known against it.
+    Well,
+    Refuses,
+    Dead,
+    /// The next hop towards it is as silent as it is.
+    CutOff,
+}
+
+/// What the node's firewall rules do to the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filters {
+    /// They were not read, or can't be judged.
+    MayStop,
+    Pass,
+    StopInForward,
+    StopElsewhere,
+}
+
+/// The settings on which one client's way through the node depends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeSettings {
+    pub forwards: bool,
     pub bridges_call_netfilter: bool,
+    pub hairpin: HairpinMode,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HairpinMode {
+    /// The client is on no bridge, or is no endpoint.
+    Irrelevant,
+    /// The client's port of the bridge has it, or the bridge is promiscuous, which does as well.
+    On,
+    Off {
+        port: Option<String>,
+    },
 }
 
 pub fn likely_cause(evidence: &Evidence<'_>) -> FallbackCause {
-    let is_an_endpoint = evidence.endpoints.iter().any(|endpoint| endpoint.address.ip() == evidence.client);
-    match evidence.path {
-        KernelPath::Untranslated => FallbackCause::NoRule,
-        KernelPath::AnswerDropped { .. } => FallbackCause::Forward,
-        // A bridge drops a packet for the port that it came from before conntrack has made the entry, and so does the
-        // node if nobody answers ARP for the endpoint.
-        KernelPath::Dropped
-            if is_an_endpoint && evidence.is_on_a_bridge(evidence.client) && evidence.bridges_call_netfilter =>
-        {
-            FallbackCause::Hairpin
+    let Evidence { host, client, settings, .. } = *evidence;
+    let is_an_endpoint = evidence.endpoints.iter().any(|endpoint| endpoint.address.ip() == client);
+    let lacks_hairpin = is_an_endpoint && matches!(settings.hairpin, HairpinMode::Off { .. });
+    match (evidence.path, evidence.filters) {
+        (KernelPath::Untranslated, _) => FallbackCause::NoRule,
+        (_, Filters::StopInForward) => FallbackCause::Forward,
+        (_, Filters::StopElsewhere) => FallbackCause::Firewall,
+        (KernelPath::Sent { endpoint, is_masqueraded }, _) => {
+            match evidence.endpoints.iter().find(|listed| listed.address == endpoint) {
+                Some(endpoint) => evidence.after_sending(endpoint, is_masqueraded),
+                None => FallbackCause::NoRule,
+            }
         }
-        KernelPath::Dropped if !evidence.dead.is_empty() => FallbackCause::DeadEndpoint,
-        KernelPath::Dropped => FallbackCause::Forward,
-        KernelPath::Sent { endpoint, is_masqueraded } => evidence.after_sending(endpoint, is_masqueraded),
+        (KernelPath::Dropped, _) if !settings.forwards && !host.owns(client) => FallbackCause::Forward,
+        // A bridge drops a packet for the port that it came from before conntrack has made the entry, and so does the
+        // node if nobody answers ARP for the endpoint. A refusal deletes the entry.
+        (KernelPath::Dropped, _) if lacks_hairpin && settings.bridges_call_netfilter => FallbackCause::Hairpin,
+        (KernelPath::Dropped, _) if let Some(cause) = evidence.endpoint_fault() => cause,
+        (KernelPath::Dropped | KernelPath::AnswerDropped { .. }, Filters::Pass) => FallbackCause::Unknown,
+        (KernelPath::Dropped | KernelPath::AnswerDropped { .. }, Filters::MayStop) => FallbackCause::Forward,
     }
 }
 
 impl Evidence<'_> {
-    fn after_sending(&self, address: SocketAddr, is_masqueraded: bool) -> FallbackCause {
-        if address.ip() == self.client {
+    fn endpoint_fault(&self) -> Option<FallbackCause> {
+        match self.endpoint_state {
+            EndpointState::Well => None,
+            EndpointState::Refuses => Some(FallbackCause::TargetPort),
+            EndpointState::Dead => Some(FallbackCause::DeadEndpoint),
+            EndpointState::CutOff => Some(FallbackCause::Overlay),
+        }
+    }
+
+    fn after_sending(&self, endpoint: &Endpoint, is_masqueraded: bool) -> FallbackCause {
+        let ip = endpoint.address.ip();
+        // The pod takes a packet from its own address for its own, so it needs a masquerade besides hairpin mode.
+        if ip == self.client && !is_masqueraded && self.settings.hairpin != HairpinMode::On {
             return FallbackCause::Hairpin;
         }
-        if self.dead.contains(&address) {
-            return FallbackCause::DeadEndpoint;
+        if let Some(cause) = self.endpoint_fault() {
+            return cause;
         }
-        let endpoint = self.endpoints.iter().find(|endpoint| endpoint.address == address);
-        let Some(endpoint) = endpoint else { return FallbackCause::NoRule };
         if is_masqueraded {
             return FallbackCause::Unknown;
         }
-        let share_a_link =
-            self.links_of(self.client).any(|link| self.links_of(address.ip()).any(|other| other == link));
+        let share_a_link = self.links_of(self.client).any(|link| self.links_of(ip).any(|other| other == link));
         // The pod network carries answers between pods, and nothing else is sure to come back through this node.
         let is_between_pods = endpoint.has_node && self.host.is_pod(self.client) && !self.host.owns(self.client);
-        if endpoint.local && share_a_link && !self.bridges_call_netfilter {
+        if ip == self.client {
+            FallbackCause::Masquerade
+        } else if endpoint.local && share_a_link && !self.settings.bridges_call_netfilter {
             FallbackCause::BridgeNetfilter
         } else if !endpoint.local && !is_between_pods {
             FallbackCause::Masquerade
@@ -63,55 +120,93 @@ impl Evidence<'_> {
         let links = self.host.addresses.iter().filter(move |own| own.subnet.contains(&ip) && !self.host.owns(ip));
         links.map(|own| own.interface)
     }
-
-    /// A pod on a veth of its own shares no subnet with the node.
-    fn is_on_a_bridge(&self, pod: IpAddr) -> bool {
-        self.links_of(pod).next().is_some()
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::model::Address;
+    use EndpointState::*;
     use FallbackCause::*;
 
-    #[test]
-    fn each_broken_network_is_told_by_its_traces() {
+    const NEAR: &str = "10.244.1.2";
+    const FAR: &str = "10.244.2.2";
+    const POD: &str = "10.244.1.4";
+    const NODE: &str = "192.0.2.11";
+    const OUTSIDER: &str = "192.0.2.100";
+
+    fn sent(endpoint: &str, is_masqueraded: bool) -> KernelPath {
+        KernelPath::Sent { endpoint: (endpoint.parse::<IpAddr>().unwrap(), 80).into(), is_masqueraded }
+    }
+
+    /// A node whose only flaw is that its bridge lacks hairpin mode.
+    fn usual() -> NodeSettings {
+        NodeSettings { forwards: true, bridges_call_netfilter: true, hairpin: HairpinMode::Off { port: None } }
+    }
+
+    fn cause(
+        client: &str,
+        path: KernelPath,
+        endpoint_state: EndpointState,
+        settings: &NodeSettings,
+        filters: Filters,
+    ) -> FallbackCause {
         let address = |net: &str, interface| {
             let subnet: ipnet::IpNet = net.parse().unwrap();
             Address { ip: subnet.addr(), subnet: subnet.trunc(), interface, routable: true }
         };
-        let host = Host {
+        let host = &Host {
             addresses: vec![address("192.0.2.11/24", 2), address("10.244.1.1/24", 3)],
             cluster_cidrs: vec!["10.244.0.0/16".parse().unwrap()],
             ..Host::default()
         };
-        let [near, far] = ["10.244.1.2:80", "10.244.2.2:80"].map(|address| address.parse().unwrap());
-        let endpoints = [Endpoint::ready_at(near, true), Endpoint::ready_at(far, false)];
-        let sent = |endpoint| KernelPath::Sent { endpoint, is_masqueraded: false };
-        let (pod, node, outsider) = ("10.244.1.4", "192.0.2.11", "192.0.2.100");
-        for (client, path, dead, bridges_call_netfilter, cause) in [
-            ("10.244.1.2", KernelPath::Dropped, &[][..], true, Hairpin),
-            ("10.244.1.2", sent(near), &[], false, Hairpin),
-            ("10.244.1.2", KernelPath::Dropped, &[], false, Forward),
-            (pod, sent(near), &[], false, BridgeNetfilter),
-            (pod, sent(near), &[], true, Unknown),
-            (node, sent(far), &[], true, Masquerade),
-            (outsider, sent(far), &[], true, Masquerade),
-            (outsider, KernelPath::Sent { endpoint: far, is_masqueraded: true }, &[], true, Unknown),
-            (pod, sent(far), &[], true, Unknown),
-            (pod, sent(far), &[near], true, Unknown),
-            (node, sent(far), &[far], true, DeadEndpoint),
-            (pod, KernelPath::Dropped, &[near], true, DeadEndpoint),
-            (pod, KernelPath::Dropped, &[], true, Forward),
-            (pod, KernelPath::AnswerDropped { endpoint: far }, &[], true, Forward),
-            (pod, sent("10.244.2.9:80".parse().unwrap()), &[], true, NoRule),
-            (pod, KernelPath::Untranslated, &[], true, NoRule),
+        let endpoints = &[(NEAR, true), (FAR, false)]
+            .map(|(ip, local)| Endpoint::ready_at(format!("{ip}:80").parse().unwrap(), local));
+        let client = client.parse().unwrap();
+        likely_cause(&Evidence { host, endpoints, client, path, endpoint_state, settings, filters })
+    }
+
+    #[test]
+    fn each_broken_network_is_told_by_its_traces() {
+        let unbridged = NodeSettings { bridges_call_netfilter: false, ..usual() };
+        let with_hairpin = NodeSettings { hairpin: HairpinMode::On, ..usual() };
+        let not_forwarding = NodeSettings { forwards: false, ..usual() };
+        let answer_dropped = KernelPath::AnswerDropped { endpoint: sent(FAR, false).endpoint().unwrap() };
+        for (client, path, state, settings, expected) in [
+            (NEAR, KernelPath::Dropped, Well, &usual(), Hairpin),
+            (NEAR, sent(NEAR, false), Well, &unbridged, Hairpin),
+            (NEAR, sent(NEAR, false), Well, &with_hairpin, Masquerade),
+            (NEAR, KernelPath::Dropped, Well, &unbridged, Forward),
+            (NEAR, KernelPath::Dropped, Well, &with_hairpin, Forward),
+            (NEAR, KernelPath::Dropped, Well, &not_forwarding, Forward),
+            (POD, sent(NEAR, false), Well, &unbridged, BridgeNetfilter),
+            (POD, sent(NEAR, false), Well, &usual(), Unknown),
+            (NODE, sent(FAR, false), Well, &usual(), Masquerade),
+            (OUTSIDER, sent(FAR, false), Well, &usual(), Masquerade),
+            (OUTSIDER, sent(FAR, true), Well, &usual(), Unknown),
+            (POD, sent(FAR, false), Well, &usual(), Unknown),
+            (NODE, sent(FAR, false), Dead, &usual(), DeadEndpoint),
+            (NODE, sent(FAR, true), CutOff, &usual(), Overlay),
+            (POD, KernelPath::Dropped, Dead, &usual(), DeadEndpoint),
+            (POD, KernelPath::Dropped, Refuses, &usual(), TargetPort),
+            (POD, KernelPath::Dropped, Well, &usual(), Forward),
+            (POD, answer_dropped, Well, &usual(), Forward),
+            (POD, sent("10.244.2.9", false), Well, &usual(), NoRule),
+            (POD, KernelPath::Untranslated, Well, &usual(), NoRule),
         ] {
-            let client = client.parse().unwrap();
-            let evidence = Evidence { host: &host, endpoints: &endpoints, client, path, dead, bridges_call_netfilter };
-            assert_eq!(likely_cause(&evidence), cause, "{client} with {path:?}");
+            assert_eq!(cause(client, path, state, settings, Filters::MayStop), expected, "{client} with {path:?}");
+        }
+    }
+
+    #[test]
+    fn rules_that_were_read_beat_a_guess() {
+        for (client, state, filters, expected) in [
+            (NEAR, Well, Filters::StopInForward, Forward),
+            (NODE, Dead, Filters::StopElsewhere, Firewall),
+            (NEAR, Well, Filters::Pass, Hairpin),
+            (POD, Well, Filters::Pass, Unknown),
+        ] {
+            assert_eq!(cause(client, KernelPath::Dropped, state, &usual(), filters), expected, "{client} with {filters:?}");
         }
     }
 }

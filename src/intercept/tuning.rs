@@ -31,6 +31,15 @@ pub fn bridges_call_netfilter(family: Family) -> bool {
     read_number(&format!("/proc/sys/net/bridge/bridge-nf-call-{}", family.pick("iptables", "ip6tables"))) == Some(1)
 }
 
+pub fn forwarding_sysctl(family: Family) -> &'static str {
+    family.pick("net.ipv4.ip_forward", "net.ipv6.conf.all.forwarding")
+}
+
+/// Whether the node routes packets that are not its own. A setting that can't be read counts as on.
+pub fn forwards(family: Family) -> bool {
+    read_number(&format!("/proc/sys/{}", forwarding_sysctl(family).replace('.', "/"))) != Some(0)
+}
+
 pub fn set_oom_score(adjustment: i32) {
     write("/proc/self/oom_score_adj", adjustment);
 }

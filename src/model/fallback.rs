@@ -14,7 +14,7 @@ pub enum Clients {
     One(IpAddr),
 }
 
-/// The likely reason why a connection through kube-proxy's rules got no answer.
+/// The likely reason why a connection through kube-proxy's rules failed. Events and `explain` give the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FallbackCause {
     Hairpin,
@@ -23,17 +23,23 @@ pub enum FallbackCause {
     Forward,
     DeadEndpoint,
     NoRule,
+    Firewall,
+    Overlay,
+    TargetPort,
     Unknown,
 }
 
 impl FallbackCause {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 10] = [
         Self::Hairpin,
         Self::BridgeNetfilter,
         Self::Masquerade,
         Self::Forward,
         Self::DeadEndpoint,
         Self::NoRule,
+        Self::Firewall,
+        Self::Overlay,
+        Self::TargetPort,
         Self::Unknown,
     ];
 
@@ -46,6 +52,9 @@ impl FallbackCause {
             Self::Forward => "forward",
             Self::DeadEndpoint => "dead_endpoint",
             Self::NoRule => "no_rule",
+            Self::Firewall => "firewall",
+            Self::Overlay => "overlay",
+            Self::TargetPort => "target_port",
             Self::Unknown => "unknown",
         }
     }
@@ -69,7 +78,10 @@ impl FallbackCause {
             Self::NoRule => {
                 "a missing rule: kube-proxy did not send the connection to any of the Service's present endpoints"
             }
-            Self::Unknown => "not known: the packets left for the endpoint, and nothing came back in time",
+            Self::Firewall => "a host firewall: a filter of this node drops or rejects the packets",
+            Self::Overlay => "a dead overlay or route: neither the endpoint nor the next hop towards it answers this node",
+            Self::TargetPort => "a wrong targetPort: the endpoint refuses that port",
+            Self::Unknown => "not known: no rule or setting of this node is seen to stop the packets",
         }
     }
 
@@ -81,8 +93,14 @@ impl FallbackCause {
             }
             Self::Masquerade => "give kube-proxy the pods' range as clusterCIDR, or set its masqueradeAll",
             Self::Forward => "let the pods' range pass the node's FORWARD chains, and check that ip_forward is 1",
-            Self::DeadEndpoint => "check that endpoint's node, and its readiness probe",
+            Self::DeadEndpoint => "check that the pod runs, its readiness probe, and that its node's firewall forwards to it",
             Self::NoRule => "check that kube-proxy runs on this node, and read its log",
+            Self::Firewall => "let the Service's and the pods' addresses pass the node's firewall",
+            Self::Overlay => {
+                "check that the other node is up, that the network plugin runs on both, and that firewalls between them \
+                 pass its tunnel (UDP 8472 or 4789 for VXLAN, 6081 for Geneve, IP protocol 4 for IPIP)"
+            }
+            Self::TargetPort => "check that targetPort is the port that the pod listens on, and not on 127.0.0.1 alone",
             Self::Unknown => "look for packet loss, an overloaded endpoint, or a firewall between the nodes",
         }
     }

@@ -2,88 +2,27 @@
 //! are released names.
 
 mod assessment;
+mod dial;
+mod on_site;
 mod path;
+mod question;
 mod traffic;
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use assessment::{AddressLoss, Assessment, Grounds, Ruling, Verdict};
+pub use dial::Dial;
+pub use on_site::{Cure, ServiceDials, Unchecked};
+pub use question::{Client, InvalidClient, InvalidTarget, Target};
 pub use path::{FallbackReport, Path, PathReason, Via};
 pub use traffic::*;
 
 use crate::model::{
     Algorithm, Family, FrontendKind, InterceptMode, ObjectName, PolicyMode, Protocol, TrafficPolicy, usual,
 };
-
-/// What `explain` is asked about.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Target {
-    Address(SocketAddr),
-    Service(ObjectName),
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("write an address as 10.96.0.10:53 or [fd00::a]:53, or a Service as kube-system/kube-dns")]
-pub struct InvalidTarget;
-
-impl FromStr for Target {
-    type Err = InvalidTarget;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if let Ok(address) = text.parse::<SocketAddr>() {
-            return Ok(Self::Address((address.ip().to_canonical(), address.port()).into()));
-        }
-        parse_name(text).map(Self::Service).ok_or(InvalidTarget)
-    }
-}
-
-fn parse_name(text: &str) -> Option<ObjectName> {
-    match text.split('/').collect::<Vec<_>>()[..] {
-        [namespace, name] if !namespace.is_empty() && !name.is_empty() && !text.contains(':') => {
-            Some(ObjectName::new(namespace, name))
-        }
-        _ => None,
-    }
-}
-
-/// Whose connections `explain --from` is asked about.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Client {
-    Address(IpAddr),
-    Pod(ObjectName),
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("write a Pod as shop/web-0, or an address without a port as 10.244.1.5 or fd00::5")]
-pub struct InvalidClient;
-
-impl FromStr for Client {
-    type Err = InvalidClient;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if let Ok(ip) = text.parse::<IpAddr>() {
-            return Ok(Self::Address(ip.to_canonical()));
-        }
-        // A CIDR has the form of a name, but no namespace has a dot.
-        parse_name(text).filter(|name| !name.namespace.contains('.')).map(Self::Pod).ok_or(InvalidClient)
-    }
-}
-
-impl fmt::Display for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(ip) => ip.fmt(f),
-            Self::Pod(name) => write!(f, "Pod {name}"),
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -103,13 +42,21 @@ pub struct Finding {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Explanation {
+    /// No fault was found.
     pub works: bool,
+    /// Besides, every address that was dialled has led to an endpoint.
+    #[serde(default)]
+    pub proven: bool,
     /// The answer is from the saved state, as the API server's lists have not come.
     #[serde(default, skip_serializing_if = "usual::is_default")]
     pub stale: bool,
     pub node: String,
-    #[serde(rename = "way")]
-    pub mode: InterceptMode,
+    /// There is none if no proxy runs on the node.
+    #[serde(rename = "way", skip_serializing_if = "Option::is_none")]
+    pub mode: Option<InterceptMode>,
+    /// This tells the command whether its own dials would meet the proxy's rules. It is not printed.
+    #[serde(default, rename = "networkNamespace", skip_serializing_if = "Option::is_none")]
+    pub network_namespace: Option<u64>,
     /// A release that does not know NetworkPolicy sends none, and behaves as `off`.
     #[serde(default, rename = "networkPolicy")]
     pub policy_mode: PolicyMode,
@@ -118,6 +65,17 @@ pub struct Explanation {
     pub ports: Vec<PortReport>,
     /// The findings that are not about one port.
     pub findings: Vec<Finding>,
+    #[serde(default, rename = "notChecked", skip_deserializing)]
+    pub not_checked: Vec<Unchecked>,
+    /// Whether kube-splice would cure what was found. This is there only if no proxy runs on the node.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub cure: Option<Cure>,
+}
+
+impl Explanation {
+    pub fn has_fault(&self) -> bool {
+        self.ports.iter().flat_map(|port| &port.findings).chain(&self.findings).any(|one| one.level == Level::Fault)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -151,6 +109,12 @@ impl PortReport {
         self.path.as_ref().is_none_or(Path::leads_to_proxy)
     }
 
+    /// The endpoints that take a frontend's new connections.
+    pub fn used_by(&self, frontend: &FrontendReport) -> impl Iterator<Item = &EndpointReport> + use<'_> {
+        let policy = frontend.policy;
+        self.endpoints.iter().filter(move |endpoint| endpoint.used_for.contains(&policy))
+    }
+
     /// The mode by which endpoints are chosen under a proxy in `mode`. kube-proxy heeds no policy.
     pub fn balancing_mode(&self, mode: PolicyMode) -> PolicyMode {
         if self.is_in_kernel() { PolicyMode::Off } else { mode }
@@ -168,6 +132,22 @@ pub struct FrontendReport {
     pub policy: TrafficPolicy,
     pub listener: Option<SocketAddr>,
     pub rule: Rule,
+    /// What a client dials. For a node port that is one of the node's addresses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reached_at: Option<SocketAddr>,
+    /// The command adds this and the next, as only it can dial from a pod.
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub dials: Vec<ServiceDials>,
+    /// The names of the likely causes of failures on kube-proxy's path.
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<&'static str>,
+}
+
+impl FrontendReport {
+    /// Whether it takes the client that was asked about, or else the node.
+    pub fn is_for(&self, client: Option<IpAddr>) -> bool {
+        client.is_some() || self.clients != Clients::Outside
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -193,7 +173,12 @@ pub enum Rule {
 #[serde(rename_all = "camelCase")]
 pub struct EndpointReport {
     pub address: SocketAddr,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
     pub local: bool,
+    /// Its EndpointSlice names no node for it.
+    #[serde(default, skip_serializing_if = "usual::is_default")]
+    pub external: bool,
     /// The traffic policies of the port's frontends under which it takes new connections.
     pub used_for: Vec<TrafficPolicy>,
     /// Why it takes no new connections under the other policies.
@@ -203,8 +188,17 @@ pub struct EndpointReport {
     pub terminating: bool,
     #[serde(rename = "setAside")]
     pub ejected: bool,
+    /// The proxy's connections and flows to it so far, and its failed dials.
+    #[serde(default, skip_serializing_if = "usual::is_default")]
+    pub connections: u64,
+    #[serde(default, skip_serializing_if = "usual::is_default")]
+    pub errors: u64,
+    /// The dial from the node.
     pub dial: Dial,
-    /// The dial failed, but a policy shuts out the node's address, which clients don't come from.
+    /// The dial straight from the client's pod, where the traffic is kube-proxy's.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub client_dial: Option<Dial>,
+    /// The dial failed, but it had the node's address, which the clients in question don't come from.
     #[serde(default, rename = "dialInconclusive", skip_serializing_if = "std::ops::Not::not")]
     pub dial_is_inconclusive: bool,
     /// The NetworkPolicies that isolate the endpoint's Pod for ingress.
@@ -226,25 +220,6 @@ impl EndpointReport {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "result", rename_all = "camelCase")]
-pub enum Dial {
-    Answered {
-        micros: u64,
-    },
-    /// A UDP endpoint said nothing, which a server that is well may do too.
-    Silent,
-    Refused,
-    NoRoute,
-    Timeout,
-    Loop,
-    Failed {
-        error: String,
-    },
-    /// The time for all dials ran out first.
-    NotTried,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Checkup {
     pub healthy: bool,
@@ -264,30 +239,5 @@ pub struct Check {
 impl Checkup {
     pub fn new(checks: Vec<Check>, policy_mode: PolicyMode) -> Self {
         Self { healthy: checks.iter().all(|check| check.finding.level != Level::Fault), policy_mode, checks }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn clients() {
-        assert_eq!("::ffff:10.244.1.5".parse(), Ok(Client::Address([10, 244, 1, 5].into())));
-        assert_eq!("shop/web.0".parse(), Ok(Client::Pod(ObjectName::new("shop", "web.0"))));
-        for bad in ["", "web", "10.244.1.5:80", "10.244.1.0/24", "fd00::/64", "/web", "a/b/c"] {
-            assert_eq!(bad.parse::<Client>(), Err(InvalidClient), "{bad}");
-        }
-    }
-
-    #[test]
-    fn targets() {
-        let address = |text: &str| Ok(Target::Address(text.parse().unwrap()));
-        assert_eq!("[fd00::a]:53".parse(), address("[fd00::a]:53"));
-        assert_eq!("[::ffff:10.96.0.1]:443".parse(), address("10.96.0.1:443"));
-        assert_eq!("shop/web".parse(), Ok(Target::Service(ObjectName::new("shop", "web"))));
-        for bad in ["", "web", "10.96.0.1", "10.96.0.1:65536", "10.96.0.1:53/udp", "/web", "shop/", "a/b/c"] {
-            assert!(bad.parse::<Target>().is_err(), "{bad}");
-        }
     }
 }

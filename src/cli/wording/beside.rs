@@ -133,9 +133,10 @@ pub fn path(path: &Path) -> String {
         PathReason::Stopping => "nothing is taken, as the proxy is stopping",
         PathReason::LeaseLost => "nothing is taken, as the lease is lost",
         PathReason::Labelled => "the Service's label service-proxy-name names it, so kube-proxy ignores the Service",
-        PathReason::Always => "the Service is annotated kube-splice/serve: always",
+        PathReason::Always => "the Service is annotated kube-splice/serve: always, or kube-splice/proxy-protocol",
         PathReason::TakenWhole => "the port is taken whole, as many clients got no answer through kube-proxy",
         PathReason::TakenClient => "this client is taken, as it got no answer through kube-proxy",
+        PathReason::NotInstalled => "kube-splice does not run here",
         PathReason::Other(reason) => reason,
     };
     format!("{via}; {reason}")

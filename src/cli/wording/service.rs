@@ -18,7 +18,7 @@ pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
     );
     match cause {
         TargetCause::UnknownService(name) => problem(
-            format!("the proxy serves no port of a Service {name}"),
+            format!("no Service {name} has a TCP or UDP port that a Service proxy serves"),
             in_objects(
                 source,
                 "check the name with `kubectl get service -A`. Headless and ExternalName Services work through DNS \
@@ -32,15 +32,20 @@ pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
         TargetCause::UnknownNodePort(port) => {
             problem(format!("no Service has the node port {port} in TCP or UDP"), look_it_up)
         }
+        TargetCause::UnknownServicePort { service, port, ports } => {
+            problem(format!("Service {service} has no TCP or UDP port {port}"), use_other_port(ports))
+        }
+        TargetCause::IsThisNode(ip) => {
+            problem(format!("{ip} is an address of this node, and no Service's"), "add a node port to it, or name the Service")
+        }
         TargetCause::UnknownPort { address, kind, service, ports } => {
-            let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
             problem(
                 format!(
                     "{} is the {kind} of Service {service}, but has no TCP or UDP port {}",
                     address.ip(),
                     address.port()
                 ),
-                format!("use {}, or add the port to the Service", ports.join(" or ")),
+                use_other_port(ports),
             )
         }
         TargetCause::NodePortNotOnAddress { address, service } => problem(
@@ -65,6 +70,11 @@ pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
         ),
         TargetCause::Notice(notice) => fact(notice),
     }
+}
+
+fn use_other_port(ports: &[(u16, Protocol)]) -> String {
+    let ports: Vec<_> = ports.iter().map(|(port, protocol)| format!("{port}/{protocol}")).collect();
+    format!("use {}, or add the port to the Service", ports.join(" or "))
 }
 
 pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
@@ -114,6 +124,27 @@ pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
             "add it to the ranges, or use another of the Service's addresses",
         ),
         PortCause::DialsFail { failure, endpoints, others } => dials_fail(failure, endpoints, *others),
+        PortCause::NodeShutOut { endpoints, served } => node_shut_out(endpoints, *served),
+        PortCause::CountedFailures { connections, failures } => {
+            let failures: Vec<_> = failures.iter().map(|(reason, count)| format!("{count} as {reason}")).collect();
+            problem(
+                format!("of {connections} connections that the proxy has counted so far, {} have ended", failures.join(" and ")),
+                "`kube-splice top` shows whether that goes on. Timeouts after a handshake point to an MTU black hole",
+            )
+        }
+        PortCause::NeverAnswered { protocol, bytes } => problem(
+            format!("clients have sent {bytes} bytes so far, and no endpoint has ever sent one back"),
+            match protocol {
+                Protocol::Tcp => "unless the protocol is one-way, look for a server that hangs, or an MTU black hole",
+                Protocol::Udp => {
+                    "unless the protocol is one-way, as syslog is, check that the server runs and answers from the port \
+                     that it was asked on, and firewalls on the way"
+                }
+            },
+        ),
+        PortCause::AnswersClients(bytes) => {
+            fact(format!("our datagram got no answer, but endpoints have sent clients {bytes} bytes so far"))
+        }
     }
 }
 
@@ -135,6 +166,21 @@ fn in_objects(source: ServiceSource, with_kubectl: &str) -> String {
 
 fn describe_slices(ObjectName { namespace, name }: &ObjectName) -> String {
     format!("`kubectl -n {namespace} describe endpointslice -l kubernetes.io/service-name={name}`")
+}
+
+fn node_shut_out(endpoints: &[SocketAddr], served: u64) -> Words {
+    let evidence = match served {
+        0 => "no client has tried yet".into(),
+        _ => format!("{served} of their connections were accepted"),
+    };
+    problem(
+        format!(
+            "dials with this node's address fail at {}, but clients arrive there with their own, and {evidence}",
+            some_of(endpoints)
+        ),
+        "a firewall may admit only those; `--from NAMESPACE/POD` dials as a pod does. Clients whose address is not kept, \
+         such as the node itself, fail",
+    )
 }
 
 fn quota_used_up(protocol: Protocol, held: usize) -> Words {
@@ -176,7 +222,7 @@ fn dials_fail(failure: &DialFailure, endpoints: &[SocketAddr], others: OtherEndp
         DialFailure::Timeout => problem(
             format!("timeout: no answer from {who}"),
             "look for a NetworkPolicy or firewall that drops this node's packets, a broken overlay, or a node that is \
-             down",
+             down; `kube-splice doctor` on the endpoint's node checks its FORWARD chains",
         ),
         DialFailure::Loop => problem(
             format!("a loop: the proxy itself has the address {who}"),

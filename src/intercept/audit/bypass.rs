@@ -54,6 +54,25 @@ impl BypassCommand {
     }
 }
 
+impl BypassCommand {
+    /// For a connection that the kernel routes: one that kube-proxy has translated, or another node's to a pod of this
+    /// one. `to` is the destination that the connection has at the rule.
+    pub(super) fn for_routed(stop: &Stop, protocol: Protocol, to: SocketAddr) -> Option<Self> {
+        let table = &stop.table.id;
+        let base_chain = *stop.path.first()?;
+        if !is_plain_name(&table.name) || !is_plain_name(base_chain) {
+            return None;
+        }
+        let rule = match (stop.is_reply, stop.precedes_conntrack) {
+            (true, true) => BypassRule::AcceptFrom(protocol, to),
+            _ if stop.is_redirected => BypassRule::AcceptRedirected,
+            (true, false) => BypassRule::AcceptEstablishedFrom(protocol, to),
+            (false, _) => BypassRule::AcceptTo(protocol, to),
+        };
+        Some(Self { writer: stop.table.writer, table: table.clone(), base_chain: base_chain.into(), rule })
+    }
+}
+
 impl fmt::Display for BypassCommand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { writer, table, base_chain, rule } = self;

@@ -7,7 +7,7 @@ use super::packet::Interface;
 use crate::intercept::ruleset::{Field, Match, Ruleset, address_value};
 use crate::model::{Family, Host};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::route::{self, NextHop};
+use crate::sys::netlink::route::{self, GatewayRoute, NextHop};
 
 /// This is twice the number of pods that a large node has.
 const MAX_CLIENTS: usize = 512;
@@ -42,6 +42,10 @@ impl Routes {
     pub fn interface(&mut self, index: u32) -> Option<Interface> {
         let named = || route::interface_name(&mut self.netlink, index).map(|name| Interface { index, name });
         self.names.entry(index).or_insert_with(named).clone()
+    }
+
+    pub fn with_gateways(&mut self, family: Family) -> Vec<GatewayRoute> {
+        route::gateway_routes(&mut self.netlink, family).unwrap_or_default()
     }
 
     pub fn interface_to(&mut self, ip: IpAddr) -> Option<Interface> {

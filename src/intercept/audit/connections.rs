@@ -198,13 +198,13 @@ fn own_user() -> u128 {
     rustix::process::geteuid().as_raw().into()
 }
 
-fn receive(trace: &mut Trace, interface: Option<&Interface>) {
+pub(super) fn receive(trace: &mut Trace, interface: Option<&Interface>) {
     trace.packet.arrives_on(interface);
     trace.cross(Hook::Prerouting);
     trace.cross(Hook::Input);
 }
 
-fn send(trace: &mut Trace, interface: Option<&Interface>) {
+pub(super) fn send(trace: &mut Trace, interface: Option<&Interface>) {
     trace.packet.leaves_by(interface);
     trace.cross(Hook::Output);
     trace.cross(Hook::Postrouting);

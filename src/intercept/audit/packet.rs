@@ -114,7 +114,12 @@ impl Packet {
 
     /// Does to the packet what DNAT to one of the node's addresses does.
     pub fn redirect(&mut self, ip: Option<IpAddr>, port: u16) {
-        self.set_end(Field::Destination, Field::DestinationType, End { ip, is_local: true });
+        self.translate(End { ip, is_local: true }, port);
+    }
+
+    /// Does to the packet what DNAT does.
+    pub fn translate(&mut self, to: End, port: u16) {
+        self.set_end(Field::Destination, Field::DestinationType, to);
         self.set(Field::DestinationPort, port.into());
         self.add_flags(Field::State, state::DNAT);
         self.add_flags(Field::Status, IPS_DST_NAT.into());

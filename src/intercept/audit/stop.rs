@@ -1,6 +1,7 @@
 //! A foreign rule that a traced packet has run into.
 
 use crate::intercept::ruleset::{ChainPath, Table};
+use crate::sys::netlink::nftables::Hook;
 
 /// What a foreign rule does to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +24,7 @@ pub enum Effect {
 #[derive(Clone, Debug)]
 pub struct Stop<'a> {
     pub table: &'a Table,
+    pub hook: Hook,
     /// The base chain, and the chains that jumps lead through to the rule.
     pub path: Vec<&'a str>,
     pub effect: Effect,

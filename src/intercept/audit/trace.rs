@@ -3,7 +3,7 @@
 //! Nothing is sent. Where a condition can't be judged, the packet goes on, and what comes of that rule, or of a later
 //! one that the packet may no longer reach, is only a possibility.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::packet::{End, Met, Packet};
 use super::stop::{Effect, Stop};
@@ -40,6 +40,8 @@ pub enum Goal {
     MarkReply(u32),
     /// The connection's conntrack entry gives it the client's address for the node's, and must get to see the reply.
     SourceNat { node: End, client: End },
+    /// The connection is kube-proxy's, whose DNAT sends it to this endpoint.
+    Translate { endpoint: SocketAddr, is_local: bool },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,6 +95,8 @@ pub struct Trace<'a> {
     is_reply: bool,
     /// The last foreign rule that changed a mark, which is to blame if a reply ends up with the wrong one.
     last_mark_change: Option<Stop<'a>>,
+    /// Some rule has, or may have, given the connection another destination.
+    pub may_be_steered: bool,
     steps: usize,
     stops: Vec<Stop<'a>>,
 }
@@ -107,6 +111,7 @@ impl<'a> Trace<'a> {
             runs_nat_chains: !matches!(goal, Goal::SourceNat { .. }),
             is_reply: false,
             last_mark_change: None,
+            may_be_steered: false,
             steps: 0,
             stops: Vec::new(),
         }
@@ -143,6 +148,9 @@ impl<'a> Trace<'a> {
                 return;
             }
             self.apply_source_nat(hook, base.priority);
+            if !base.is_nat && base.priority > libc::NF_IP_PRI_NAT_DST {
+                self.translate();
+            }
             if base.is_nat && !self.runs_nat_chains {
                 continue;
             }
@@ -159,6 +167,7 @@ impl<'a> Trace<'a> {
             }
         }
         self.apply_source_nat(hook, i32::MAX);
+        self.translate();
         self.runs_nat_chains = false;
         if let Goal::MarkReply(mark) = self.goal
             && hook == Hook::Prerouting
@@ -198,6 +207,16 @@ impl<'a> Trace<'a> {
             Hook::Postrouting if priority > libc::NF_IP_PRI_NAT_SRC => self.packet.set_translated_end(client),
             Hook::Prerouting if priority > libc::NF_IP_PRI_NAT_DST => self.packet.set_translated_end(node),
             _ => {}
+        }
+    }
+
+    /// Does what kube-proxy's DNAT would do, unless that has been done.
+    fn translate(&mut self) {
+        if let Goal::Translate { endpoint, is_local } = self.goal
+            && self.runs_nat_chains
+        {
+            self.packet.translate(End { ip: Some(endpoint.ip()), is_local }, endpoint.port());
+            self.runs_nat_chains = false;
         }
     }
 
@@ -271,6 +290,7 @@ impl<'a> Trace<'a> {
                 Some(Exit::definite(Verdict::Accepted))
             }
             Action::Steer(_) => {
+                self.may_be_steered = true;
                 if matches!(self.goal, Goal::Arrive | Goal::Redirect { .. }) && !self.is_reply {
                     self.note_stop(walk, Effect::Steers, applies);
                 }
@@ -281,7 +301,7 @@ impl<'a> Trace<'a> {
                 // A packet that has come round through loopback keeps the entry that it got on its way out.
                 let is_looped_back = walk.base.hook == Hook::Prerouting
                     && self.packet.get(Field::InIndex) == Some(LOOPBACK_INDEX.into());
-                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_) | Goal::SourceNat { .. })
+                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_) | Goal::SourceNat { .. } | Goal::Translate { .. })
                     && !is_looped_back
                 {
                     self.note_stop(walk, Effect::Untracks, applies);
@@ -319,7 +339,8 @@ impl<'a> Trace<'a> {
             return self.packet.is_redirected().then_some(Exit::definite(Verdict::Accepted));
         }
         // kube-proxy's rules are reported as a whole, and removed once it has stopped. Beside it, ours come first.
-        if kube_proxy::steers_services(name) || walk.path.len() >= MAX_DEPTH {
+        let is_kube_proxys_connection = matches!(self.goal, Goal::Translate { .. });
+        if (kube_proxy::steers_services(name) && !is_kube_proxys_connection) || walk.path.len() >= MAX_DEPTH {
             return None;
         }
         let chain = walk.table.chains.get(name)?;
@@ -336,7 +357,7 @@ impl<'a> Trace<'a> {
             // Our chains that come before conntrack are for the lease, and mark nothing.
             Goal::MarkReply(_) if walk.base.priority < libc::NF_IP_PRI_CONNTRACK => false,
             Goal::MarkReply(_) => !walk.base.is_nat && walk.base.hook != Hook::Input,
-            Goal::Pass | Goal::Arrive | Goal::SourceNat { .. } => false,
+            Goal::Pass | Goal::Arrive | Goal::SourceNat { .. } | Goal::Translate { .. } => false,
         };
         if needs_our_chain && walk.ahead_of.is_some() {
             self.note_stop(walk, Effect::SkipsOurRule, applies);
@@ -359,6 +380,7 @@ impl<'a> Trace<'a> {
     fn describe(&self, walk: &Walk<'a>, effect: Effect, applies: bool) -> Stop<'a> {
         Stop {
             table: walk.table,
+            hook: walk.base.hook,
             path: walk.path.clone(),
             effect,
             is_certain: applies && !walk.may_be_accepted,

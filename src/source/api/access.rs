@@ -24,6 +24,8 @@ use super::{kubeconfig, url};
 pub struct Origin {
     pub kubeconfig: Option<PathBuf>,
     pub master: Option<String>,
+    /// This takes the place of any other credential. Only `explain` has one.
+    pub token: Option<String>,
 }
 
 /// One reading of the kubeconfig and of the files that it names.
@@ -46,6 +48,11 @@ impl Origin {
                 .map_err(|cause| Error::Kubeconfig { path: path.clone(), cause: cause.into() })?,
             None => Access::new(in_cluster(master)?)?,
         };
+        if self.token.is_some() {
+            access.token = Token::new(self.token.as_deref(), None).map_err(SetupError::from)?;
+            access.identity = None;
+            access.plugin = None;
+        }
         let config = &mut access.config;
         if config.proxy_url.is_none() {
             config.proxy_url = url::proxy_for(&config.cluster_url, |name| env::var(name).ok())?;

@@ -43,7 +43,7 @@ pub struct Page<T> {
 pub async fn read_page<T>(
     body: Body,
     limit: usize,
-    parse: impl Fn(&[u8]) -> serde_json::Result<T>,
+    mut parse: impl FnMut(&[u8]) -> serde_json::Result<T>,
 ) -> Result<Page<T>, Error> {
     let mut splitter = Splitter::new(MAX_OBJECT_BYTES);
     let mut items = Vec::new();

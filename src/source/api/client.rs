@@ -104,7 +104,10 @@ pub struct Client {
 impl Client {
     /// Reads and checks the files. It runs no plugin and makes no connection.
     pub fn new(kubeconfig: Option<PathBuf>, master: Option<String>, purpose: Purpose) -> Result<Self, Error> {
-        let origin = Origin { kubeconfig, master };
+        Self::of(Origin { kubeconfig, master, token: None }, purpose)
+    }
+
+    pub fn of(origin: Origin, purpose: Purpose) -> Result<Self, Error> {
         let session = Session::new(Arc::new(origin.load()?), None)?;
         let server = Server::of(&session.access.config);
         let state =

@@ -35,7 +35,7 @@ impl<K: WatchedKind> Compact<K> {
         Self { name, entry, metadata: ObjectMeta { resource_version: Some(version.into()), ..Default::default() } }
     }
 
-    fn parse(json: &str, node_name: &str) -> Self {
+    pub fn parse(json: &str, node_name: &str) -> Self {
         let Ok(object) = serde_json::from_str::<K>(json) else { return Self::invalid(json, node_name, None) };
         let name = object.metadata().object_name();
         let version = object.metadata().resource_version.clone();

@@ -26,7 +26,7 @@ use super::object::Compact;
 use super::retry::Retry;
 
 /// The most JSON in one list, over all its pages. Kubernetes allows 150,000 Pods, of about 10 KB each.
-const MAX_LIST_BYTES: usize = 1 << 31;
+pub const MAX_LIST_BYTES: usize = 1 << 31;
 /// HTTP/1 has no pings, so a watch that brings nothing for this long is replaced. Bookmarks come once a minute.
 const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 

@@ -1,5 +1,5 @@
-//! The part of the reports that says whether a Service port's traffic is kube-proxy's or ours. Only a proxy that runs
-//! beside kube-proxy sends it.
+//! The part of the reports that says whether a Service port's traffic is kube-proxy's or ours. A proxy in
+//! kube-proxy's place sends none.
 
 use std::net::IpAddr;
 
@@ -54,6 +54,8 @@ pub enum PathReason {
     TakenWhole,
     /// The client that was asked about is taken.
     TakenClient,
+    /// No proxy runs on the node.
+    NotInstalled,
     /// A proxy of a later release has sent this.
     #[serde(untagged)]
     Other(String),

@@ -85,6 +85,28 @@ pub fn neighbours(netlink: &mut Netlink) -> io::Result<Vec<IpAddr>> {
     })
 }
 
+/// The port of a bridge behind which the node has last heard from this neighbour.
+pub fn port_towards(netlink: &mut Netlink, bridge: u32, neighbour: IpAddr) -> io::Result<Option<u32>> {
+    fn attribute(body: &[u8], kind: u16) -> Option<&[u8]> {
+        find(body, size_of::<NeighbourHeader>(), &[kind])
+    }
+    // libc lacks this attribute of `linux/neighbour.h` for musl.
+    const NDA_MASTER: u16 = 9;
+    let interface = |body: &[u8]| native_u32(body.get(offset_of!(NeighbourHeader, interface)..)?);
+    let mut header = [0; size_of::<NeighbourHeader>()];
+    let macs = netlink.dump(&Message::new(libc::RTM_GETNEIGH, DUMP, &header), |body| {
+        let is_wanted = interface(body)? == bridge && ip(attribute(body, libc::NDA_DST)?)? == neighbour;
+        attribute(body, libc::NDA_LLADDR).filter(|_| is_wanted).map(<[u8]>::to_vec)
+    })?;
+    let Some(mac) = macs.first() else { return Ok(None) };
+    header[offset_of!(NeighbourHeader, family)] = libc::AF_BRIDGE as u8;
+    let ports = netlink.dump(&Message::new(libc::RTM_GETNEIGH, DUMP, &header), |body| {
+        let is_wanted = native_u32(attribute(body, NDA_MASTER)?)? == bridge && attribute(body, libc::NDA_LLADDR)? == mac;
+        interface(body).filter(|_| is_wanted)
+    })?;
+    Ok(ports.first().copied())
+}
+
 pub fn interface_name(netlink: &mut Netlink, index: u32) -> Option<String> {
     let mut header = [0; size_of::<ifinfomsg>()];
     header[offset_of!(ifinfomsg, ifi_index)..][..size_of::<u32>()].copy_from_slice(&index.to_ne_bytes());

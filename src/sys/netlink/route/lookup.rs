@@ -20,6 +20,8 @@ pub struct NextHop {
     pub interface: u32,
     /// The route has no gateway.
     pub on_link: bool,
+    /// A gateway of the other family is not given.
+    pub gateway: Option<IpAddr>,
     /// The address that a socket of the node would send from.
     pub source: Option<IpAddr>,
 }
@@ -81,6 +83,7 @@ fn parse_next_hop(body: &[u8]) -> Option<NextHop> {
     Some(NextHop {
         interface: u32_attribute(body, libc::RTA_OIF)?,
         on_link: attribute(body, libc::RTA_GATEWAY).is_none() && attribute(body, RTA_VIA).is_none(),
+        gateway: attribute(body, libc::RTA_GATEWAY).and_then(ip),
         source: attribute(body, libc::RTA_PREFSRC).and_then(ip),
     })
 }

@@ -1,0 +1,35 @@
+//! Where the command runs, and for whom it dials.
+
+use ipnet::IpNet;
+
+use super::vantage::Vantage;
+use crate::admin::control::report::{Client, Explanation};
+use crate::model::{Host, PolicyMode};
+use crate::sys;
+use crate::sys::netlink::{Netlink, route};
+
+pub struct Site {
+    pub(super) host: Host,
+    pub(super) vantage: Vantage,
+    /// The report has NetworkPolicy's verdicts, or there is no policy.
+    pub(super) knows_policies: bool,
+}
+
+impl Site {
+    /// For the report of a running proxy. The client is looked for where that says it is.
+    pub fn with_proxy(explanation: &Explanation) -> Self {
+        let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).unwrap_or_default();
+        let mut host = Host { addresses, ..Host::default() };
+        let mut ips: Vec<_> = explanation.ports.iter().filter_map(|port| port.client).collect();
+        ips.dedup();
+        let vantage = match &explanation.from {
+            _ if explanation.network_namespace != Some(sys::process::network_namespace()) => Ok(Vantage::Elsewhere),
+            None => Ok(Vantage::Node),
+            Some(Client::Pod(name)) if ips.is_empty() => Vantage::of_kubelets_pod(name),
+            Some(_) => Vantage::with_addresses(&ips, &host),
+        };
+        let vantage = vantage.unwrap_or(Vantage::Elsewhere);
+        host.pod_cidrs.extend(vantage.pod_ips().iter().copied().map(IpNet::from));
+        Self { host, vantage, knows_policies: explanation.policy_mode != PolicyMode::Off && explanation.from.is_some() }
+    }
+}
