@@ -30,7 +30,7 @@ pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
 pub use policy_mode::PolicyMode;
 pub use protocol::{DNS_PORT, Protocol};
 pub use service_port::{
-    Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ServicePort, TrafficPolicy,
+    Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ProxyProtocol, ServicePort, TrafficPolicy,
 };
 pub use staleness::Staleness;
 pub use text::{is_invisible, label_value, printable, printable_within};

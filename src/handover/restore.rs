@@ -93,7 +93,8 @@ impl Restorer<'_> {
                 let client = self.side(client)?;
                 let state = state.unwrap_or_else(|| {
                     let found = self.state_from_socket(port, &client);
-                    ConnectionState { client: Client { ip, outside, policy, ..found.client }, ..found }
+                    let delivery = self.delivery_of(&client);
+                    ConnectionState { client: Client { ip, outside, policy, ..found.client }, delivery, ..found }
                 });
                 Ok(NewConnection { permit, state, client, upstream: None })
             }
@@ -119,6 +120,13 @@ impl Restorer<'_> {
             usage: Usage::starting_at(self.now),
             has_keepalive: false,
         }
+    }
+
+    /// A dial needs this for its PROXY header. It looks at every listener, which is too slow for all connections.
+    fn delivery_of(&self, client: &Side) -> Delivery {
+        let local = sys::local_address(&client.socket);
+        let is_direct = self.dataplane.frontend_sockets().any(|(_, address, _)| Some(address) == local);
+        if is_direct { Delivery::Direct } else { Delivery::Redirected }
     }
 
     fn side(&mut self, saved: SavedSide) -> Result<Side, ProtocolError> {

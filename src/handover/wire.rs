@@ -114,7 +114,8 @@ pub struct Parked {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum SavedConnection {
-    /// Nothing has been read from the client, so the dial simply starts again.
+    /// Nothing has been read from the client, so the dial simply starts again. If the client has pending bytes, they
+    /// are its PROXY header. The first release drops them, as it sends no header for any client that it dials for.
     Dialling {
         client: SavedSide,
         #[serde(default, skip_serializing_if = "Option::is_none")]

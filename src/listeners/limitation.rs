@@ -15,6 +15,8 @@ pub enum Limitation {
     },
     /// The Service asks for `always`, and the mode could not give its traffic back to kube-proxy if we died.
     NoLease(InterceptMode),
+    /// Likewise, for a port whose backends expect a PROXY header.
+    NoLeaseForHeader(InterceptMode),
     ClientAddressLost(InterceptMode),
     /// Only a netfilter rule can see the interface that a client's packets arrive on.
     PodsKnownOnlyByCidr(InterceptMode),
@@ -36,7 +38,10 @@ impl Limitation {
         };
         if support.coverage.duty(serve).is_none() {
             if serve == Serve::Always {
-                found.push(Self::NoLease(support.intercept_mode));
+                found.push(match service_port.policies.proxy_protocol {
+                    Some(_) => Self::NoLeaseForHeader(support.intercept_mode),
+                    None => Self::NoLease(support.intercept_mode),
+                });
             }
             return found;
         }
@@ -64,6 +69,12 @@ impl fmt::Display for Limitation {
                 "despite kube-splice/serve: always, it is left to kube-proxy: {mode} has no lease here, to give the \
                  traffic back if we died; label it service.kubernetes.io/service-proxy-name: kube-splice, or use \
                  another intercept mode"
+            ),
+            Self::NoLeaseForHeader(mode) => write!(
+                f,
+                "despite kube-splice/proxy-protocol, it is left to kube-proxy, which sends no header: {mode} has no \
+                 lease here, to give the traffic back if we died; label it \
+                 service.kubernetes.io/service-proxy-name: kube-splice, or use another intercept mode"
             ),
             Self::ClientAddressLost(mode) => write!(
                 f,

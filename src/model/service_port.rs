@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::duty::Serve;
 use super::ip::Family;
 use super::names::PortKey;
+use super::protocol::Protocol;
 
 /// The kinds are in order of precedence, for when two Services claim one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,6 +58,14 @@ pub enum Algorithm {
     Random,
 }
 
+/// The version of HAProxy's PROXY protocol, whose header tells a TCP backend who has connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyProtocol {
+    V1,
+    V2,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub address: SocketAddr,
@@ -96,7 +105,7 @@ impl Endpoint {
     }
 }
 
-/// The settings of a Service that apply to all its ports.
+/// The settings of a Service. Each of its ports has them as [`Self::for_protocol`] gives them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Policies {
@@ -110,6 +119,22 @@ pub struct Policies {
     /// How long a connection may outlive its endpoint.
     pub drain_timeout: Option<Duration>,
     pub serve: Serve,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy_protocol: Option<ProxyProtocol>,
+}
+
+impl Policies {
+    /// Only TCP has a PROXY header. kube-proxy sends none, so a port that has one takes all its clients from there:
+    /// otherwise its backends would get the header from some clients and not from others.
+    pub fn for_protocol(self, protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Udp => Self { proxy_protocol: None, ..self },
+            Protocol::Tcp if self.proxy_protocol.is_some() && self.serve == Serve::OnFailure => {
+                Self { serve: Serve::Always, ..self }
+            }
+            Protocol::Tcp => self,
+        }
+    }
 }
 
 /// One port of one Service in one family, with all that it takes to serve it.

@@ -8,7 +8,10 @@ use crate::model::{Family, Frontend, FrontendKind, ObjectName, Protocol};
 
 pub const BALANCE_ANNOTATION: &str = "kube-splice/balance";
 pub const DRAIN_TIMEOUT_ANNOTATION: &str = "kube-splice/drain-timeout";
+pub const PROXY_PROTOCOL_ANNOTATION: &str = "kube-splice/proxy-protocol";
 pub const SERVE_ANNOTATION: &str = "kube-splice/serve";
+pub const ANNOTATIONS: [&str; 4] =
+    [BALANCE_ANNOTATION, DRAIN_TIMEOUT_ANNOTATION, PROXY_PROTOCOL_ANNOTATION, SERVE_ANNOTATION];
 
 /// The kinds of object that a proxy reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,6 +73,26 @@ pub enum Notice {
     UnusableDrainTimeout(String),
     #[error("annotation {SERVE_ANNOTATION}: {0:?} counts as never beside kube-proxy: use on-failure, always or never")]
     UnknownServe(String),
+    #[error("annotation {PROXY_PROTOCOL_ANNOTATION}: {0:?} is ignored, so backends get no header: use v1 or v2")]
+    UnknownProxyProtocol(String),
+    #[error("annotation {PROXY_PROTOCOL_ANNOTATION} has no effect, as only TCP ports send the header: remove it")]
+    ProxyProtocolWithoutTcp,
+    #[error(
+        "annotation {PROXY_PROTOCOL_ANNOTATION} has no effect, as {SERVE_ANNOTATION} leaves the Service to \
+         kube-proxy, which sends no header: set {SERVE_ANNOTATION} to always, or remove one of the two"
+    )]
+    ProxyProtocolNeverServed,
+    #[error(
+        "annotation {SERVE_ANNOTATION}: on-failure counts as always for TCP ports, as the clients left to kube-proxy \
+         would lack the header of {PROXY_PROTOCOL_ANNOTATION}: set it to always, or remove it"
+    )]
+    ProxyProtocolOnFailure,
+    #[error("annotation {key:?} is unknown and ignored: correct or remove it; the nearest known one is {nearest}")]
+    UnknownAnnotation { key: String, nearest: &'static str },
+    #[error("label {key:?} has no effect: write it under metadata.annotations, as {meant}")]
+    AnnotationAsLabel { key: String, meant: &'static str },
+    #[error("{0} more of its annotations and labels look like ours, and are ignored: correct or remove them")]
+    MoreStrayKeys(usize),
     #[error("endpoint {address:?} is skipped: it is not the {family} address of a host")]
     UnusableEndpoint { address: String, family: Family },
     #[error(
@@ -84,6 +107,35 @@ pub enum Notice {
          split its ports among several Services"
     )]
     TooManyEndpoints { used: usize, limit: usize },
+}
+
+impl Notice {
+    pub(super) fn is_about_annotation(&self) -> bool {
+        match self {
+            Self::UnknownAlgorithm(_)
+            | Self::UnusableDrainTimeout(_)
+            | Self::UnknownServe(_)
+            | Self::UnknownProxyProtocol(_)
+            | Self::ProxyProtocolWithoutTcp
+            | Self::ProxyProtocolNeverServed
+            | Self::ProxyProtocolOnFailure
+            | Self::UnknownAnnotation { .. }
+            | Self::AnnotationAsLabel { .. }
+            | Self::MoreStrayKeys(_) => true,
+            Self::Invalid(_)
+            | Self::UnusableIp { .. }
+            | Self::NoClusterIpInFamily { .. }
+            | Self::UnusablePort { .. }
+            | Self::UnusableSourceRange(_)
+            | Self::UnusableEndpoint { .. }
+            | Self::ClaimedByAnother { .. }
+            | Self::TooManyEndpoints { .. } => false,
+        }
+    }
+
+    pub(super) fn holds_only_beside_kube_proxy(&self) -> bool {
+        matches!(self, Self::ProxyProtocolNeverServed | Self::ProxyProtocolOnFailure)
+    }
 }
 
 /// Shows what clients dial. A node port has no address of its own.

@@ -58,7 +58,7 @@ pub fn resolve(name: &ObjectName, service: &Service, slices: &[&Slice], claims: 
                 frontends,
                 node_port_taken_on,
                 source_ranges: source_ranges.clone(),
-                policies: service.policies,
+                policies: service.policies.for_protocol(spec.protocol),
             }));
         }
     }

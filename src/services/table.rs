@@ -116,6 +116,17 @@ impl Table {
         notices
     }
 
+    /// Lists everything that is wrong with the annotations of any Service at present, in the order of their names.
+    pub fn annotation_notices(&self) -> Vec<(&ObjectName, &Notice)> {
+        let mut found = Vec::new();
+        for (name, service) in &self.services {
+            let notices = service.notices.iter().filter(|notice| notice.is_about_annotation());
+            found.extend(notices.map(|notice| (name, notice)));
+        }
+        found.sort_unstable();
+        found
+    }
+
     /// A number that grows with each change of [`Self::contents`].
     pub fn revision(&self) -> u64 {
         self.revision
@@ -189,7 +200,10 @@ impl Table {
     fn apply_service(&mut self, name: ObjectName, entry: Entry<Service>) {
         let was_invalid = self.invalid_services.remove(&name);
         match entry {
-            Entry::Present(service) => self.set_service(name, Some(service.into())),
+            Entry::Present(mut service) => {
+                service.notices.retain(|notice| self.is_beside_kube_proxy || !notice.holds_only_beside_kube_proxy());
+                self.set_service(name, Some(service.into()));
+            }
             Entry::Absent => self.set_service(name, None),
             Entry::Invalid(invalid) => {
                 self.pending.add_invalid(ObjectKind::Service, &name, was_invalid, &invalid);

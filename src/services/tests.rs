@@ -1,5 +1,6 @@
 //! Table tests and properties of the whole module, from API JSON to Service ports.
 
+mod annotations;
 mod contents;
 mod endpoints;
 mod frontends;

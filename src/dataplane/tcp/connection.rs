@@ -2,13 +2,15 @@
 //!
 //! Each method that handles an event returns a [`Next`]. Nothing but [`Connection::finish`] ends a connection.
 
+mod dialling;
 mod holdings;
 mod kept;
 mod peers;
+mod proxy_protocol;
 mod record;
 
 use std::io;
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,9 +35,9 @@ use crate::dataplane::poll::{Slot, Token, TokenKind};
 use crate::dataplane::port::{QuotaPermit, ServedPort};
 use crate::dataplane::record::{CloseReason, Delivery, Usage};
 use crate::dataplane::review::Review;
-use crate::dataplane::source_ports::{PortChoice, SourcePortPermit};
+use crate::dataplane::source_ports::PortChoice;
 use crate::journal::{Direction, EntryId};
-use crate::model::{Family, Protocol};
+use crate::model::Protocol;
 use crate::stats::Counter;
 use crate::sys;
 
@@ -135,7 +137,7 @@ impl Connection {
                 Link::Dialling(Box::new(Dial::new(now, class)))
             }
         };
-        Self {
+        let mut connection = Self {
             slot,
             permit,
             state,
@@ -151,7 +153,9 @@ impl Connection {
             source_port: None,
             reset: None,
             entry: None,
-        }
+        };
+        connection.prepare_header();
+        connection
     }
 
     pub fn port(&self) -> &ServedPort {
@@ -178,18 +182,6 @@ impl Connection {
         std::iter::once(&self.client).chain(self.upstream().map(|upstream| &upstream.side))
     }
 
-    /// Asks the kernel each time, so that a connection that nobody looks at pays neither a system call nor memory.
-    /// `SO_ORIGINAL_DST` fails once conntrack has dropped its entry, which it does 10 s after an RST.
-    fn dialled_address(&self) -> Option<SocketAddr> {
-        let socket = &self.client.socket;
-        let address = match (self.state.delivery, self.port().key.family) {
-            (Delivery::Direct, _) => socket.local_addr(),
-            (Delivery::Redirected, Family::V4) => socket.original_dst_v4(),
-            (Delivery::Redirected, Family::V6) => socket.original_dst_v6(),
-        };
-        address.ok()?.as_socket()
-    }
-
     pub(super) fn watch(&self, context: &Context) -> io::Result<()> {
         for side in self.sides() {
             let token = Token { kind: TokenKind::Connection, slot: self.slot, leg: side.leg };
@@ -210,16 +202,10 @@ impl Connection {
                     // An attempt that has failed makes the next one due at once.
                     return self.advance_dial(context);
                 };
-                // `TCP_DEFER_ACCEPT` holds the handshake's last ACK back for the first data. With nothing to send yet,
-                // the ACK must go now: the backend may speak first.
-                if self.client.stream.read_method().is_none() {
-                    let _ = upstream.side.socket.set_tcp_quickack(true);
+                let class = dial.class;
+                if let Err(reason) = self.take_upstream(upstream, source_port, class, context) {
+                    return Next::Finish(reason);
                 }
-                let family = self.permit.key.family;
-                traffic_class::follow_backend(&upstream.side.socket, &self.client.socket, family, dial.class);
-                self.source_port = source_port.map(SourcePortPermit::keep);
-                self.link = Link::Up(upstream);
-                self.keep_with_backend(context);
             }
         }
         if self.awaits_turn { Next::OnTurn } else { self.relay(context) }
@@ -279,21 +265,6 @@ impl Connection {
         match self.link {
             Link::Dialling(_) => self.advance_dial(context),
             Link::Up(_) => self.check_reset(context.now),
-        }
-    }
-
-    /// Starts an attempt on the next endpoint if one is due, or gives the client up.
-    pub(super) fn advance_dial(&mut self, context: &mut Context) -> Next {
-        let Link::Dialling(dial) = &mut self.link else { return Next::OnEvent };
-        // A client that sent something before it failed still gets it delivered.
-        if let Some(failure) = self.client.stream.failure()
-            && !self.client.has_unread_bytes()
-        {
-            return Next::Finish(Peer::Client.close_reason(failure));
-        }
-        match dial.advance(&self.permit, self.state.client, self.slot, context) {
-            Ok(()) => Next::OnTick,
-            Err(reason) => Next::Finish(reason),
         }
     }
 

@@ -36,7 +36,8 @@ impl Pending {
 pub struct Side {
     pub socket: Socket,
     pub stream: Stream,
-    /// It is boxed because an idle connection has none.
+    /// It is boxed because an idle connection has none. Nothing is read from a client while its dial is under way, so
+    /// until then its only pending bytes are the PROXY header.
     pub pending: Option<Box<Pending>>,
     /// A conntrack entry of ours gives this socket to an endpoint the client's address.
     pub has_source_nat: bool,

@@ -57,6 +57,10 @@ impl Metadata {
         self.annotations.get(key)?.as_deref()
     }
 
+    pub(super) fn annotation_keys(&self) -> impl Iterator<Item = &str> {
+        self.annotations.keys().map(String::as_str)
+    }
+
     /// Whether the object is headless or belongs to another proxy.
     pub(super) fn is_hidden(&self) -> bool {
         let is_for_another_proxy = self.labels.contains_key(PROXY_NAME_LABEL) && !self.is_labelled_ours();

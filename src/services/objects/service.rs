@@ -8,11 +8,13 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::annotations;
 use super::fields::{Integer, nullable, parse_cidr, parse_ip, parse_port, parse_protocol, parse_time};
 use super::metadata::Metadata;
-use crate::model::{Algorithm, Family, FrontendKind, Policies, Protocol, Serve, TrafficPolicy, parse_duration, usual};
+use super::stray_keys;
+use crate::model::{Family, FrontendKind, Policies, Protocol, TrafficPolicy, usual};
 use crate::services::entry::{Entry, InvalidCause};
-use crate::services::notice::{BALANCE_ANNOTATION, DRAIN_TIMEOUT_ANNOTATION, Notice, PortProblem, SERVE_ANNOTATION};
+use crate::services::notice::{Notice, PortProblem};
 
 const DEFAULT_AFFINITY_SECONDS: u64 = 10_800;
 /// The API has this limit too.
@@ -152,9 +154,10 @@ impl ServiceObject {
             internal: traffic_policy("internalTrafficPolicy", self.spec.internal_traffic_policy.as_deref())?,
             external: traffic_policy("externalTrafficPolicy", self.spec.external_traffic_policy.as_deref())?,
             affinity: self.affinity()?,
-            algorithm: self.algorithm(&mut notices),
-            drain_timeout: self.drain_timeout(&mut notices),
-            serve: self.serve(&mut notices),
+            algorithm: annotations::algorithm(&self.metadata, &mut notices),
+            drain_timeout: annotations::drain_timeout(&self.metadata, &mut notices),
+            serve: annotations::serve(&self.metadata, &mut notices),
+            proxy_protocol: annotations::proxy_protocol(&self.metadata, &mut notices),
         };
         let health_check_node_port = match policies.external {
             TrafficPolicy::Local => self.spec.health_check_node_port.and_then(parse_port),
@@ -169,6 +172,11 @@ impl ServiceObject {
                 limit: MAX_FRONTENDS,
             });
         }
+        if policies.proxy_protocol.is_some() {
+            let has_tcp = ports.iter().any(|port| port.protocol == Protocol::Tcp);
+            notices.extend(annotations::proxy_protocol_conflict(&self.metadata, policies.serve, has_tcp));
+        }
+        notices.extend(stray_keys::notices(&self.metadata));
         Ok(Service {
             uid: self.metadata.uid.as_str().unwrap_or_default().into(),
             created: parse_time(self.metadata.creation_timestamp.as_deref()).map_or(0, |time| time.as_second()),
@@ -254,45 +262,6 @@ impl ServiceObject {
             Ok(seconds @ ..=MAX_AFFINITY_SECONDS) => Ok(Some(Duration::from_secs(seconds))),
             _ => Err(InvalidCause::AffinityTimeout { seconds, limit: MAX_AFFINITY_SECONDS }),
         }
-    }
-
-    fn algorithm(&self, notices: &mut Vec<Notice>) -> Algorithm {
-        let Some(text) = self.metadata.annotation(BALANCE_ANNOTATION) else { return Algorithm::default() };
-        match text.trim() {
-            "round-robin" => Algorithm::RoundRobin,
-            "least-connections" => Algorithm::LeastConnections,
-            "random" => Algorithm::Random,
-            _ => {
-                notices.push(Notice::UnknownAlgorithm(text.into()));
-                Algorithm::default()
-            }
-        }
-    }
-
-    fn serve(&self, notices: &mut Vec<Notice>) -> Serve {
-        if self.metadata.is_labelled_ours() {
-            return Serve::Labelled;
-        }
-        let Some(text) = self.metadata.annotation(SERVE_ANNOTATION) else { return Serve::default() };
-        match text.trim() {
-            "on-failure" => Serve::OnFailure,
-            "always" => Serve::Always,
-            "never" => Serve::Never,
-            // A misspelt `never` may be all that keeps us from carrying traffic round a policy that we can't see.
-            _ => {
-                notices.push(Notice::UnknownServe(text.into()));
-                Serve::Never
-            }
-        }
-    }
-
-    fn drain_timeout(&self, notices: &mut Vec<Notice>) -> Option<Duration> {
-        let text = self.metadata.annotation(DRAIN_TIMEOUT_ANNOTATION)?;
-        let timeout = parse_duration(text.trim()).ok();
-        if timeout.is_none() {
-            notices.push(Notice::UnusableDrainTimeout(text.into()));
-        }
-        timeout
     }
 }
 

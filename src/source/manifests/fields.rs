@@ -8,9 +8,10 @@ use super::budget::Exceeded;
 use super::tree::{Meter, Node, ReadError};
 use crate::model::printable;
 use crate::services::InvalidCause;
+use crate::services::objects::looks_like_our_annotation;
 
-/// Every annotation that is read begins with one of these.
-const ANNOTATION_PREFIXES: [&str; 2] = ["kube-splice/", "endpoints.kubernetes.io/"];
+/// Every annotation that is read begins with this, or looks like one of ours.
+const SLICE_ANNOTATION_PREFIX: &str = "endpoints.kubernetes.io/";
 
 /// Leaves out what the parsed forms would keep and never look at. An annotation of the wrong type must still be
 /// noticed.
@@ -18,7 +19,7 @@ pub fn is_read(parent: &str, key: &str, value: Node) -> bool {
     match (parent, key) {
         ("annotations", _) => {
             let is_text = value.as_str().is_some() || value.is_null();
-            !is_text || ANNOTATION_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+            !is_text || key.starts_with(SLICE_ANNOTATION_PREFIX) || looks_like_our_annotation(key)
         }
         ("targetRef", _) => matches!(key, "kind" | "namespace" | "name") && value.as_str().is_some(),
         ("metadata", "uid") => value.as_str().is_some(),

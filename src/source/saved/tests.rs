@@ -143,6 +143,19 @@ fn version_1_is_what_is_written() {
     assert_eq!(String::from_utf8(bytes(&state())).unwrap(), str::from_utf8(VERSION_1).unwrap());
 }
 
+/// An earlier release ignores the field, and reads the rest as it always did.
+#[test]
+fn the_proxy_protocol_is_one_more_field() {
+    let plain = services().services.remove(1).1;
+    let mut with_header = (*plain).clone();
+    with_header.policies.proxy_protocol = Some(crate::model::ProxyProtocol::V2);
+    let mut expected = serde_json::to_value(plain).unwrap();
+    expected["policies"]["proxyProtocol"] = json!("v2");
+    assert_eq!(serde_json::to_value(&with_header).unwrap(), expected);
+    expected["policies"]["fromALaterRelease"] = json!(true);
+    assert_eq!(parse::<services::Service>(expected), with_header);
+}
+
 #[test]
 fn every_truncation_and_every_flipped_bit_is_noticed() {
     let mut file = VERSION_1.to_vec();

@@ -57,15 +57,16 @@ impl Connection {
         let entry = keeping.session.new_entry().ok_or(Obstacle::NoRoom)?;
         self.entry = Some(entry);
         let mut origins = self.origins();
-        let backend = match &mut self.link {
-            Link::Up(upstream) => Some(&mut upstream.side),
-            Link::Dialling(_) => None,
+        let [of_client, of_backend] = &mut origins;
+        let records = match &mut self.link {
+            Link::Up(upstream) => [
+                first_progress(&mut self.client, of_client, entry, Direction::ToBackend, keeping)?,
+                first_progress(&mut upstream.side, of_backend, entry, Direction::ToClient, keeping)?,
+            ],
+            // A PROXY header is left out, as the kernel has not counted it as read. The next process makes it again.
+            Link::Dialling(_) => [progress_at_origin(&mut self.client, *of_client), Progress::default()],
         };
-        for (direction, side) in Direction::ALL.into_iter().zip([Some(&mut self.client), backend]) {
-            let progress = match side {
-                Some(side) => first_progress(side, &mut origins[direction as usize], entry, direction, keeping)?,
-                None => Progress::default(),
-            };
+        for (direction, progress) in Direction::ALL.into_iter().zip(records) {
             journal.stream(entry, direction).store(&progress);
         }
         self.note_endpoint(keeping);
@@ -163,11 +164,17 @@ fn first_progress(
             (*length, Holder::Pipe(pipe.keep(&keeping.session).ok_or(Obstacle::Blocked)?))
         }
     };
+    let read = length as u64;
+    let progress = Progress { read, holder, ..progress_at_origin(side, *origin) };
+    *origin = origin.and_then(|origin| Some(Counters { read: origin.read.checked_sub(read)?, ..origin }));
+    Ok(progress)
+}
+
+/// Returns the record of a stream of which nothing has been read since `origin`.
+fn progress_at_origin(side: &mut Side, origin: Option<Counters>) -> Progress {
     // The counters of a socket that is closed already will never tell how it ended, so its record has to.
     if origin.is_some_and(|origin| origin.state == TcpState::Closed) {
         side.read_socket_error();
     }
-    let read = length as u64;
-    *origin = origin.and_then(|origin| Some(Counters { read: origin.read.checked_sub(read)?, ..origin }));
-    Ok(Progress { read, holder, failure: failure_of(side), ..Progress::default() })
+    Progress { failure: failure_of(side), ..Progress::default() }
 }

@@ -41,6 +41,8 @@ fn what_is_not_read_is_not_kept() {
     assert!(wrong_type.objects[0].body.is_invalid());
     let ours = parse(&format!("{SERVICE}  annotations: {{kube-splice/balance: random}}")).unwrap();
     assert!(format!("{:?}", ours.objects).contains("Random"));
+    let misspelt = parse(&format!("{SERVICE}  annotations: {{KubeSplice/balance: random}}")).unwrap();
+    assert_eq!(misspelt.objects[0].body.complaints(), 1);
 }
 
 #[test]
