@@ -7,6 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const STICKY: Policies = Policies {
+    proxy_protocol: None,
     serve: crate::model::Serve::OnFailure,
     internal: TrafficPolicy::Cluster,
     external: TrafficPolicy::Cluster,

@@ -63,20 +63,25 @@ pub fn run(args: Args) -> ExitCode {
 
 fn explain(args: &Args) -> Result<Explanation, Box<dyn Error>> {
     let namespace = args.namespace.as_deref();
-    let target = Target::parse(&args.target, namespace).map_err(|cause| Unanswered::Target(args.target.clone(), cause))?;
-    let parse_client = |text: &String| Client::parse(text, namespace).map_err(|cause| Unanswered::Client(text.clone(), cause));
+    let target =
+        Target::parse(&args.target, namespace).map_err(|cause| Unanswered::Target(args.target.clone(), cause))?;
+    let parse_client =
+        |text: &String| Client::parse(text, namespace).map_err(|cause| Unanswered::Client(text.clone(), cause));
     let from = args.from.as_ref().map(parse_client).transpose()?;
     let wording = wording::for_source(&Source::Api { kubeconfig: None, master: None });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 
-    let prepared = match control::ask::<Explanation>(&args.common.state_dir, &Query::Explain(target.clone(), from.clone())) {
-        Ok(explanation) => {
-            let site = Site::with_proxy(&explanation);
-            Ok((explanation, site))
-        }
-        Err(absence @ control::Error::NotRunning(_)) => runtime.block_on(ask_api_server(args, target, from, absence, wording)),
-        Err(error) => Err(error.into()),
-    };
+    let prepared =
+        match control::ask::<Explanation>(&args.common.state_dir, &Query::Explain(target.clone(), from.clone())) {
+            Ok(explanation) => {
+                let site = Site::with_proxy(&explanation);
+                Ok((explanation, site))
+            }
+            Err(absence @ control::Error::NotRunning(_)) => {
+                runtime.block_on(ask_api_server(args, target, from, absence, wording))
+            }
+            Err(error) => Err(error.into()),
+        };
     let result = prepared.map(|(mut explanation, site)| {
         runtime.block_on(on_site::examine(&mut explanation, &site, wording));
         Explanation { network_namespace: None, ..explanation }
@@ -93,7 +98,8 @@ async fn ask_api_server(
     absence: control::Error,
     wording: Wording,
 ) -> Result<(Explanation, Site), Box<dyn Error>> {
-    let origin = api::Origin { kubeconfig: args.kubeconfig.clone(), master: args.master.clone(), token: args.token.clone() };
+    let origin =
+        api::Origin { kubeconfig: args.kubeconfig.clone(), master: args.master.clone(), token: args.token.clone() };
     let client = match api::Client::of(origin, api::Purpose::Diagnosis) {
         Err(api::Error::NotInCluster(_)) => return Err(Unanswered::NothingToAsk(absence).into()),
         other => other?,

@@ -24,8 +24,8 @@ use crate::config::Settings;
 use crate::dataplane::Dataplane;
 use crate::diagnose;
 use crate::fallback::{EndpointState, Evidence, Fallbacks, Filters, NotTaken, likely_cause};
-use crate::intercept::watch::{Inherited, Sighting, Watch};
 use crate::intercept::InterceptModes;
+use crate::intercept::watch::{Inherited, Sighting, Watch};
 use crate::listeners::Listeners;
 use crate::model::{
     Clients, Coverage, Duty, FallbackCause, Family, FrontendKey, KernelPath, PortKey, Protocol, Traffic,

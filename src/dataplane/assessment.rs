@@ -97,7 +97,8 @@ pub fn assess(shared: &Shared, port: &ServedPort, client: Client) -> BTreeMap<So
         let connection = judge.connection(party, backend.address, protocol);
         let (connection, verdict) = judge.rule_on(connection);
         let address_lost = plan.loss_for_policy.filter(|_| !is_kept);
-        assessments.insert(backend.address, Assessment { verdict, address_lost, ..Assessment::of(&policies, &connection) });
+        assessments
+            .insert(backend.address, Assessment { verdict, address_lost, ..Assessment::of(&policies, &connection) });
     }
     assessments
 }

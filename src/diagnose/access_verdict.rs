@@ -29,7 +29,9 @@ pub fn causes(
         causes.extend(refusals(&used, mode));
         causes.extend(lost_addresses(&used, protections, mode));
     }
-    let unchecked = addresses(&used, |endpoint| endpoint.dial_is_inconclusive && !endpoint.isolated_by.is_empty() && endpoint.takes_client(mode));
+    let unchecked = addresses(&used, |endpoint| {
+        endpoint.dial_is_inconclusive && !endpoint.isolated_by.is_empty() && endpoint.takes_client(mode)
+    });
     if !unchecked.is_empty() {
         causes.push((Level::Skipped, AccessCause::NotChecked(unchecked)));
     }

@@ -66,7 +66,10 @@ impl Counters {
             causes.push((Level::Warning, PortCause::CountedFailures { connections, failures: self.failures.clone() }));
         }
         if self.bytes_to_backend > 0 && self.bytes_to_client == 0 {
-            causes.push((Level::Warning, PortCause::NeverAnswered { protocol: port.protocol, bytes: self.bytes_to_backend }));
+            causes.push((
+                Level::Warning,
+                PortCause::NeverAnswered { protocol: port.protocol, bytes: self.bytes_to_backend },
+            ));
         } else if self.bytes_to_client > 0 && port.endpoints.iter().any(|endpoint| endpoint.dial == Dial::Silent) {
             causes.push((Level::Ok, PortCause::AnswersClients(self.bytes_to_client)));
         }

@@ -36,7 +36,11 @@ pub fn find(target: &Target, table: &Table, host: &Host) -> Result<Vec<Match>, T
 }
 
 /// What is wrong with the objects of the Services that a target means. `found` are the ports that [`find`] gave.
-pub fn notices<'a>(target: &Target, found: impl Iterator<Item = &'a Arc<ServicePort>>, table: &Table) -> BTreeSet<Notice> {
+pub fn notices<'a>(
+    target: &Target,
+    found: impl Iterator<Item = &'a Arc<ServicePort>>,
+    table: &Table,
+) -> BTreeSet<Notice> {
     let mut services: BTreeSet<_> = found.map(|service_port| &service_port.key.service).collect();
     services.extend(target.service());
     // The port may be one that was ignored.
@@ -67,7 +71,11 @@ fn with_port(name: &ObjectName, port: u16, table: &Table) -> Result<Vec<Match>, 
     let ports: BTreeSet<_> = matches.iter().map(|one| (one.service_port.port, one.service_port.key.protocol)).collect();
     matches.retain(|one| one.service_port.port == port);
     if matches.is_empty() {
-        return Err(TargetCause::UnknownServicePort { service: name.clone(), port, ports: ports.into_iter().collect() });
+        return Err(TargetCause::UnknownServicePort {
+            service: name.clone(),
+            port,
+            ports: ports.into_iter().collect(),
+        });
     }
     Ok(matches)
 }

@@ -22,7 +22,8 @@ fn hairpin_mode(pod: IpAddr) -> io::Result<HairpinMode> {
     let mut netlink = Netlink::route()?;
     let hop = route::next_hop(&mut netlink, pod)?;
     let links = route::links(&mut netlink)?;
-    let Some(bridge) = links.iter().find(|link| link.index == hop.interface && link.kind == "bridge" && hop.on_link) else {
+    let Some(bridge) = links.iter().find(|link| link.index == hop.interface && link.kind == "bridge" && hop.on_link)
+    else {
         return Ok(HairpinMode::Irrelevant);
     };
     // If the node has not heard from the pod lately, any port may be the pod's.

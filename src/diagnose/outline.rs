@@ -23,7 +23,12 @@ pub fn port(service_port: &ServicePort, frontends: Vec<FrontendReport>) -> PortR
     }
 }
 
-pub fn frontend(service_port: &ServicePort, frontend: Frontend, clients: Clients, policy: TrafficPolicy) -> FrontendReport {
+pub fn frontend(
+    service_port: &ServicePort,
+    frontend: Frontend,
+    clients: Clients,
+    policy: TrafficPolicy,
+) -> FrontendReport {
     FrontendReport {
         kind: frontend.kind,
         address: frontend.address,
@@ -67,7 +72,9 @@ fn why_unused(endpoint: &Endpoint, policy: TrafficPolicy) -> Option<&'static str
     Some(match endpoint {
         Endpoint { ready: false, terminating: false, .. } => "not ready",
         Endpoint { ready: false, serving: false, .. } => "terminating, and no longer serving",
-        Endpoint { local: false, .. } if policy == TrafficPolicy::Local => "on another node, and the traffic policy is Local",
+        Endpoint { local: false, .. } if policy == TrafficPolicy::Local => {
+            "on another node, and the traffic policy is Local"
+        }
         Endpoint { ready: false, .. } => "terminating, and others are ready",
         Endpoint { ready: true, .. } => "topology hints prefer others for this node",
     })

@@ -43,7 +43,8 @@ pub struct Annotations {
 impl Annotations {
     pub fn of(table: &Table) -> Self {
         let all = table.annotation_notices();
-        let listed = all.iter().take(MAX_LISTED_ANNOTATIONS).map(|&(service, notice)| (service.clone(), notice.clone()));
+        let listed =
+            all.iter().take(MAX_LISTED_ANNOTATIONS).map(|&(service, notice)| (service.clone(), notice.clone()));
         Self { listed: listed.collect(), others: all.len().saturating_sub(MAX_LISTED_ANNOTATIONS) }
     }
 
@@ -79,14 +80,20 @@ pub fn pods_shut_off() -> Vec<Finding> {
     let Ok(mut rules) = RoutedPaths::read(&host) else { return Vec::new() };
     let mut findings = Vec::new();
     for family in Family::ALL {
-        let pods: Vec<_> = rules.local_pods(family).into_iter().map(|ip| (Protocol::Tcp, (ip, SAMPLE_PORT).into())).collect();
+        let pods: Vec<_> =
+            rules.local_pods(family).into_iter().map(|ip| (Protocol::Tcp, (ip, SAMPLE_PORT).into())).collect();
         findings.extend(shut_off(&mut rules, family, &pods, Level::Warning));
     }
     findings
 }
 
 /// Only a chain that is certain counts. `if_all` is the level if no pod is left that other nodes can reach.
-fn shut_off(rules: &mut RoutedPaths, family: Family, pods: &[(Protocol, SocketAddr)], if_all: Level) -> Option<Finding> {
+fn shut_off(
+    rules: &mut RoutedPaths,
+    family: Family,
+    pods: &[(Protocol, SocketAddr)],
+    if_all: Level,
+) -> Option<Finding> {
     let pods: Vec<_> = pods.iter().filter(|(_, pod)| Family::of(pod.ip()) == family).take(MAX_FOLLOWED).collect();
     if !pods.is_empty() && !tuning::forwards(family) {
         return Some(Finding::new(if_all, SetupCause::ForwardingOff(family)));

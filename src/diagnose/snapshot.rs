@@ -29,8 +29,8 @@ use crate::listeners::{
     Limitation, ListenError, ListenMode, ListenerPlan, ListenerStatus, Listeners, Placement, Unserved,
 };
 use crate::model::{
-    Duty, EndpointScope, Family, FrontendKind, Host, ObjectName, PolicyMode, RedirectMatch, Serve, ServicePort, Staleness,
-    TrafficPolicy,
+    Duty, EndpointScope, Family, FrontendKind, Host, ObjectName, PolicyMode, RedirectMatch, Serve, ServicePort,
+    Staleness, TrafficPolicy,
 };
 use crate::policy::{self, Direction, Identity};
 use crate::services::{Notice, Table};

@@ -123,7 +123,11 @@ fn excluded_source(port: &PortReport, frontend: &FrontendReport) -> Option<(Leve
 
 /// An endpoint that a policy isolates has a finding of its own.
 fn node_shut_out(port: &PortReport) -> Option<(Level, PortCause)> {
-    let shut = || port.endpoints.iter().filter(|one| one.dial_is_inconclusive && one.isolated_by.is_empty() && !one.used_for.is_empty());
+    let shut = || {
+        port.endpoints
+            .iter()
+            .filter(|one| one.dial_is_inconclusive && one.isolated_by.is_empty() && !one.used_for.is_empty())
+    };
     let endpoints: Vec<_> = shut().map(|endpoint| endpoint.address).collect();
     let served = shut().map(|endpoint| endpoint.connections).sum();
     (!endpoints.is_empty()).then_some((Level::Warning, PortCause::NodeShutOut { endpoints, served }))
@@ -175,9 +179,9 @@ pub mod tests {
     use std::net::SocketAddr;
 
     use super::*;
+    use crate::diagnose::outline;
     use crate::diagnose::path::tests::watched;
     use crate::listeners::ListenError;
-    use crate::diagnose::outline;
     use crate::model::{Endpoint, Family, Frontend, FrontendKind, ObjectName, PortKey, ServicePort};
 
     pub fn pod(number: u8) -> SocketAddr {
@@ -186,8 +190,12 @@ pub mod tests {
 
     /// A node port for outsiders under `policy`, with a remote endpoint for each dial.
     pub fn port(policy: TrafficPolicy, dials: &[Dial]) -> PortReport {
-        let key =
-            PortKey { service: ObjectName::new("shop", "web"), name: "".into(), protocol: Protocol::Tcp, family: Family::V4 };
+        let key = PortKey {
+            service: ObjectName::new("shop", "web"),
+            name: "".into(),
+            protocol: Protocol::Tcp,
+            family: Family::V4,
+        };
         let endpoints = (1..).take(dials.len()).map(|number| Endpoint::ready_at(pod(number), false)).collect();
         let service_port = ServicePort { endpoints, ..ServicePort::bare(key) };
         let node_port = Frontend { kind: FrontendKind::NodePort, address: ([0, 0, 0, 0], 30080).into() };

@@ -206,7 +206,11 @@ mod tests {
             (NEAR, Well, Filters::Pass, Hairpin),
             (POD, Well, Filters::Pass, Unknown),
         ] {
-            assert_eq!(cause(client, KernelPath::Dropped, state, &usual(), filters), expected, "{client} with {filters:?}");
+            assert_eq!(
+                cause(client, KernelPath::Dropped, state, &usual(), filters),
+                expected,
+                "{client} with {filters:?}"
+            );
         }
     }
 }

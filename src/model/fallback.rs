@@ -79,7 +79,9 @@ impl FallbackCause {
                 "a missing rule: kube-proxy did not send the connection to any of the Service's present endpoints"
             }
             Self::Firewall => "a host firewall: a filter of this node drops or rejects the packets",
-            Self::Overlay => "a dead overlay or route: neither the endpoint nor the next hop towards it answers this node",
+            Self::Overlay => {
+                "a dead overlay or route: neither the endpoint nor the next hop towards it answers this node"
+            }
             Self::TargetPort => "a wrong targetPort: the endpoint refuses that port",
             Self::Unknown => "not known: no rule or setting of this node is seen to stop the packets",
         }
@@ -93,7 +95,9 @@ impl FallbackCause {
             }
             Self::Masquerade => "give kube-proxy the pods' range as clusterCIDR, or set its masqueradeAll",
             Self::Forward => "let the pods' range pass the node's FORWARD chains, and check that ip_forward is 1",
-            Self::DeadEndpoint => "check that the pod runs, its readiness probe, and that its node's firewall forwards to it",
+            Self::DeadEndpoint => {
+                "check that the pod runs, its readiness probe, and that its node's firewall forwards to it"
+            }
             Self::NoRule => "check that kube-proxy runs on this node, and read its log",
             Self::Firewall => "let the Service's and the pods' addresses pass the node's firewall",
             Self::Overlay => {

@@ -53,7 +53,7 @@ pub use contact::Contact;
 pub use discovery::served_kinds;
 pub use error::Error;
 pub use event_recorder::EventRecorder;
-pub use listing::{list_pod, list_policies, list_services, list_nodes};
+pub use listing::{list_nodes, list_pod, list_policies, list_services};
 pub use probe::{Existence, any_exists, check_access, check_policy_access};
 pub use server::Server;
 use watcher::Watcher;

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 pub use assessment::{AddressLoss, Assessment, Grounds, Ruling, Verdict};
 pub use dial::Dial;
 pub use on_site::{Cure, ServiceDials, Unchecked};
-pub use question::{Client, InvalidClient, InvalidTarget, Target};
 pub use path::{FallbackReport, Path, PathReason, Via};
+pub use question::{Client, InvalidClient, InvalidTarget, Target};
 pub use traffic::*;
 
 use crate::model::{

@@ -1,8 +1,8 @@
 //! `explain`'s report as text.
 
 use crate::admin::control::report::{
-    Assessment, Clients, Cure, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule, ServiceDials,
-    Verdict,
+    Assessment, Clients, Cure, Dial, EndpointReport, Explanation, FrontendReport, Level, PortReport, Rule,
+    ServiceDials, Verdict,
 };
 use crate::cli::output::{BOLD, NORMAL, Page, label};
 use crate::cli::wording;
@@ -10,7 +10,8 @@ use crate::model::{Algorithm, InterceptMode, PolicyMode, TrafficPolicy};
 use crate::policy::Direction;
 
 pub fn render(explanation: &Explanation, page: &mut Page) {
-    let Explanation { works, proven, node, mode, policy_mode, from, ports, findings, not_checked, cure, .. } = explanation;
+    let Explanation { works, proven, node, mode, policy_mode, from, ports, findings, not_checked, cure, .. } =
+        explanation;
     for port in ports {
         render_port(port, *mode, *policy_mode, page);
         page.line(&[]);
@@ -26,7 +27,9 @@ pub fn render(explanation: &Explanation, page: &mut Page) {
     let (level, verdict) = match (works, proven) {
         (false, _) => (Level::Fault, format!("It does not work on node {node}{client}.")),
         (true, true) => (Level::Ok, format!("It answers on node {node}{client}.")),
-        (true, false) => (Level::Warning, format!("No fault found on node {node}{client}, but not every port was seen to answer.")),
+        (true, false) => {
+            (Level::Warning, format!("No fault found on node {node}{client}, but not every port was seen to answer."))
+        }
     };
     page.line(&[(label(level).0, &verdict)]);
     if let Some(cure) = cure {
@@ -72,7 +75,14 @@ fn render_port(port: &PortReport, mode: Option<InterceptMode>, policy_mode: Poli
         step("endpoint", &[(NORMAL, &address), (label(level).0, &result), (NORMAL, &usage(endpoint, balancing_mode))]);
         if let Some(from_client) = &endpoint.client_dial {
             let (level, result) = result_of(from_client);
-            step("", &[(NORMAL, &format!("{:width$}  ", "")), (label(level).0, &result), (NORMAL, ", straight from the client")]);
+            step(
+                "",
+                &[
+                    (NORMAL, &format!("{:width$}  ", "")),
+                    (label(level).0, &result),
+                    (NORMAL, ", straight from the client"),
+                ],
+            );
         }
         if let Some(assessment) = endpoint.network_policy.as_ref().filter(|_| !endpoint.used_for.is_empty()) {
             let (level, text) = verdict(assessment, if mode.is_some() { policy_mode } else { PolicyMode::Enforce });

@@ -49,7 +49,9 @@ pub fn site(cause: &SiteCause) -> Words {
             "run this in the node's own network, and give its name as --hostname-override",
         ),
         SiteCause::NotOnNode(name) => problem(
-            format!("no interface here has an address of the Node {name}, so the rules that were read may not be its own"),
+            format!(
+                "no interface here has an address of the Node {name}, so the rules that were read may not be its own"
+            ),
             "run this on that node, and in a pod with hostNetwork",
         ),
     }
@@ -74,7 +76,9 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
             format!("not dialled, but {} would not reach itself through the Service", some_of(endpoints))
         }
         (Sufferers::Pods, FallbackCause::BridgeNetfilter) => {
-            format!("not dialled, but unless kube-proxy has masqueradeAll, this node's pods' connections{sent} would fail")
+            format!(
+                "not dialled, but unless kube-proxy has masqueradeAll, this node's pods' connections{sent} would fail"
+            )
         }
         (Sufferers::Pods, _) => format!("not dialled, but this node's pods' connections{sent} would fail"),
     };
@@ -100,7 +104,9 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
             }
         }
         Some(Detail::Source(ip)) => message += &format!(". It kept the source {ip}"),
-        Some(Detail::Interface { name, kind }) if kind.is_empty() => message += &format!(". The route leaves by {name}"),
+        Some(Detail::Interface { name, kind }) if kind.is_empty() => {
+            message += &format!(". The route leaves by {name}")
+        }
         Some(Detail::Interface { name, kind }) => message += &format!(". The route leaves by {name} ({kind})"),
         Some(Detail::NoRouteToEndpoint) => message += ". The node has no route to it",
         Some(Detail::KubeProxy { has_rules, running }) => {

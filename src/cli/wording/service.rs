@@ -35,19 +35,18 @@ pub fn target(cause: &TargetCause, source: ServiceSource) -> Words {
         TargetCause::UnknownServicePort { service, port, ports } => {
             problem(format!("Service {service} has no TCP or UDP port {port}"), use_other_port(ports))
         }
-        TargetCause::IsThisNode(ip) => {
-            problem(format!("{ip} is an address of this node, and no Service's"), "add a node port to it, or name the Service")
-        }
-        TargetCause::UnknownPort { address, kind, service, ports } => {
-            problem(
-                format!(
-                    "{} is the {kind} of Service {service}, but has no TCP or UDP port {}",
-                    address.ip(),
-                    address.port()
-                ),
-                use_other_port(ports),
-            )
-        }
+        TargetCause::IsThisNode(ip) => problem(
+            format!("{ip} is an address of this node, and no Service's"),
+            "add a node port to it, or name the Service",
+        ),
+        TargetCause::UnknownPort { address, kind, service, ports } => problem(
+            format!(
+                "{} is the {kind} of Service {service}, but has no TCP or UDP port {}",
+                address.ip(),
+                address.port()
+            ),
+            use_other_port(ports),
+        ),
         TargetCause::NodePortNotOnAddress { address, service } => problem(
             format!(
                 "{} is the node port of Service {service}, but node ports are not served on {}",
@@ -128,7 +127,10 @@ pub fn port(cause: &PortCause, source: ServiceSource) -> Words {
         PortCause::CountedFailures { connections, failures } => {
             let failures: Vec<_> = failures.iter().map(|(reason, count)| format!("{count} as {reason}")).collect();
             problem(
-                format!("of {connections} connections that the proxy has counted so far, {} have ended", failures.join(" and ")),
+                format!(
+                    "of {connections} connections that the proxy has counted so far, {} have ended",
+                    failures.join(" and ")
+                ),
                 "`kube-splice top` shows whether that goes on. Timeouts after a handshake point to an MTU black hole",
             )
         }

@@ -7,9 +7,15 @@ use crate::intercept::tuning::forwarding_sysctl;
 
 pub fn setup(cause: &SetupCause) -> Words {
     match cause {
-        SetupCause::ConfigUnchanged(path) => fact(format!("{} says what it did when the proxy read it", path.display())),
+        SetupCause::ConfigUnchanged(path) => {
+            fact(format!("{} says what it did when the proxy read it", path.display()))
+        }
         SetupCause::ConfigChanged { path, fields } => problem(
-            format!("{} has changed since the proxy read it, in {}; the old values are in force", path.display(), fields.join(", ")),
+            format!(
+                "{} has changed since the proxy read it, in {}; the old values are in force",
+                path.display(),
+                fields.join(", ")
+            ),
             "restart or upgrade the proxy, which reads the file only as it starts",
         ),
         SetupCause::ConfigBroken(error) => problem(
@@ -27,7 +33,9 @@ pub fn setup(cause: &SetupCause) -> Words {
         SetupCause::PodsShutOff { block, source, pod } => {
             let replies = if block.hits_replies { "the replies to " } else { "" };
             let remedy = match &block.command {
-                Some(command) => format!("run `{command}`, or better the like for the pods' whole range, in both directions"),
+                Some(command) => {
+                    format!("run `{command}`, or better the like for the pods' whole range, in both directions")
+                }
                 None => "accept traffic to and from the pods' range at the top of the chain".into(),
             };
             problem(

@@ -11,15 +11,24 @@ use crate::model::{FallbackCause, Family, ObjectName};
 pub enum SiteCause {
     Kernel(KernelFailure),
     /// Connections to these endpoints fail, which these policies are enough to explain.
-    Denied { endpoints: Vec<SocketAddr>, policies: Vec<ObjectName> },
+    Denied {
+        endpoints: Vec<SocketAddr>,
+        policies: Vec<ObjectName>,
+    },
     /// kube-proxy drops the pod as it does outsiders, for whom this node has no endpoint.
     TakenForOutsider(SocketAddr),
     /// The client's own routes have none for this address of the Service.
     NoRoute(SocketAddr),
     /// A dial of this address did not get through the proxy.
-    NotRelayed { address: SocketAddr, dial: Dial },
+    NotRelayed {
+        address: SocketAddr,
+        dial: Dial,
+    },
     /// These endpoints answer a small ping, and none of the size of a full TCP segment.
-    BlackHole { endpoints: Vec<IpAddr>, bytes: usize },
+    BlackHole {
+        endpoints: Vec<IpAddr>,
+        bytes: usize,
+    },
     /// No Node has this name, or an address of this machine.
     UnknownNode(String),
     /// The Node has none of the addresses that the command sees.
@@ -66,7 +75,13 @@ pub enum Detail {
     /// The endpoint saw this source address.
     Source(IpAddr),
     /// The route to the endpoint leaves by this interface, which is of this kind.
-    Interface { name: String, kind: String },
+    Interface {
+        name: String,
+        kind: String,
+    },
     NoRouteToEndpoint,
-    KubeProxy { has_rules: bool, running: Option<Evidence> },
+    KubeProxy {
+        has_rules: bool,
+        running: Option<Evidence>,
+    },
 }

@@ -12,12 +12,19 @@ use crate::services::Notice;
 pub enum SetupCause {
     ConfigUnchanged(PathBuf),
     /// These fields of the file are no longer what they were when the proxy read it.
-    ConfigChanged { path: PathBuf, fields: Vec<&'static str> },
+    ConfigChanged {
+        path: PathBuf,
+        fields: Vec<&'static str>,
+    },
     /// The next start would fail with this error.
     ConfigBroken(config::Error),
     Annotation(ObjectName, Notice),
     MoreAnnotations(usize),
     ForwardingOff(Family),
     /// A chain stops another node's connections to this node's pods, such as those from `source` to `pod`.
-    PodsShutOff { block: Block, source: IpAddr, pod: SocketAddr },
+    PodsShutOff {
+        block: Block,
+        source: IpAddr,
+        pod: SocketAddr,
+    },
 }

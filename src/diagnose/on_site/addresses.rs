@@ -28,7 +28,11 @@ pub fn to_dial(port: &PortReport, vantage: &Vantage) -> Vec<Dialled> {
         let Some(address) = frontend.reached_at else { continue };
         // A pod's loopback is not the node's.
         let is_out_of_reach = address.ip().is_loopback() && !matches!(vantage, Vantage::Node);
-        if chosen.len() == MAX_ADDRESSES || is_out_of_reach || !frontend.is_for(port.client) || port.used_by(frontend).next().is_none() {
+        if chosen.len() == MAX_ADDRESSES
+            || is_out_of_reach
+            || !frontend.is_for(port.client)
+            || port.used_by(frontend).next().is_none()
+        {
             continue;
         }
         let source = vantage.source_towards(address);

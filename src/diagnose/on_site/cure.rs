@@ -42,15 +42,24 @@ impl Prospects {
         match (cause, detail) {
             (_, Some(Detail::Chain(Block { stage: Stage::BeforeNat, .. }))) => Cure::No,
             (FallbackCause::DeadEndpoint | FallbackCause::Overlay | FallbackCause::TargetPort, _) => Cure::Partly,
-            (FallbackCause::Hairpin | FallbackCause::BridgeNetfilter | FallbackCause::Masquerade | FallbackCause::NoRule, _) => {
-                Cure::Yes
-            }
+            (
+                FallbackCause::Hairpin
+                | FallbackCause::BridgeNetfilter
+                | FallbackCause::Masquerade
+                | FallbackCause::NoRule,
+                _,
+            ) => Cure::Yes,
             (FallbackCause::Unknown, _) => Cure::Unknown,
             (FallbackCause::Forward | FallbackCause::Firewall, _) => {
                 // A policy that could not be read looks just the same, and kube-splice enforces it too.
                 let is_hit = |endpoint: &&EndpointReport| endpoints.is_empty() || endpoints.contains(&endpoint.address);
-                let fails_directly = port.endpoints.iter().filter(is_hit).any(|one| one.client_dial.as_ref().is_some_and(Dial::has_failed));
-                let may_be_meant = fails_directly && !self.knows_policies && !diagnosis::neighbours().policy_plugins.is_empty();
+                let fails_directly = port
+                    .endpoints
+                    .iter()
+                    .filter(is_hit)
+                    .any(|one| one.client_dial.as_ref().is_some_and(Dial::has_failed));
+                let may_be_meant =
+                    fails_directly && !self.knows_policies && !diagnosis::neighbours().policy_plugins.is_empty();
                 let is_certain = !matches!(detail, None | Some(Detail::Chain(Block { is_certain: false, .. })));
                 if is_certain && !may_be_meant { Cure::Yes } else { Cure::Unknown }
             }
@@ -60,7 +69,8 @@ impl Prospects {
     /// Whether the node reaches some endpoint that the client may use.
     fn relay(&self, port: &PortReport) -> Cure {
         let mut answer = Cure::No;
-        for endpoint in port.endpoints.iter().filter(|one| !one.used_for.is_empty() && one.verdict() != Verdict::Denied) {
+        for endpoint in port.endpoints.iter().filter(|one| !one.used_for.is_empty() && one.verdict() != Verdict::Denied)
+        {
             match endpoint.dial {
                 Dial::Answered { .. } => return Cure::Yes,
                 Dial::Silent if self.answering.contains(&endpoint.address.ip()) => return Cure::Yes,

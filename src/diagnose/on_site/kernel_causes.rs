@@ -4,9 +4,7 @@ use std::mem::discriminant;
 use std::net::{IpAddr, SocketAddr};
 
 use super::kernel_dials::{Attempt, Observed, Sample};
-use crate::admin::control::report::{
-    Dial, EndpointReport, Level, PortReport, Rule, Ruling, ServiceDials, Verdict,
-};
+use crate::admin::control::report::{Dial, EndpointReport, Level, PortReport, Rule, Ruling, ServiceDials, Verdict};
 use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::diagnose::node_settings::node_settings;
 use crate::fallback::{EndpointState, Evidence, Filters, HairpinMode, NodeSettings, likely_cause};
@@ -62,7 +60,9 @@ pub fn of_port(
 pub fn add(causes: &mut Vec<(Level, SiteCause)>, level: Level, cause: SiteCause) {
     for (_, known) in causes.iter_mut() {
         let (list, more) = match (&mut *known, &cause) {
-            (SiteCause::Kernel(known), SiteCause::Kernel(new)) if known.is_like(new) => (&mut known.endpoints, &new.endpoints),
+            (SiteCause::Kernel(known), SiteCause::Kernel(new)) if known.is_like(new) => {
+                (&mut known.endpoints, &new.endpoints)
+            }
             (SiteCause::Denied { endpoints, policies }, SiteCause::Denied { endpoints: more, policies: same })
                 if policies == same =>
             {
@@ -128,7 +128,8 @@ impl<'a> Case<'a, '_> {
         };
         match (&attempt.dial, attempt.entry) {
             (Dial::Silent, Some(entry)) if entry.is_translated() => {
-                entry.has_seen_reply || self.used().find(|one| one.address == entry.reached).is_none_or(is_known_to_answer)
+                entry.has_seen_reply
+                    || self.used().find(|one| one.address == entry.reached).is_none_or(is_known_to_answer)
             }
             (Dial::Silent, Some(_)) => true,
             // Without an entry for any dial, conntrack may just be blind to them.
@@ -144,7 +145,9 @@ impl<'a> Case<'a, '_> {
         let is_silent_to_all = self.used().all(|endpoint| endpoint.dial == Dial::Silent);
         // Something that has no rules serves the address, such as a proxy in eBPF, or may.
         if attempts.iter().any(|attempt| attempt.dial.is_answered())
-            || (is_silent_to_all && diagnosis::neighbours().kube_proxy.is_empty() && attempts.iter().all(|one| one.entry.is_none()))
+            || (is_silent_to_all
+                && diagnosis::neighbours().kube_proxy.is_empty()
+                && attempts.iter().all(|one| one.entry.is_none()))
         {
             return Vec::new();
         }
@@ -185,7 +188,9 @@ impl<'a> Case<'a, '_> {
         }
         let frontend = &self.port.frontends[self.sample.dialled.frontend];
         let drops_outsiders = self.port.frontends.iter().any(|other| {
-            other.address == frontend.address && other.policy == TrafficPolicy::Local && self.port.used_by(other).next().is_none()
+            other.address == frontend.address
+                && other.policy == TrafficPolicy::Local
+                && self.port.used_by(other).next().is_none()
         });
         if frontend.kind != FrontendKind::ClusterIp && drops_outsiders && self.sender != Sender::Node {
             return vec![SiteCause::TakenForOutsider(self.sample.dialled.address)];
@@ -241,12 +246,14 @@ impl<'a> Case<'a, '_> {
             && assessment.verdict == Verdict::Denied
             && !endpoint.client_dial.as_ref().unwrap_or(&endpoint.dial).is_answered()
         {
-            let denying = [&assessment.egress, &assessment.ingress].into_iter().filter(|one| one.ruling == Ruling::Denied);
+            let denying =
+                [&assessment.egress, &assessment.ingress].into_iter().filter(|one| one.ruling == Ruling::Denied);
             let policies = denying.flat_map(|grounds| grounds.policies.clone()).collect();
             return SiteCause::Denied { endpoints: vec![address], policies };
         }
         let (sender, protocol, dialled) = (self.sender, self.port.protocol, self.sample.dialled.address);
-        let block = self.rules.as_deref_mut().and_then(|rules| rules.through_service(sender, protocol, dialled, address));
+        let block =
+            self.rules.as_deref_mut().and_then(|rules| rules.through_service(sender, protocol, dialled, address));
         // With an entry in conntrack, the first packet has passed all filters, unless it comes back in through loopback.
         let is_looped_back = sender == Sender::Node && self.host.owns(address.ip());
         let block = block.filter(|block| path == KernelPath::Dropped || block.hits_replies || is_looped_back);
@@ -265,7 +272,13 @@ impl<'a> Case<'a, '_> {
         SiteCause::Kernel(KernelFailure { sufferers: Sufferers::Dials, cause, endpoints: vec![address], detail })
     }
 
-    fn detail(&self, cause: FallbackCause, endpoint: SocketAddr, block: Option<Block>, settings: NodeSettings) -> Option<Detail> {
+    fn detail(
+        &self,
+        cause: FallbackCause,
+        endpoint: SocketAddr,
+        block: Option<Block>,
+        settings: NodeSettings,
+    ) -> Option<Detail> {
         match (cause, settings.hairpin) {
             (FallbackCause::Forward, _) if !settings.forwards && self.sender != Sender::Node => {
                 Some(Detail::ForwardingOff(self.port.family))

@@ -109,7 +109,8 @@ impl Probe {
                 }
             }
             // Conntrack does not see what a proxy in eBPF or a mesh's sidecar chooses.
-            let is_over = chosen.is_empty() || chosen.len() >= wanted || round.iter().any(|one| !one.dial.is_answered());
+            let is_over =
+                chosen.is_empty() || chosen.len() >= wanted || round.iter().any(|one| !one.dial.is_answered());
             attempts.extend(round);
             if is_over {
                 break;
@@ -131,14 +132,21 @@ impl Probe {
     }
 
     /// Returns the endpoint's address if it is cut off.
-    async fn directly(self, endpoint: &mut EndpointReport, pod: Option<&Vantage>, has_proxy: bool) -> Option<SocketAddr> {
+    async fn directly(
+        self,
+        endpoint: &mut EndpointReport,
+        pod: Option<&Vantage>,
+        has_proxy: bool,
+    ) -> Option<SocketAddr> {
         let address = endpoint.address;
-        let from_node = async { if has_proxy { None } else { Some(self.dial(&Vantage::Node, address, DIAL_TIMEOUT).await) } };
+        let from_node =
+            async { if has_proxy { None } else { Some(self.dial(&Vantage::Node, address, DIAL_TIMEOUT).await) } };
         let from_pod = async { Some(self.dial(pod?, address, DIAL_TIMEOUT).await) };
         let (from_node, from_pod) = join(from_node, from_pod).await;
         endpoint.dial = from_node.unwrap_or(endpoint.dial.clone());
         endpoint.client_dial = from_pod;
-        let may_be_cut_off = matches!(endpoint.dial, Dial::Timeout | Dial::NoRoute) && !endpoint.local && !endpoint.external;
+        let may_be_cut_off =
+            matches!(endpoint.dial, Dial::Timeout | Dial::NoRoute) && !endpoint.local && !endpoint.external;
         (may_be_cut_off && is_cut_off(address.ip()).await).then_some(address)
     }
 
@@ -155,5 +163,8 @@ async fn is_cut_off(endpoint: IpAddr) -> bool {
     let Ok(hop) = Netlink::route().and_then(|mut netlink| route::next_hop(&mut netlink, endpoint)) else { return true };
     let Some(gateway) = hop.gateway else { return false };
     let probe = Probe { protocol: Protocol::Tcp, datagram: &[] };
-    matches!(probe.dial(&Vantage::Node, (gateway, GATEWAY_PORT).into(), GATEWAY_TIMEOUT).await, Dial::Timeout | Dial::NoRoute)
+    matches!(
+        probe.dial(&Vantage::Node, (gateway, GATEWAY_PORT).into(), GATEWAY_TIMEOUT).await,
+        Dial::Timeout | Dial::NoRoute
+    )
 }

@@ -47,8 +47,12 @@ pub async fn check(ports: &[PortReport], client: &Vantage) -> Sizes {
     for port in ports.iter().filter(|port| port.protocol == Protocol::Tcp) {
         for endpoint in port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()) {
             // A proxy's packets to the endpoint are the node's.
-            let (vantage, dial) = endpoint.client_dial.as_ref().map_or((&Vantage::Node, &endpoint.dial), |dial| (client, dial));
-            if matches!(dial, Dial::Answered { .. }) && hosts.len() < MAX_HOSTS && !is_listed(&hosts, endpoint.address.ip()) {
+            let (vantage, dial) =
+                endpoint.client_dial.as_ref().map_or((&Vantage::Node, &endpoint.dial), |dial| (client, dial));
+            if matches!(dial, Dial::Answered { .. })
+                && hosts.len() < MAX_HOSTS
+                && !is_listed(&hosts, endpoint.address.ip())
+            {
                 hosts.push((vantage, endpoint.address, endpoint.external));
             }
         }
@@ -112,7 +116,8 @@ struct Pinger {
 impl Pinger {
     fn open(vantage: &Vantage, host: IpAddr) -> io::Result<Self> {
         let family = Family::of(host);
-        let (domain, icmp) = family.pick((Domain::IPV4, socket2::Protocol::ICMPV4), (Domain::IPV6, socket2::Protocol::ICMPV6));
+        let (domain, icmp) =
+            family.pick((Domain::IPV4, socket2::Protocol::ICMPV4), (Domain::IPV6, socket2::Protocol::ICMPV6));
         let socket = vantage.open(|| Socket::new(domain, Type::RAW.nonblocking(), Some(icmp)))?;
         socket.connect(&SocketAddr::new(host, 0).into())?;
         Ok(Self { socket: UdpSocket::from_std(socket.into())?, family, identifier: rand::random() })

@@ -33,18 +33,25 @@ pub async fn dial(port: &mut PortReport, vantage: &Vantage, policy_mode: PolicyM
     for dialled in addresses::to_dial(port, vantage) {
         let frontend = &port.frontends[dialled.frontend];
         let usable = || port.used_by(frontend).filter(|endpoint| endpoint.takes_client(policy_mode));
-        let endpoints =
-            if usable().any(|endpoint| endpoint.dial.is_answered()) { Endpoints::OneAnswers } else { Endpoints::Unproven };
+        let endpoints = if usable().any(|endpoint| endpoint.dial.is_answered()) {
+            Endpoints::OneAnswers
+        } else {
+            Endpoints::Unproven
+        };
         let is_worth_it = match (vantage, port.protocol) {
             // The proxy would eject an endpoint that is closed only to the node, and so take it from its clients.
             (Vantage::Node, _) if usable().any(|endpoint| endpoint.dial_is_inconclusive) => false,
             // Silence tells something only if every endpoint that the proxy may choose answers.
-            (_, Protocol::Udp) => endpoints == Endpoints::OneAnswers && usable().all(|endpoint| endpoint.dial != Dial::Silent),
+            (_, Protocol::Udp) => {
+                endpoints == Endpoints::OneAnswers && usable().all(|endpoint| endpoint.dial != Dial::Silent)
+            }
             (_, Protocol::Tcp) => usable().next().is_some(),
         };
         if is_worth_it {
             let (protocol, datagram) = (port.protocol, dial::datagram_for(port.port));
-            dials.push(async move { (dialled.frontend, one(vantage, protocol, dialled.address, datagram, endpoints).await) });
+            dials.push(async move {
+                (dialled.frontend, one(vantage, protocol, dialled.address, datagram, endpoints).await)
+            });
         }
     }
     for (frontend, dial) in join_all(dials).await {
@@ -52,7 +59,13 @@ pub async fn dial(port: &mut PortReport, vantage: &Vantage, policy_mode: PolicyM
     }
 }
 
-async fn one(vantage: &Vantage, protocol: Protocol, address: SocketAddr, datagram: &[u8], endpoints: Endpoints) -> Dial {
+async fn one(
+    vantage: &Vantage,
+    protocol: Protocol,
+    address: SocketAddr,
+    datagram: &[u8],
+    endpoints: Endpoints,
+) -> Dial {
     let socket = match vantage.connect(protocol, address) {
         Ok(socket) => socket,
         Err(error) => return dial::failed(&error),

@@ -82,7 +82,8 @@ fn stopped(
 /// The two faults of a bridge hit only its own pods, on their way to an endpoint on the same bridge.
 fn on_bridges(causes: &mut Vec<(Level, SiteCause)>, port: &PortReport, host: &Host) {
     let is_a_pod_here = |ip: IpAddr| !host.owns(ip);
-    let local = port.endpoints.iter().filter(|one| one.local && !one.used_for.is_empty() && is_a_pod_here(one.address.ip()));
+    let local =
+        port.endpoints.iter().filter(|one| one.local && !one.used_for.is_empty() && is_a_pod_here(one.address.ip()));
     for endpoint in local.take(MAX_ENDPOINTS) {
         let settings = node_settings(endpoint.address.ip(), &[as_model(endpoint)]);
         let cause = match settings.hairpin {
@@ -91,7 +92,8 @@ fn on_bridges(causes: &mut Vec<(Level, SiteCause)>, port: &PortReport, host: &Ho
             HairpinMode::Off { .. } => FallbackCause::Hairpin,
             HairpinMode::On => continue,
         };
-        let failure = KernelFailure { sufferers: Sufferers::Pods, cause, endpoints: vec![endpoint.address], detail: None };
+        let failure =
+            KernelFailure { sufferers: Sufferers::Pods, cause, endpoints: vec![endpoint.address], detail: None };
         add(causes, Level::Warning, SiteCause::Kernel(failure));
     }
 }

@@ -16,7 +16,10 @@ const POD_LOGS: [&str; 2] = ["/var/log/pods", "/proc/1/root/var/log/pods"];
 /// Where dials begin.
 pub enum Vantage {
     Node,
-    Pod { namespace: NetworkNamespace, ips: Vec<IpAddr> },
+    Pod {
+        namespace: NetworkNamespace,
+        ips: Vec<IpAddr>,
+    },
     /// The client's network is not on this node, or can't be entered.
     Elsewhere,
 }
@@ -28,7 +31,9 @@ pub enum LocateError {
          processes in view (hostPID)"
     )]
     NotFound,
-    #[error("cannot enter the pods' networks: {0}; that takes CAP_SYS_ADMIN, as `kubectl debug --profile=sysadmin` gives")]
+    #[error(
+        "cannot enter the pods' networks: {0}; that takes CAP_SYS_ADMIN, as `kubectl debug --profile=sysadmin` gives"
+    )]
     CannotEnter(io::Error),
 }
 
@@ -41,8 +46,13 @@ impl Vantage {
         let mut failure = LocateError::NotFound;
         for namespace in NetworkNamespace::all().filter(|namespace| !namespace.is_same_as(&node)) {
             match addresses_in(&namespace) {
-                Ok(own) if own.iter().any(|ip| ips.contains(ip)) && namespace.is_attached_to(&node).unwrap_or(false) => {
-                    return Ok(Self::Pod { namespace, ips: ips.iter().copied().filter(|ip| own.contains(ip)).collect() });
+                Ok(own)
+                    if own.iter().any(|ip| ips.contains(ip)) && namespace.is_attached_to(&node).unwrap_or(false) =>
+                {
+                    return Ok(Self::Pod {
+                        namespace,
+                        ips: ips.iter().copied().filter(|ip| own.contains(ip)).collect(),
+                    });
                 }
                 Ok(_) => {}
                 Err(error) => failure = LocateError::CannotEnter(error),
@@ -69,7 +79,8 @@ impl Vantage {
             let mounts = String::from_utf8_lossy(&mounts);
             hosts_mounts.iter().any(|wanted| mounts.contains(wanted))
         });
-        let namespace = NetworkNamespace::of_process(&container.ok_or(LocateError::NotFound)?).map_err(LocateError::CannotEnter)?;
+        let namespace =
+            NetworkNamespace::of_process(&container.ok_or(LocateError::NotFound)?).map_err(LocateError::CannotEnter)?;
         if NetworkNamespace::own().is_ok_and(|node| node.is_same_as(&namespace)) {
             return Ok(Self::Node);
         }

@@ -31,7 +31,9 @@ const API_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("reading the node's rules takes root, with CAP_NET_ADMIN; run this with sudo, or in `kubectl debug --profile=sysadmin`")]
+    #[error(
+        "reading the node's rules takes root, with CAP_NET_ADMIN; run this with sudo, or in `kubectl debug --profile=sysadmin`"
+    )]
     NeedsRoot,
     #[error("cannot read the node's addresses: {0}")]
     Addresses(io::Error),
@@ -60,7 +62,8 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
     if !sys::process::has_net_admin() {
         return Err(Error::NeedsRoot);
     }
-    let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).map_err(Error::Addresses)?;
+    let addresses =
+        Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).map_err(Error::Addresses)?;
     client.sign_in(API_TIMEOUT).await.map_err(Error::Api)?;
     let mut findings = Vec::new();
     let (node_name, node) = own_node(client, &settings.node_name, &addresses, &mut findings).await?;
@@ -83,7 +86,8 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
     }
     let ip_in = |family: Family| ips.iter().copied().find(|ip| Family::of(*ip) == family);
     if let Some(from) = &from
-        && let Some(lacking) = matches.iter().map(|one| one.service_port.key.family).find(|family| ip_in(*family).is_none())
+        && let Some(lacking) =
+            matches.iter().map(|one| one.service_port.key.family).find(|family| ip_in(*family).is_none())
     {
         matches.retain(|one| one.service_port.key.family != lacking);
         let cause = ClientCause::NoAddressIn(from.clone(), lacking);
@@ -98,7 +102,8 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
         if let Some(policies) = policies.as_ref().filter(|policies| policies.has_policies()) {
             assess(&mut port, policies, &host);
         }
-        port.findings = verdict::of_objects(&port, target.service().is_none()).iter().map(|one| wording.report(one)).collect();
+        port.findings =
+            verdict::of_objects(&port, target.service().is_none()).iter().map(|one| wording.report(one)).collect();
         ports.push(port);
     }
     let explanation = Explanation {
@@ -161,11 +166,18 @@ fn host_of(settings: &Settings, table: &Table, addresses: &[Address]) -> Host {
 }
 
 /// Returns where the client's dials begin, and its addresses.
-async fn locate(client: &api::Client, from: &Client, node_name: &str, host: &Host) -> Result<(Vantage, Vec<IpAddr>), Error> {
+async fn locate(
+    client: &api::Client,
+    from: &Client,
+    node_name: &str,
+    host: &Host,
+) -> Result<(Vantage, Vec<IpAddr>), Error> {
     let not_entered = |cause| Error::NotEntered(from.clone(), cause);
     let vantage = match from {
         // It may be a client outside the cluster, whose way through the rules can still be read.
-        Client::Address(ip) => return Ok((Vantage::with_addresses(&[*ip], host).unwrap_or(Vantage::Elsewhere), vec![*ip])),
+        Client::Address(ip) => {
+            return Ok((Vantage::with_addresses(&[*ip], host).unwrap_or(Vantage::Elsewhere), vec![*ip]));
+        }
         Client::Pod(name) => match in_time(api::list_pod(client, node_name, name)).await {
             Ok(None) => return Err(Error::UnknownPod(name.clone())),
             Ok(Some(pod)) if !pod.is_local => return Err(Error::OnOtherNode(name.clone())),
@@ -177,7 +189,9 @@ async fn locate(client: &api::Client, from: &Client, node_name: &str, host: &Hos
     };
     let ips = match &vantage {
         Vantage::Pod { ips, .. } => ips.clone(),
-        Vantage::Node | Vantage::Elsewhere => Family::ALL.into_iter().filter_map(|family| host.stable_ip(family)).collect(),
+        Vantage::Node | Vantage::Elsewhere => {
+            Family::ALL.into_iter().filter_map(|family| host.stable_ip(family)).collect()
+        }
     };
     Ok((vantage, ips))
 }

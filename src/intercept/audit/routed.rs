@@ -102,7 +102,8 @@ impl<'a> RoutedPaths<'a> {
         }
         let from = self.party_of(sender, dialled);
         let goal = Goal::Translate { endpoint: dialled, is_local: false };
-        let mut trace = Trace::new(&self.ruleset, Family::of(dialled.ip()), self.packet(&from, protocol, dialled), goal);
+        let mut trace =
+            Trace::new(&self.ruleset, Family::of(dialled.ip()), self.packet(&from, protocol, dialled), goal);
         trace.packet.arrives_on(from.interface.as_ref());
         trace.cross(if sender == Sender::Node { Hook::Output } else { Hook::Prerouting });
         // A packet that is stopped earlier never meets the rule.
@@ -136,12 +137,15 @@ impl<'a> RoutedPaths<'a> {
         // A route to other pods is best. Where the network routes them, the router's address stands for a node's.
         let route = routes.iter().max_by_key(|route| (self.host.is_pod(route.to.addr()), route.to.prefix_len() > 0))?;
         let has_tunnel_address = self.host.addresses.iter().any(|own| {
-            own.interface == route.interface && Family::of(own.ip) == family && own.subnet.prefix_len() == own.subnet.max_prefix_len()
+            own.interface == route.interface
+                && Family::of(own.ip) == family
+                && own.subnet.prefix_len() == own.subnet.max_prefix_len()
         });
         // Over a tunnel, a node sends from the tunnel's address, which is in its own pods' range.
         let is_tunnelled = has_tunnel_address && route.to.prefix_len() > 0 && !route.to.contains(&route.gateway);
         let source = if is_tunnelled { route.to.addr() } else { route.gateway };
-        let from = Party { end: End { ip: Some(source), is_local: false }, interface: self.routes.interface(route.interface) };
+        let from =
+            Party { end: End { ip: Some(source), is_local: false }, interface: self.routes.interface(route.interface) };
         Some((source, self.follow(&from, Goal::Pass, protocol, pod, pod)?))
     }
 
@@ -164,7 +168,9 @@ impl<'a> RoutedPaths<'a> {
                 let interface = hop.and_then(|hop| self.routes.interface(hop.interface));
                 Party { end: End { ip: hop.and_then(|hop| hop.source), is_local: true }, interface }
             }
-            Sender::Pod(ip) => Party { end: End { ip: Some(ip), is_local: false }, interface: self.routes.interface_to(ip) },
+            Sender::Pod(ip) => {
+                Party { end: End { ip: Some(ip), is_local: false }, interface: self.routes.interface_to(ip) }
+            }
             Sender::Outsider => {
                 let uplink = self.host.stable_address(family).and_then(|own| self.routes.interface(own.interface));
                 Party { end: End { ip: Some(outsider_address(family)), is_local: false }, interface: uplink }
@@ -190,8 +196,11 @@ impl<'a> RoutedPaths<'a> {
         endpoint: SocketAddr,
     ) -> Option<Block> {
         let is_on_the_node = self.host.owns(endpoint.ip());
-        let onward =
-            if is_on_the_node { self.routes.interface(LOOPBACK_INDEX) } else { self.routes.interface_to(endpoint.ip()) };
+        let onward = if is_on_the_node {
+            self.routes.interface(LOOPBACK_INDEX)
+        } else {
+            self.routes.interface_to(endpoint.ip())
+        };
         let (back, onward) = (from.interface.as_ref(), onward.as_ref());
         let mut trace = Trace::new(&self.ruleset, Family::of(dialled.ip()), self.packet(from, protocol, dialled), goal);
         if from.end.is_local {

@@ -301,8 +301,10 @@ impl<'a> Trace<'a> {
                 // A packet that has come round through loopback keeps the entry that it got on its way out.
                 let is_looped_back = walk.base.hook == Hook::Prerouting
                     && self.packet.get(Field::InIndex) == Some(LOOPBACK_INDEX.into());
-                if matches!(self.goal, Goal::Redirect { .. } | Goal::MarkReply(_) | Goal::SourceNat { .. } | Goal::Translate { .. })
-                    && !is_looped_back
+                if matches!(
+                    self.goal,
+                    Goal::Redirect { .. } | Goal::MarkReply(_) | Goal::SourceNat { .. } | Goal::Translate { .. }
+                ) && !is_looped_back
                 {
                     self.note_stop(walk, Effect::Untracks, applies);
                 }

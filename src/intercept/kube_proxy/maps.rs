@@ -26,7 +26,11 @@ impl ServiceMaps {
             }
             keys
         };
-        Self { addresses: keys("service-ips"), node_ports: keys("service-nodeports"), node_port_ips: keys("nodeport-ips") }
+        Self {
+            addresses: keys("service-ips"),
+            node_ports: keys("service-nodeports"),
+            node_port_ips: keys("nodeport-ips"),
+        }
     }
 
     pub fn has(&self, protocol: Protocol, address: SocketAddr) -> bool {

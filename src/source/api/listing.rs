@@ -77,7 +77,8 @@ async fn list<K: WatchedKind>(
 ) -> Result<Vec<(ObjectName, Entry<K::Value>)>, Error> {
     let mut items = Vec::new();
     let path = Compact::<K>::url_path(&(), namespace.map(escaped).as_deref());
-    let parameters = ListParams { label_selector: K::selectors("").label_selector, field_selector, ..Default::default() };
+    let parameters =
+        ListParams { label_selector: K::selectors("").label_selector, field_selector, ..Default::default() };
     let mut take = |json: &str| {
         let object = Compact::<K>::parse(json, node_name);
         items.push((object.name, object.entry));
@@ -101,8 +102,7 @@ async fn for_each_item(
     };
     let page = body::read_page(answer.response.into_body(), MAX_LIST_BYTES, parse).await?;
     // A list that was cut short would pass for a cluster with fewer objects.
-    serde_json::from_slice::<serde::de::IgnoredAny>(&page.envelope)
-        .map_err(|error| AnswerError::Json(error.into()))?;
+    serde_json::from_slice::<serde::de::IgnoredAny>(&page.envelope).map_err(|error| AnswerError::Json(error.into()))?;
     Ok(())
 }
 

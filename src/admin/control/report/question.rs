@@ -36,7 +36,8 @@ impl Target {
         if let Ok(address) = text.parse::<SocketAddr>() {
             return Ok(Self::Address((address.ip().to_canonical(), address.port()).into()));
         }
-        if let Ok(ip) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).parse::<IpAddr>() {
+        if let Ok(ip) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text).parse::<IpAddr>()
+        {
             return Ok(Self::Ip(ip.to_canonical()));
         }
         let (name, port) = match text.split_once(':') {
@@ -45,7 +46,9 @@ impl Target {
         };
         let service = match (name.split_once('/'), namespace) {
             // This is how kubectl writes it.
-            (Some(("svc" | "service" | "services", name)), Some(namespace)) => parse_name(&format!("{namespace}/{name}")),
+            (Some(("svc" | "service" | "services", name)), Some(namespace)) => {
+                parse_name(&format!("{namespace}/{name}"))
+            }
             (Some(_), _) => parse_name(name),
             (None, _) => parse_dns_name(name, namespace.unwrap_or("default")),
         };
@@ -70,7 +73,9 @@ impl Target {
 fn parse_name(text: &str) -> Option<ObjectName> {
     match text.split('/').collect::<Vec<_>>()[..] {
         // A CIDR has the form of a name, but no namespace has a dot.
-        [namespace, name] if !namespace.is_empty() && !namespace.contains('.') && !name.is_empty() && !text.contains(':') => {
+        [namespace, name]
+            if !namespace.is_empty() && !namespace.contains('.') && !name.is_empty() && !text.contains(':') =>
+        {
             Some(ObjectName::new(namespace, name))
         }
         _ => None,
@@ -81,7 +86,8 @@ fn parse_name(text: &str) -> Option<ObjectName> {
 fn parse_dns_name(text: &str, own_namespace: &str) -> Option<ObjectName> {
     let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
     let labels: Vec<_> = text.split('.').collect();
-    let is_label = |label: &&str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    let is_label =
+        |label: &&str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
     // Digits and dots alone are a mistyped address.
     if !labels.iter().all(is_label) || !text.contains(|c: char| c.is_ascii_alphabetic()) {
         return None;
@@ -156,7 +162,10 @@ mod tests {
         assert_eq!(parse("[fd00::a]:53"), Ok(Target::Address("[fd00::a]:53".parse().unwrap())));
         assert_eq!(parse("[::ffff:10.96.0.1]:443"), Ok(Target::Address(([10, 96, 0, 1], 443).into())));
         assert_eq!(parse("10.96.0.1"), Ok(Target::Ip([10, 96, 0, 1].into())));
-        assert_eq!([parse("fd00::a"), parse("[fd00::a]")], [(); 2].map(|()| Ok(Target::Ip("fd00::a".parse().unwrap()))));
+        assert_eq!(
+            [parse("fd00::a"), parse("[fd00::a]")],
+            [(); 2].map(|()| Ok(Target::Ip("fd00::a".parse().unwrap())))
+        );
     }
 
     #[test]
@@ -181,8 +190,19 @@ mod tests {
     #[test]
     fn what_is_neither_is_refused() {
         for bad in [
-            "", "10.96.0", "10.96.0.256", "10.96.0.1:65536", "10.96.0.1:53/udp", "10.96.0.0/12", "/web", "shop/", "a/b/c",
-            "web:http", "www.example.com", "web..svc", "http://web",
+            "",
+            "10.96.0",
+            "10.96.0.256",
+            "10.96.0.1:65536",
+            "10.96.0.1:53/udp",
+            "10.96.0.0/12",
+            "/web",
+            "shop/",
+            "a/b/c",
+            "web:http",
+            "www.example.com",
+            "web..svc",
+            "http://web",
         ] {
             assert_eq!(Target::parse(bad, None), Err(InvalidTarget::Malformed), "{bad}");
         }

@@ -101,7 +101,8 @@ pub fn port_towards(netlink: &mut Netlink, bridge: u32, neighbour: IpAddr) -> io
     let Some(mac) = macs.first() else { return Ok(None) };
     header[offset_of!(NeighbourHeader, family)] = libc::AF_BRIDGE as u8;
     let ports = netlink.dump(&Message::new(libc::RTM_GETNEIGH, DUMP, &header), |body| {
-        let is_wanted = native_u32(attribute(body, NDA_MASTER)?)? == bridge && attribute(body, libc::NDA_LLADDR)? == mac;
+        let is_wanted =
+            native_u32(attribute(body, NDA_MASTER)?)? == bridge && attribute(body, libc::NDA_LLADDR)? == mac;
         interface(body).filter(|_| is_wanted)
     })?;
     Ok(ports.first().copied())
