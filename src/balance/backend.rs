@@ -2,10 +2,13 @@
 //!
 //! An endpoint that fails is *ejected* for a backoff that doubles with each failure. After the backoff it is
 //! *on trial*, which circuit breakers call half-open: one client tries it, and the others prefer other endpoints.
+//!
+//! Apart from that, it is *failing* from a failure until its next answer. Only the log asks for this: a trial can pass
+//! in silence, which is reason enough to use the endpoint, but not to tell an operator that it has recovered.
 
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -40,6 +43,9 @@ pub struct Backend {
     on_trial: AtomicBool,
     /// Failures in a row, which set the length of the next backoff.
     failures: AtomicU8,
+    is_failing: AtomicBool,
+    /// How often it has started failing since the log last asked.
+    onsets: AtomicU32,
     active: AtomicU32,
     pub connections: AtomicU64,
     pub bytes: AtomicU64,
@@ -60,6 +66,8 @@ impl Backend {
             answer_time: 0.into(),
             on_trial: false.into(),
             failures: 0.into(),
+            is_failing: false.into(),
+            onsets: 0.into(),
             active: 0.into(),
             connections: 0.into(),
             bytes: 0.into(),
@@ -83,7 +91,16 @@ impl Backend {
     }
 
     pub(super) fn set_place(&self, endpoint: &Endpoint) {
-        self.pod.lock().unwrap_or_else(PoisonError::into_inner).clone_from(&endpoint.pod);
+        let mut pod = self.pod.lock().unwrap_or_else(PoisonError::into_inner);
+        // A Pod that has taken over the address must not be shown with the record of the last one.
+        if pod.is_some() && *pod != endpoint.pod {
+            self.is_failing.store(false, Relaxed);
+            self.onsets.store(0, Relaxed);
+            for counter in [&self.connections, &self.bytes, &self.errors] {
+                counter.store(0, Relaxed);
+            }
+        }
+        pod.clone_from(&endpoint.pod);
         self.local.store(endpoint.local, Relaxed);
         self.has_node.store(endpoint.has_node, Relaxed);
     }
@@ -163,7 +180,31 @@ impl Backend {
         self.answered_at.get().is_some_and(|answered_at| answered_at > time)
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.is_failing.load(Relaxed)
+    }
+
+    /// Returns whether the log has to be told. It has not if the endpoint was failing already, or if the log has yet to
+    /// take an earlier onset.
+    pub fn mark_failing(&self) -> bool {
+        !self.is_failing.swap(true, Relaxed) && self.onsets.fetch_add(1, AcqRel) == 0
+    }
+
+    /// How often the endpoint has started failing since the last call.
+    pub fn take_onsets(&self) -> u32 {
+        self.onsets.swap(0, AcqRel)
+    }
+
+    /// The endpoint has accepted a connection, or has sent a datagram.
     pub fn mark_healthy(&self) {
+        // Workers share this memory, so the usual case only reads it.
+        if self.is_failing() {
+            self.is_failing.store(false, Relaxed);
+        }
+        self.end_ejection();
+    }
+
+    fn end_ejection(&self) {
         if self.ejected_until.get().is_some() {
             self.down_at.set(None);
             self.ejected_until.set(None);
@@ -178,7 +219,7 @@ impl Backend {
             let was_on_trial = self.on_trial.swap(true, Relaxed);
             if was_on_trial {
                 // The last try ended without a failure, which must do: a UDP endpoint may be well and never answer.
-                self.mark_healthy();
+                self.end_ejection();
             } else {
                 self.ejected_until.set(Some(now + TRIAL_TIMEOUT));
             }

@@ -103,7 +103,12 @@ fn empty_tables(settings: &Settings) -> (Table, policy::Table) {
 impl ClusterState {
     pub fn start(settings: &Settings) -> Result<Self, Error> {
         let (sender, events) = mpsc::channel(QUEUED_EVENTS);
-        let registry = Arc::new(Registry::default());
+        let registry = Arc::new(Registry::new(stats::Features {
+            endpoint_metrics: settings.endpoint_metrics,
+            network_policy: settings.network_policy != PolicyMode::Off,
+            preserve_client_ip: settings.preserve_client_ip,
+            beside_kube_proxy: settings.beside_kube_proxy,
+        }));
         let address_changes = Arc::new(Notify::new());
         if let Err(error) = watch_addresses(address_changes.clone()) {
             tracing::warn!("changes of the node's addresses will go unnoticed: {error}");

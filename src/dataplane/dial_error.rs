@@ -8,7 +8,8 @@ use rustix::io::Errno;
 use super::loops::DialPath;
 use super::port::ServedPort;
 use crate::balance::{Backend, Millis};
-use crate::stats::Counter;
+use crate::model::Protocol;
+use crate::stats::{Counter, endpoint_log};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -68,13 +69,40 @@ impl DialError {
         !matches!(self, Self::Local(_) | Self::RoundTrip)
     }
 
+    /// The cause as the log gives it. It has the word of the metric's `reason`.
+    fn cause(&self, protocol: Protocol, blame: Blame) -> String {
+        let cause = match (self, protocol) {
+            (Self::Refused(_), Protocol::Tcp) => "connection refused".to_owned(),
+            (Self::Refused(_), Protocol::Udp) => "datagram refused (port unreachable)".to_owned(),
+            (Self::Unreachable(error), _) => format!("unreachable ({error})"),
+            (Self::Timeout, _) => format!("timeout ({self})"),
+            (Self::Loop | Self::RoundTrip, _) => format!("loop ({self})"),
+            (Self::Local(error), _) => format!("local ({error})"),
+        };
+        match blame {
+            Blame::Endpoint => cause,
+            Blame::Unclear => cause + "; the dial had the node's address, which a NetworkPolicy may not admit",
+        }
+    }
+
     /// Counts and logs the failure, and ejects the endpoint if it is to blame.
     pub fn report(&self, port: &ServedPort, backend: &Backend, blame: Blame, now: Millis) {
         port.stats.count(self.counter());
         backend.errors.fetch_add(1, Relaxed);
         tracing::debug!("{}: endpoint {} failed: {self}", port.key, backend.address);
-        if self.ejects_endpoint() && blame == Blame::Endpoint {
+        if !self.ejects_endpoint() {
+            return;
+        }
+        if blame == Blame::Endpoint {
             backend.eject(now);
+        }
+        // It is no news that an endpoint fails after it has left the Service.
+        if backend.left_at().is_none()
+            && !backend.is_failing()
+            && let Some(backend) = port.balancer.backend(backend.address)
+            && backend.mark_failing()
+        {
+            endpoint_log::note_onset(port.key.clone(), backend, self.cause(port.key.protocol, blame), now);
         }
     }
 }

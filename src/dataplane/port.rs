@@ -22,7 +22,7 @@ const MAX_TRIES: usize = 64;
 /// It lasts through every change of the Service, and after its deletion for as long as connections are open.
 pub struct ServedPort {
     pub key: PortKey,
-    pub balancer: Balancer,
+    pub balancer: Arc<Balancer>,
     pub stats: Arc<PortStats>,
     pub trials: Trials,
     /// The latest version of the Service port. There is none if it was deleted before this process took over.
@@ -34,10 +34,11 @@ pub struct ServedPort {
 
 impl ServedPort {
     pub(super) fn new(key: PortKey, quota: Arc<ServiceQuota>, worker: usize) -> Self {
+        let balancer = Arc::new(Balancer::default());
         Self {
+            stats: Arc::new(PortStats::new(key.protocol, balancer.clone())),
             key,
-            balancer: Balancer::default(),
-            stats: Arc::default(),
+            balancer,
             trials: Trials::default(),
             latest: ArcSwapOption::empty(),
             quota,

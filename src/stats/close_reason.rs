@@ -2,6 +2,7 @@
 
 use std::mem::discriminant;
 
+use crate::model::Protocol;
 use crate::policy::Direction;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +70,23 @@ impl CloseReason {
     /// Its place in [`Self::ALL`].
     pub(super) fn index(self) -> Option<usize> {
         Self::ALL.iter().position(|reason| discriminant(reason) == discriminant(&self))
+    }
+
+    /// Whether a connection or flow of this protocol can end for this reason.
+    pub(super) fn applies_to(self, protocol: Protocol) -> bool {
+        match self {
+            Self::Closed
+            | Self::ClientReset
+            | Self::BackendReset
+            | Self::ClientTimeout
+            | Self::BackendTimeout
+            | Self::NoEndpoints
+            | Self::Overload
+            | Self::DrainTimeout
+            | Self::PipeFailed => protocol == Protocol::Tcp,
+            Self::Idle | Self::Retired | Self::ListenerClosed => protocol == Protocol::Udp,
+            Self::Denied(_) | Self::DialFailed | Self::AddressLost | Self::Shutdown | Self::Evicted => true,
+        }
     }
 
     pub fn name(self) -> &'static str {

@@ -77,7 +77,7 @@ impl Counter {
             (Self::NotAllowed, _) => Some("not_allowed"),
             (Self::Undeliverable, Protocol::Tcp) => Some("dial_failed"),
             (Self::Undeliverable, Protocol::Udp) => Some("send_failed"),
-            (Self::QueueFull, _) => Some("queue_full"),
+            (Self::QueueFull, Protocol::Udp) => Some("queue_full"),
             _ => None,
         }
     }
@@ -91,9 +91,8 @@ mod tests {
     fn exactly_the_counters_of_errors_have_a_reason() {
         for counter in Counter::ALL {
             let is_error = Counter::DIAL_ERRORS.contains(counter) || Counter::TURNED_AWAY.contains(counter);
-            for protocol in Protocol::ALL {
-                assert_eq!(counter.reason(protocol).is_some(), is_error, "{counter:?}");
-            }
+            assert_eq!(counter.reason(Protocol::Udp).is_some(), is_error, "{counter:?}");
+            assert_eq!(counter.reason(Protocol::Tcp).is_some(), is_error && *counter != Counter::QueueFull);
         }
     }
 }

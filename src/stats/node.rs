@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
+use super::endpoint_log;
 use crate::model::{Family, InterceptMode};
 use crate::sys::process;
 
@@ -42,6 +43,10 @@ const KEEPER_CONNECTED: &str = "kube_splice_keeper_connected";
 const KEPT_CONNECTIONS: &str = "kube_splice_kept_connections";
 const RESTORED_CONNECTIONS: &str = "kube_splice_restored_connections_total";
 const START_TIME: &str = "process_start_time_seconds";
+
+/// The codes whose series start at 0. Any other appears with its first request.
+const USUAL_API_CODES: [&str; 10] = ["200", "401", "403", "410", "429", "500", "502", "503", "504", NO_CODE];
+const NO_CODE: &str = "<error>";
 
 static EXPORTER: OnceLock<Option<PrometheusHandle>> = OnceLock::new();
 /// The families that [`intercepting`] has been called for.
@@ -113,13 +118,20 @@ fn describe() {
     for name in [SERVICE_CHANGES, ENDPOINT_CHANGES, RULE_FAILURES, RULE_REPAIRS] {
         counter!(name).increment(0);
     }
+    for name in [HEALTHZ, LIVEZ] {
+        for code in ["200", "503"] {
+            counter!(name, "code" => code).increment(0);
+        }
+    }
     for result in ["received", "given", "failed"] {
         counter!(HANDOVERS, "result" => result).increment(0);
     }
 }
 
-/// Folds recorded samples into their buckets. Without this call they pile up while nobody scrapes.
+/// Does what is due every second. Recorded samples would pile up while nobody scrapes, so they are folded into their
+/// buckets.
 pub fn upkeep() {
+    endpoint_log::write_due_lines();
     if let Some(Some(exporter)) = EXPORTER.get() {
         exporter.run_upkeep();
     }
@@ -211,8 +223,11 @@ pub fn health_answered(livez: bool, healthy: bool) {
 
 /// `code` is `None` when no answer came.
 pub fn api_request(host: &str, code: Option<u16>, took: Duration) {
-    let code = code.map_or_else(|| "<error>".to_owned(), |code| code.to_string());
-    counter!(REQUESTS, "code" => code, "method" => "GET", "host" => host.to_owned()).increment(1);
+    let requests = |code: String| counter!(REQUESTS, "code" => code, "method" => "GET", "host" => host.to_owned());
+    for usual in USUAL_API_CODES {
+        requests(usual.to_owned()).increment(0);
+    }
+    requests(code.map_or_else(|| NO_CODE.to_owned(), |code| code.to_string())).increment(1);
     histogram!(REQUEST_DURATION, "verb" => "GET", "host" => host.to_owned()).record(took);
 }
 

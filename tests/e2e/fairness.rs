@@ -35,7 +35,7 @@ fn count_open(connections: &[Connection]) -> usize {
 fn assert_hoarders_give_way(c: &Cluster, proxy: &Proxy, target: Target) -> Vec<Connection> {
     let first = hoard(&c.pod, target);
     let modest: Vec<_> = (0..10).map(|_| c.outside.open(target).0).collect();
-    assert!(proxy.series(EVICTED).is_empty());
+    assert_eq!(proxy.metric(EVICTED), 0);
     proxy.await_log(&["WARN", &format!("client {}", c.pod.ip)]);
 
     let second = hoard(&c.green, target);
@@ -293,7 +293,7 @@ fn at_the_limit_of_socket_memory_the_client_that_holds_most_is_reset() {
         for (_, client, _) in &hoarded {
             let _ = (&client.0).write(b"?");
         }
-        !proxy.series(EVICTED).is_empty()
+        proxy.metric(EVICTED) > 0
     });
     proxy.await_log(&["--socket-memory-limit", &format!("client {}", c.pod.ip)]);
     eventually("the limit holds", || proxy.metric(MEMORY) <= proxy.metric("kube_splice_socket_memory_limit_bytes"));

@@ -96,7 +96,7 @@ fn the_port_is_kept_with_the_address(c: &Cluster) {
             }
         }
     }
-    assert_eq!(proxy.series(LOST), [0.0; 0]);
+    assert_eq!(proxy.metric(LOST), 0);
 }
 
 fn the_clients_own_connections_from_the_same_port_go_on(c: &Cluster) {
@@ -257,7 +257,7 @@ fn a_plugin_on_the_endpoints_node_sees_the_client(c: &Cluster) {
     c.pod.open(protected.tcp()).0.assert_echoes(1 << 20);
     assert_eq!(c.green.outcome(protected.tcp()), Outcome::Reset);
     assert_eq!(c.pod.ask(open.tcp()).client, c.node.ip);
-    assert_eq!(proxy.series(LOST), [0.0; 0]);
+    assert_eq!(proxy.metric(LOST), 0);
 }
 
 #[test]
@@ -269,7 +269,7 @@ fn an_address_that_cannot_be_kept_is_counted() {
         let web = c.service("web").with_node_ports().to(&[&c.blue]).apply();
         let proxy = c.policy_proxy("enforce").start();
         assert_eq!(c.node.ask(web.tcp()).client, c.node.ip);
-        assert_eq!(proxy.series(LOST), [0.0; 0]);
+        assert_eq!(proxy.metric(LOST), 0);
         assert_eq!(c.outside.ask(web.node_ports(&[c.node.ip])[0]).client, c.node.ip);
         assert_eq!(proxy.metric(LOST), 1);
         let (seen, lost) = if mode == Mode::Direct { (c.node.ip, 2) } else { (c.pod.ip, 1) };

@@ -113,7 +113,7 @@ fn a_service_that_leaks_connections_leaves_room_for_others() {
     let more = hoard(&c.pod, Target::tcp(leaky.ip6, 80));
     assert!((1..held.len() * 2 / 3).contains(&more.len()), "it got {} more", more.len());
     assert!(proxy.metric("kube_splice_refused_connections_total service=leaky") > 0);
-    assert!(proxy.series("kube_splice_refused_connections_total service=modest").is_empty());
+    assert_eq!(proxy.metric("kube_splice_refused_connections_total service=modest"), 0);
 }
 
 #[test]

@@ -159,7 +159,8 @@ fn a_client_is_given_back_if_our_dial_fails_too_and_cured_once_that_works() {
         });
     });
     assert_eq!(fallbacks(&proxy, "web"), 0);
-    assert_eq!(proxy.logged(&["WARN", "/web "]), [""; 0]);
+    let warnings = proxy.logged(&["WARN", "/web "]);
+    assert!(warnings.iter().all(|line| line.contains(" is failing: ")), "{warnings:?}");
 
     web.to(&[&c.blue, &c.red]).apply();
     c.pod.await_backend(web.tcp(), &c.red);

@@ -24,8 +24,9 @@ pub fn total(scrape: &str, selector: &str) -> Option<usize> {
     Some(values.iter().sum::<f64>() as usize)
 }
 
-/// A series with a `reason` or a `code` appears with its first event. Its absence means 0 only if the scrape declares
-/// the metric, the manual knows the reason, and the other labels select a series that is always there.
+/// Among many Services, a series with a `reason` appears with its first event, and so does one with an unusual `code`.
+/// Its absence means 0 only if the scrape declares the metric, the manual knows the reason, and the other labels
+/// select a series that is always there.
 fn awaits_first_event(scrape: &str, selector: &str) -> bool {
     let mut words = selector.split(' ');
     let name = words.next().unwrap();

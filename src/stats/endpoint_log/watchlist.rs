@@ -1,0 +1,197 @@
+//! Decides which changes of endpoints get a line. It is given the time, and a function that writes.
+//!
+//! A failure gets a line if the limits of its endpoint and of the node allow. One that is left out gets it later if it
+//! lasts, but only from what new failures leave over. A recovery gets a line only if its failure had one.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+
+use super::rate_limit::RateLimit;
+use crate::balance::{Backend, Millis};
+use crate::model::{PortKey, printable_within};
+
+type EndpointLimit = RateLimit<2, 60_000>;
+type NodeLimit = RateLimit<20, 6_000>;
+type SummaryLimit = RateLimit<2, 60_000>;
+
+/// This holds the longest namespace and name that the API allows.
+const MAX_POD_BYTES: usize = 320;
+
+/// An endpoint has started failing.
+pub struct Onset {
+    pub port: PortKey,
+    pub backend: Arc<Backend>,
+    pub pod: Option<Arc<str>>,
+    pub cause: String,
+    pub at: Millis,
+}
+
+pub enum Line {
+    Warning(String),
+    Info(String),
+}
+
+/// Returns false if the log can't take the line now.
+type Write<'a> = &'a mut dyn FnMut(Line) -> bool;
+type EndpointKey = (PortKey, SocketAddr);
+
+/// It has an entry for each endpoint that is failing, or whose limit has yet to refill.
+#[derive(Default)]
+pub struct Watchlist {
+    endpoints: HashMap<EndpointKey, Watched>,
+    budget: Budget,
+}
+
+#[derive(Default)]
+struct Watched {
+    failure: Option<Failure>,
+    limit: EndpointLimit,
+}
+
+struct Failure {
+    backend: Weak<Backend>,
+    pod: Option<Arc<str>>,
+    cause: String,
+    since: Millis,
+    is_logged: bool,
+}
+
+impl Failure {
+    /// Returns `None` once the endpoint has been removed, or another Pod has its address.
+    fn backend(&self) -> Option<Arc<Backend>> {
+        self.backend.upgrade().filter(|backend| self.pod.is_none() || backend.pod() == self.pod)
+    }
+
+    fn subject(&self, (port, address): &EndpointKey) -> String {
+        match &self.pod {
+            Some(pod) => format!("{port}: endpoint {address} (pod {})", printable_within(pod, MAX_POD_BYTES)),
+            None => format!("{port}: endpoint {address}"),
+        }
+    }
+
+    fn seconds(&self, now: Millis) -> u64 {
+        now.saturating_sub(self.since).div_ceil(1000)
+    }
+}
+
+/// What all endpoints of the node share.
+#[derive(Default)]
+struct Budget {
+    failures: NodeLimit,
+    recoveries: NodeLimit,
+    summaries: SummaryLimit,
+    /// The lines that were left out since the last summary.
+    left_out: u64,
+}
+
+impl Watchlist {
+    /// Takes the onsets since the last call, and writes the lines that are due.
+    pub fn advance(&mut self, onsets: Vec<Onset>, now: Millis, write: Write<'_>) {
+        let Self { endpoints, budget } = self;
+        for onset in onsets {
+            let key = (onset.port.clone(), onset.backend.address);
+            endpoints.entry(key.clone()).or_default().begin_failure(&key, onset, budget, now, write);
+        }
+        let mut failing = 0;
+        endpoints.retain(|key, watched| {
+            failing += usize::from(watched.follow(key, budget, now, write));
+            watched.failure.is_some() || !watched.limit.has_whole_burst(now)
+        });
+        if endpoints.is_empty() {
+            *endpoints = HashMap::new();
+        }
+        budget.summarise(failing, now, write);
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.endpoints.is_empty()
+    }
+}
+
+impl Watched {
+    fn begin_failure(&mut self, key: &EndpointKey, onset: Onset, budget: &mut Budget, now: Millis, write: Write<'_>) {
+        let Onset { backend, pod, cause, at, .. } = onset;
+        // Only an answer lets the same endpoint start failing a second time.
+        if let Some(earlier) = self.failure.take()
+            && earlier.backend().is_some_and(|earlier| Arc::ptr_eq(&earlier, &backend))
+        {
+            budget.log_recovery(key, &earlier, now, write);
+        }
+        // Each further onset stands for a recovery and a failure.
+        budget.left_out += 2 * u64::from(backend.take_onsets().saturating_sub(1));
+        let mut failure = Failure { backend: Arc::downgrade(&backend), pod, cause, since: at, is_logged: false };
+        let text = || format!("{} is failing: {}", failure.subject(key), failure.cause);
+        failure.is_logged = budget.log_failure(&mut self.limit, &text, now, write);
+        budget.left_out += u64::from(!failure.is_logged);
+        self.failure = Some(failure);
+    }
+
+    /// Looks at what has become of the endpoint, and returns whether it is in its Service and failing.
+    fn follow(&mut self, key: &EndpointKey, budget: &mut Budget, now: Millis, write: Write<'_>) -> bool {
+        let Some(failure) = &mut self.failure else { return false };
+        // This is read before the Pod is compared, because a new Pod also ends the failure.
+        let is_failing = failure.backend.upgrade().is_some_and(|backend| backend.is_failing());
+        let Some(backend) = failure.backend() else {
+            self.failure = None;
+            return false;
+        };
+        // A Pod that has crashed is not ready for a while, and may then come back.
+        if backend.left_at().is_some() {
+            return false;
+        }
+        if !is_failing {
+            budget.log_recovery(key, failure, now, write);
+            self.failure = None;
+        } else if !failure.is_logged && budget.failures.has_whole_burst(now) {
+            let seconds = failure.seconds(now);
+            let text = || format!("{} started failing {seconds}s ago: {}", failure.subject(key), failure.cause);
+            failure.is_logged = budget.log_failure(&mut self.limit, &text, now, write);
+        }
+        is_failing
+    }
+}
+
+impl Budget {
+    /// Returns whether the line was written.
+    fn log_failure(
+        &mut self,
+        own: &mut EndpointLimit,
+        text: &dyn Fn() -> String,
+        now: Millis,
+        write: Write<'_>,
+    ) -> bool {
+        let is_written = own.allows(now) && self.failures.allows(now) && write(Line::Warning(text()));
+        if is_written {
+            own.count(now);
+            self.failures.count(now);
+        }
+        is_written
+    }
+
+    fn log_recovery(&mut self, key: &EndpointKey, failure: &Failure, now: Millis, write: Write<'_>) {
+        let text =
+            || format!("{} has recovered: it answers again after {}s", failure.subject(key), failure.seconds(now));
+        if failure.is_logged && self.recoveries.allows(now) && write(Line::Info(text())) {
+            self.recoveries.count(now);
+        } else {
+            self.left_out += 1;
+        }
+    }
+
+    fn summarise(&mut self, failing: usize, now: Millis, write: Write<'_>) {
+        if self.left_out == 0 || !self.summaries.allows(now) {
+            return;
+        }
+        let text = format!(
+            "lines left out about endpoints that started or stopped failing: {}; endpoints failing now: {failing}. \
+             `kube-splice top` shows the errors of each",
+            self.left_out
+        );
+        if write(Line::Warning(text)) {
+            self.summaries.count(now);
+            self.left_out = 0;
+        }
+    }
+}
