@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::deploy::{CHART, as_pod, find, items, render, succeeded};
 use crate::harness::{
-    Cluster, Host, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program, selecting,
+    Cluster, Host, Outcome, Process, Proxy, Service, enter_sandbox, eventually, ip, mortal, program, selecting,
 };
 
 const EVERYTHING: &str = "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true";
@@ -20,10 +20,10 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    fn start(host: &Host, job: Value, rules: &Value) -> Self {
+    fn start(host: &Host, jobs: &[Value], rules: &Value) -> Self {
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "scrape_configs": [job],
+            "scrape_configs": jobs,
             "rule_files": ["/run/rules.json"],
         });
         fs::write("/run/prometheus.json", config.to_string()).unwrap();
@@ -46,7 +46,14 @@ impl Prometheus {
     }
 
     fn values(&self, query: &str) -> Vec<f64> {
-        let data = self.get("query?query=", query);
+        Self::numbers(&self.get("query?query=", query))
+    }
+
+    fn values_at(&self, time: f64, query: &str) -> Vec<f64> {
+        Self::numbers(&self.get(&format!("query?time={time}&query="), query))
+    }
+
+    fn numbers(data: &Value) -> Vec<f64> {
         items(&data["result"]).map(|series| series["value"][1].as_str().unwrap().parse().unwrap()).collect()
     }
 }
@@ -62,14 +69,14 @@ fn publish_rights(cluster: &Cluster, objects: &[Value], name: &str) {
 }
 
 /// The chart's dashboard, with the node and the test's namespace chosen.
-fn dashboard(cluster: &Cluster, objects: &[Value]) -> Value {
+fn dashboard(cluster: &Cluster, objects: &[Value], interval: &str) -> Value {
     let text = find(objects, "ConfigMap")["data"]["kube-splice.json"].as_str().unwrap();
     let choices = [
         ("$job", "kube-splice"),
         ("$instance", &cluster.node.node_name),
         ("$namespace", cluster.namespace()),
         ("$service", ".*"),
-        ("$__rate_interval", "5m"),
+        ("$__rate_interval", interval),
     ];
     serde_json::from_str(&choices.iter().fold(text.to_owned(), |text, (name, value)| text.replace(name, value)))
         .unwrap()
@@ -173,13 +180,13 @@ fn prometheus_scrapes_the_pods_and_every_dashboard_query_has_data() {
     let peer_ip = cluster.peer.ip6.to_string();
     let pods = [("old", &cluster.node, &node_ip), ("new", &cluster.node, &node_ip), ("other", &cluster.peer, &peer_ip)];
     let job = job(find(&objects, "PodMonitor"), &pods.map(|(name, node, ip)| discovered(daemon_set, name, node, ip)));
-    let prometheus = Prometheus::start(&cluster.outside, job, &find(&objects, "PrometheusRule")["spec"]);
+    let prometheus = Prometheus::start(&cluster.outside, &[job], &find(&objects, "PrometheusRule")["spec"]);
     let _peer = as_pod(&cluster, &cluster.peer, &peer_ip, daemon_set).start();
-    let proxy = as_pod(&cluster, &cluster.node, &node_ip, daemon_set).start();
+    let proxy = as_pod(&cluster, &cluster.node, &node_ip, daemon_set).flag("--endpoint-metrics").start();
     eventually("Prometheus scrapes each node once", || prometheus.values(r#"up{job="kube-splice"}"#) == [1.0, 1.0]);
 
     let workload = Workload::apply(&cluster, &proxy);
-    let dashboard = dashboard(&cluster, &objects);
+    let dashboard = dashboard(&cluster, &objects, "5m");
     assert!(queries(&dashboard).count() > 20);
     for query in queries(&dashboard).filter(|query| !query.contains(FALLBACKS)) {
         eventually(&format!("{query} returns a number"), || {
@@ -224,7 +231,7 @@ fn beside_kube_proxy_a_cure_shows_in_the_dashboard_and_sets_off_only_its_alert()
     c.imitate_kube_proxy([healthy.tcp(), hairpin.tcp()], &[&c.red]);
     let _proxy = as_pod(&c, &c.node, &node_ip, daemon_set).start();
     let job = job(find(&objects, "PodMonitor"), &[discovered(daemon_set, "pod", &c.node, &node_ip)]);
-    let prometheus = Prometheus::start(&c.outside, job, &find(&objects, "PrometheusRule")["spec"]);
+    let prometheus = Prometheus::start(&c.outside, &[job], &find(&objects, "PrometheusRule")["spec"]);
 
     c.node.ask(healthy.tcp());
     c.red.ask(hairpin.tcp());
@@ -233,15 +240,65 @@ fn beside_kube_proxy_a_cure_shows_in_the_dashboard_and_sets_off_only_its_alert()
     // The proxy sees the Services of other tests too, and their endpoints come and go.
     assert_eq!(prometheus.values(&format!(r#"ALERTS{{namespace=~"{}|"}}"#, c.namespace())), [1.0]);
 
-    let dashboard = dashboard(&c, &objects);
+    let dashboard = dashboard(&c, &objects, "5m");
     let panels = queries(&dashboard).filter(|query| query.contains("fallbacks"));
     assert_eq!(panels.map(|query| prometheus.values(query)).collect::<Vec<_>>(), [[1.0], [1.0]]);
 }
 
 #[test]
+fn a_first_burst_of_errors_shows_in_increase_the_dashboard_and_the_alerts() {
+    let c = Cluster::new();
+    let objects = render("kube-system", EVERYTHING);
+    // Nothing listens in `c.pod`.
+    let [known, new] = ["known", "new"].map(|name| c.service(name).to(&[&c.pod]));
+    known.apply();
+    let proxy = c.proxy().flag("--metrics-bind-address=0.0.0.0:10249").flag("--endpoint-metrics").start();
+    // The second job scrapes as the other one of a pair of Prometheus servers would.
+    let jobs = ["kube-splice", "replica"].map(|name| {
+        let target = json!({"targets": [format!("{}:10249", c.node.ip)], "labels": {"instance": c.node.node_name}});
+        json!({"job_name": name, "static_configs": [target]})
+    });
+    let prometheus = Prometheus::start(&c.outside, &jobs, &find(&objects, "PrometheusRule")["spec"]);
+    let burst = |service: &Service| assert!((0..40).all(|_| c.node.outcome(service.tcp()) == Outcome::Reset));
+    let twice_at_least_40 = |query: &str| prometheus.values(&format!("{query} >= 40")).len() == 2;
+    eventually("both have scraped", || prometheus.values("kube_splice_build_info").len() == 2);
+
+    burst(&known);
+    for metric in ["dial_errors", "refused_connections", "closed_connections", "endpoint_dial_errors"] {
+        let query = format!(r#"increase(kube_splice_{metric}_total{{service="known"}}[5m])"#);
+        eventually(&format!("{query} has the burst"), || twice_at_least_40(&query));
+    }
+
+    // No scrape sees the next Service before its burst.
+    let block = "add table inet gap; add chain inet gap out { type filter hook output priority 0; }
+                 add rule inet gap out tcp dport 10249 reject with tcp reset";
+    let before = prometheus.values(r#"timestamp(kube_splice_build_info{job="kube-splice"})"#)[0];
+    c.outside.nft(block);
+    eventually("no scrape is under way", || prometheus.values("up") == [0.0, 0.0]);
+    new.apply();
+    proxy.settle();
+    burst(&new);
+    c.outside.nft("delete table inet gap");
+    let born = r#"kube_splice_dial_errors_total{service="new", protocol="TCP", reason="refused"}"#;
+    eventually("both have the series", || twice_at_least_40(&format!("min_over_time({born}[5m])")));
+    let of_node = r#"increase(kube_splice_node_errors_total{kind="dial"}[5m])"#;
+    assert!(twice_at_least_40(&format!("{of_node} / 2")));
+
+    // The interval begins just after a scrape from before the Service.
+    let interval = (prometheus.values("vector(time())")[0] - before).ceil() + 1.0;
+    let dashboard = dashboard(&c, &objects, &format!("{interval}s"));
+    let panels = queries(&dashboard).filter(|query| query.contains("dial_errors") || query.contains("refused_conn"));
+    let shown =
+        panels.map(|query| prometheus.values_at(before + interval + 0.01, &query.replace(r#"".*""#, r#""new""#)));
+    assert_eq!(shown.collect::<Vec<_>>(), [[40.0]; 3]);
+    let alerts = r#"ALERTS{alertname="KubeSpliceErrorBurst", alertstate="firing"}"#;
+    eventually("each burst sets off the alert", || prometheus.values(alerts) == [1.0, 1.0]);
+}
+
+#[test]
 fn the_metrics_pass_promtool_and_are_all_in_the_manual() {
     let cluster = Cluster::with_api();
-    let proxy = cluster.policy_proxy("enforce").start();
+    let proxy = cluster.policy_proxy("enforce").flag("--endpoint-metrics").start();
     Workload::apply(&cluster, &proxy).run(&cluster.node);
     assert_eq!([proxy.health("/healthz"), proxy.health("/livez")], [200, 200]);
     let metrics = proxy.scrape();

@@ -72,24 +72,56 @@ groups:
           summary: kube-splice on {{ $labels.instance }} uses {{ $value | humanizePercentage }} of its files.
           description: Find the Service that holds them with `kube-splice top`, or raise the open-file limit.
 
-      # A series with a `reason` starts at its first event, which `increase` misses: hence the second halves.
+      # `increase` misses the events that a series is born with, as in a new Service or among thousands. So the whole
+      # value counts if the series is new, or if the node was scraped without it, as it is after a restart.
       - alert: KubeSpliceShedding
         expr: |
           sum by (instance, namespace, service) (
-            increase(kube_splice_refused_connections_total{reason="overload"}[5m]) > 0
-            or kube_splice_refused_connections_total{reason="overload"}
+            kube_splice_refused_connections_total{reason="overload"}
               unless last_over_time(kube_splice_refused_connections_total{reason="overload"}[1h] offset 5m)
-          )
+            or kube_splice_refused_connections_total{reason="overload"}
+              unless kube_splice_refused_connections_total{reason="overload"} offset 5m
+              and on (instance) kube_splice_build_info offset 5m
+            or increase(kube_splice_refused_connections_total{reason="overload"}[5m])
+          ) > 0
           or sum by (instance, namespace, service) (
-            increase(kube_splice_dropped_datagrams_total{reason="overload"}[5m]) > 0
-            or kube_splice_dropped_datagrams_total{reason="overload"}
+            kube_splice_dropped_datagrams_total{reason="overload"}
               unless last_over_time(kube_splice_dropped_datagrams_total{reason="overload"}[1h] offset 5m)
-          )
+            or kube_splice_dropped_datagrams_total{reason="overload"}
+              unless kube_splice_dropped_datagrams_total{reason="overload"} offset 5m
+              and on (instance) kube_splice_build_info offset 5m
+            or increase(kube_splice_dropped_datagrams_total{reason="overload"}[5m])
+          ) > 0
         labels:
           severity: critical
         annotations:
           summary: kube-splice on {{ $labels.instance }} turns away clients of {{ $labels.namespace }}/{{ $labels.service }}.
           description: The Service has used up its quota of file descriptors. Look for leaked connections, or raise the open-file limit.
+
+      # This is for a burst that is over before the next two alerts fire. Births count as in KubeSpliceShedding.
+      - alert: KubeSpliceErrorBurst
+        expr: |
+          sum by (namespace, service, port, protocol) (
+            kube_splice_refused_connections_total{reason="dial_failed"}
+              unless last_over_time(kube_splice_refused_connections_total{reason="dial_failed"}[1h] offset 5m)
+            or kube_splice_refused_connections_total{reason="dial_failed"}
+              unless kube_splice_refused_connections_total{reason="dial_failed"} offset 5m
+              and on (instance) kube_splice_build_info offset 5m
+            or increase(kube_splice_refused_connections_total{reason="dial_failed"}[5m])
+          ) >= 10
+          or sum by (namespace, service, port, protocol) (
+            kube_splice_dropped_datagrams_total{reason="send_failed"}
+              unless last_over_time(kube_splice_dropped_datagrams_total{reason="send_failed"}[1h] offset 5m)
+            or kube_splice_dropped_datagrams_total{reason="send_failed"}
+              unless kube_splice_dropped_datagrams_total{reason="send_failed"} offset 5m
+              and on (instance) kube_splice_build_info offset 5m
+            or increase(kube_splice_dropped_datagrams_total{reason="send_failed"}[5m])
+          ) >= 10
+        labels:
+          severity: info
+        annotations:
+          summary: Connections or datagrams to {{ $labels.namespace }}/{{ $labels.service }} port {{ $labels.port }} have reached no endpoint in the last 5 minutes.
+          description: The log of kube-splice names the endpoints that failed, their pods and the cause.
 
       - alert: KubeSpliceBackendsFailing
         expr: |
@@ -111,15 +143,17 @@ groups:
           summary: Clients of {{ $labels.namespace }}/{{ $labels.service }} port {{ $labels.port }} are reset because no endpoint answers.
           description: Run `kube-splice explain {{ $labels.namespace }}/{{ $labels.service }}`.
 
-      # The counter's series starts at its first event, which `increase` misses: hence the second part. The counter then
-      # rests for as long as the traffic is held, ten minutes at first and twice as long each time: hence the third. The
-      # gauge is the whole node's, so a port counts there only while it has clients that we serve.
+      # Births count as in KubeSpliceShedding. The counter then rests for as long as the traffic is held, ten minutes at
+      # first and twice as long each time: hence the last part. The gauge is the whole node's, so a port counts there
+      # only while it has clients that we serve.
       - alert: KubeSpliceFallingBack
         expr: |
           sum by (instance, namespace, service, port, protocol) (
-            increase(kube_splice_fallbacks_total[15m]) > 0
-            or kube_splice_fallbacks_total unless last_over_time(kube_splice_fallbacks_total[1h] offset 15m)
-            or last_over_time(kube_splice_fallbacks_total[1d])
+            kube_splice_fallbacks_total > 0 unless last_over_time(kube_splice_fallbacks_total[1h] offset 15m)
+            or kube_splice_fallbacks_total > 0 unless kube_splice_fallbacks_total offset 15m
+              and on (instance) kube_splice_build_info offset 15m
+            or increase(kube_splice_fallbacks_total[15m]) > 0
+            or max_over_time(kube_splice_fallbacks_total[1d]) > 0
               and (increase(kube_splice_connections_total[1h]) > 0 or kube_splice_active_connections > 0)
               and on (instance) max_over_time(kube_splice_active_fallbacks[15m]) > 0
           )

@@ -158,6 +158,104 @@ tests:
           - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="b", namespace="shop", service="web"}'
             value: 1
 
+  - name: one burst of errors is seen, whether its series starts at 0 or is born with it
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_build_info{instance="a"}'
+        values: 1x30
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="zero", port="http", protocol="TCP", reason="dial_failed"}'
+        values: 0x9 40x20
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="born", port="http", protocol="TCP", reason="dial_failed"}'
+        values: _x10 40x20
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="few", port="http", protocol="TCP", reason="dial_failed"}'
+        values: 0x9 3x20
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="quiet", port="http", protocol="TCP", reason="dial_failed"}'
+        values: 0x30
+      - series: 'kube_splice_dropped_datagrams_total{instance="a", namespace="shop", service="born", port="http", protocol="UDP", reason="send_failed"}'
+        values: _x10 40x20
+    promql_expr_test:
+      - eval_time: 9m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 10m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="zero", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="born", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="born", port="http", protocol="UDP"}'
+            value: 1
+      - eval_time: 13m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="zero", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="born", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="born", port="http", protocol="UDP"}'
+            value: 1
+      - eval_time: 16m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+
+  - name: a series that went with a restart is seen when it is born again, but a gap in the scrapes is no birth
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_build_info{instance="a"}'
+        values: 1x60
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="dial_failed"}'
+        values: 40x19 stale _x19 40x20
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="overload"}'
+        values: 40x19 stale _x19 40x20
+      - series: 'kube_splice_fallbacks_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP"}'
+        values: 1x19 stale _x19 1x20
+      - series: 'kube_splice_build_info{instance="b"}'
+        values: 1x19 stale _x19 1x20
+      - series: 'kube_splice_refused_connections_total{instance="b", namespace="shop", service="db", port="http", protocol="TCP", reason="dial_failed"}'
+        values: 40x19 stale _x19 40x20
+      - series: 'kube_splice_refused_connections_total{instance="b", namespace="shop", service="db", port="http", protocol="TCP", reason="overload"}'
+        values: 40x19 stale _x19 40x20
+      - series: 'kube_splice_fallbacks_total{instance="b", namespace="shop", service="db", port="http", protocol="TCP"}'
+        values: 1x19 stale _x19 1x20
+    promql_expr_test:
+      - eval_time: 39m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 41m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceErrorBurst", severity="info", namespace="shop", service="web", port="http", protocol="TCP"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceShedding", severity="critical", instance="a", namespace="shop", service="web"}'
+            value: 1
+          - labels: 'ALERTS{alertstate="firing", alertname="KubeSpliceFallingBack", severity="warning", instance="a", namespace="shop", service="web", port="http", protocol="TCP"}'
+            value: 1
+      - eval_time: 58m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+
+  - name: series that stay at 0 are no alert, also while another Service falls back
+    interval: 1m
+    input_series:
+      - series: 'kube_splice_build_info{instance="a"}'
+        values: 1x30
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="overload"}'
+        values: _ _ 0x28
+      - series: 'kube_splice_fallbacks_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP"}'
+        values: _ _ 0x28
+      - series: 'kube_splice_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP"}'
+        values: 0+5x30
+      - series: 'kube_splice_active_fallbacks{instance="a"}'
+        values: 1x30
+    promql_expr_test:
+      - eval_time: 3m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+      - eval_time: 25m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+
   - name: one bad endpoint is told from a Service that fails
     interval: 1m
     input_series:
@@ -166,7 +264,7 @@ tests:
       - series: 'kube_splice_dial_errors_total{namespace="shop", service="db", port="sql", protocol="TCP", reason="timeout"}'
         values: 0+6x20
       - series: 'kube_splice_refused_connections_total{namespace="shop", service="db", port="sql", protocol="TCP", reason="dial_failed"}'
-        values: 0+3x20
+        values: 0+1x20
     promql_expr_test:
       - eval_time: 3m
         expr: ALERTS{alertstate="firing"}
