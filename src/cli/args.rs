@@ -60,7 +60,7 @@ pub struct ProxyArgs {
     /// Write a JSON line to this file for each connection and UDP flow that ends; - is standard output
     #[arg(long, value_name = "PATH", value_hint = ValueHint::FilePath)]
     connection_log: Option<OsString>,
-    /// Add series for each endpoint that this node has used to /metrics
+    /// Add series for each endpoint to /metrics, for up to 2,000 endpoints
     #[arg(long, switch = ())]
     endpoint_metrics: bool,
     /// Print the version; `raw` prints it as JSON

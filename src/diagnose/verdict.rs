@@ -135,7 +135,7 @@ fn node_shut_out(port: &PortReport) -> Option<(Level, PortCause)> {
 
 fn failure_of(dial: &Dial) -> Option<DialFailure> {
     match dial {
-        Dial::Answered { .. } | Dial::Accepted | Dial::Silent | Dial::NotTried => None,
+        Dial::Answered { .. } | Dial::Delayed | Dial::Accepted | Dial::Silent | Dial::NotTried => None,
         Dial::Refused | Dial::Reset => Some(DialFailure::Refused),
         Dial::NoRoute => Some(DialFailure::NoRoute),
         Dial::Timeout => Some(DialFailure::Timeout),

@@ -71,7 +71,7 @@ impl Restorer<'_> {
         }
         for (name, value) in &saved.counters {
             if let Some(counter) = Counter::from_name(name) {
-                port.stats.add(counter, *value);
+                port.stats.add_to_port_only(counter, *value);
             }
         }
         for (name, value) in &saved.closes {

@@ -48,8 +48,9 @@ fn every_address_of_a_working_service_is_followed(c: &Cluster) {
         let findings = port["findings"].as_array().unwrap();
         assert_eq!(findings.len(), usize::from(c.mode == Mode::Direct), "only direct loses the client's address");
     }
-    says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["53/UDP", "IPv6", "from outside", "It works"]);
-    assert_eq!(proxy.metric("kube_splice_connections_total"), 0, "the dials were counted as traffic");
+    says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["53/UDP", "IPv6", "from outside", "It answers"]);
+    // Each of the twelve addresses was dialled twice. Counting the dials of the endpoints would give twice as many more.
+    assert_eq!(proxy.metric("kube_splice_connections_total"), 24);
 }
 
 #[test]
@@ -68,8 +69,11 @@ fn what_is_not_a_service_is_named_for_what_it_is() {
         ("shop/none".into(), "check the manifests"),
     ];
     cases.iter().for_each(|(target, cause)| drop(says(&launch, &format!("explain {target}"), 1, &[cause])));
-    says(&launch, "explain web", 2, &["kube-system/kube-dns"]);
-    says(&launch, "explain default/web:80", 2, &["kube-system/kube-dns"]);
+    says(&launch, "explain web:81", 1, &["has no TCP or UDP port 81", "use 53/UDP or 80/TCP"]);
+    says(&launch, &format!("explain {}", c.red.ip), 1, &["it is an endpoint of Service"]);
+    says(&launch, &format!("explain {}", c.node.ip), 1, &["add a node port"]);
+    says(&launch, "explain 10.96.0.300", 2, &["kube-system/kube-dns"]);
+    says(&launch, "explain -n shop default/web", 2, &["another namespace"]);
 }
 
 #[test]
@@ -129,7 +133,7 @@ fn each_failure_of_a_dial_has_its_cause() {
     }
     c.green.vanish();
     says(&launch, &explain(&dropping), 1, &["timeout", "NetworkPolicy"]);
-    says(&launch, &format!("explain {}:53", dropping.ip), 0, &["proves nothing", "not every port had an answer"]);
+    says(&launch, &format!("explain {}:53", dropping.ip), 0, &["proves nothing", "not every port was seen to answer"]);
 }
 
 fn an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does(c: &Cluster) {
@@ -143,7 +147,7 @@ fn an_endpoint_behind_our_own_address_is_dialled_as_the_proxy_does(c: &Cluster) 
     let proxy = c.start();
     says(&c.proxy(), &explain(&chained), 1, &["leads back to the proxy"]);
     says(&c.proxy(), &format!("explain {}:8080", c.peer.ip), 0, &["answered"]);
-    assert_eq!(proxy.metric("kube_splice_connections_total"), 0, "a dial came back to the proxy");
+    assert_eq!(proxy.metric("kube_splice_connections_total"), 1, "a dial came back to the proxy");
 }
 
 #[test]
@@ -175,7 +179,7 @@ fn a_rule_to_which_nothing_leads_is_missing(c: &Cluster) {
     let failing = "if [ -e /run/broken ] && [ -s $input ]; then exit 1; fi";
     let launch = c.proxy().programs(c.mode.programs().wrap("", failing)).flag("--nodeport-addresses=192.0.2.0/24");
     let _proxy = launch.start();
-    says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It works"]);
+    says(&launch, &format!("explain {}/web", c.namespace()), 0, &["It answers"]);
     let chains = match c.mode {
         Mode::Nftables => ["prerouting", "output", "to-node-address"],
         _ => ["PREROUTING", "OUTPUT", "KUBE-SPLICE-SERVICES"],
@@ -204,10 +208,10 @@ fn a_service_at_its_share_of_files_is_a_fault_unless_it_can_evict() {
     let open = |_| c.pod.try_connect(full.tcp(), TIMEOUT).and_then(|new| new.greeting().map(|_| new)).ok();
     let held: Vec<_> = (0..600).map_while(open).collect();
     says(&launch, &explain(&full), 1, &["its quota", "new connections are reset", "LimitNOFILE"]);
-    says(&launch, &explain(&other), 0, &["It works"]);
+    says(&launch, &explain(&other), 0, &["It answers"]);
     drop(held);
     proxy.await_metric("kube_splice_active_connections", 0);
-    says(&launch, &explain(&full), 0, &["It works"]);
+    says(&launch, &explain(&full), 0, &["It answers"]);
 
     let _flows: Vec<_> = (0..300).map(|_| c.pod.flow(full.udp())).inspect(|flow| drop(flow.ask())).collect();
     says(&launch, &format!("explain {}:53", full.ip), 0, &["warning", "its quota", "each new flow ends another"]);

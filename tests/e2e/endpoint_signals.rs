@@ -213,6 +213,7 @@ fn errors_are_counted_from_0_also_after_an_upgrade_and_a_restart() {
     let new = c.start();
     old.stop();
     assert_counts(&new, 40);
+    assert_eq!(new.metric(of_node), 0);
     new.kill();
     assert_counts(&c.start(), 0);
 }

@@ -21,7 +21,7 @@ fn assert_serves(c: &Cluster, proxy: &Proxy, web: &Service) {
     c.outside.assert_reaches(web.node_ports(&c.node.ips()), &[&c.blue]);
     proxy.settle();
     assert_eq!(proxy.health("/healthz"), 200);
-    says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["It works"]);
+    says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["It answers"]);
 }
 
 #[test]

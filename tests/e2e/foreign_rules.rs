@@ -43,7 +43,7 @@ fn assert_named_and_fixed(c: &Cluster, proxy: &Proxy, chain: &str, client: &Host
         c.node.sh(remedy.split('`').nth(1).unwrap());
     }
     client.await_backend(target, &c.red);
-    says(&c.proxy(), &explain(target), 0, &["It works"]);
+    says(&c.proxy(), &explain(target), 0, &["It answers"]);
     proxy.await_metric("kube_splice_blocking_rules", 0);
 }
 
@@ -137,7 +137,7 @@ fn chains_that_stop_replies_before_conntrack_are_named(c: &Cluster) {
     let tool = iptables(c);
     c.node.sh(&format!("{tool} -t raw -A PREROUTING -i lo -j CT --notrack"));
     c.node.assert_reaches([web.tcp()], &[&c.red]);
-    says(&c.proxy(), &explain(web.tcp()), 0, &["It works"]);
+    says(&c.proxy(), &explain(web.tcp()), 0, &["It answers"]);
 
     c.node.sh(&format!("{tool} -t raw -A PREROUTING -s {} -p tcp --sport 8080 -j DROP", c.red.ip));
     assert_named_and_fixed(c, &proxy, &format!("PREROUTING of {tool} (table raw)"), &c.pod, web.tcp());

@@ -116,7 +116,7 @@ fn a_service_that_lacks_listeners_is_named_and_passes_its_health_check_while_a_p
     assert_eq!(node_health().json()["unservedServicePorts"], proxy.metric(UNSERVED));
     says(&c.proxy(), "doctor", 1, &["not served for Service default/huge", "quota of listeners"]);
     says(&c.proxy(), &format!("explain {}:1049", huge.ip), 1, &["is not served", "quota of listeners"]);
-    says(&c.proxy(), &explain(&small), 0, &["It works"]);
+    says(&c.proxy(), &explain(&small), 0, &["It answers"]);
 
     huge.apply();
     proxy.await_metric(UNSERVED, 0);

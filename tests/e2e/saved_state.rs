@@ -127,7 +127,7 @@ fn the_last_services_are_served_and_marked_stale_until_the_api_server_is_back() 
     assert_eq!(saved(&c), before, "the file must keep the age of its data");
     let health = || c.node.get(c.node.ip, 10256, "/healthz");
     assert_eq!((health().status, &health().json()["stale"], proxy.metric(STALE)), (200, &json!(true), 1));
-    says(&c.proxy(), &explain(&web), 0, &["stale", "Services, EndpointSlices", "It works"]);
+    says(&c.proxy(), &explain(&web), 0, &["stale", "Services, EndpointSlices", "It answers"]);
     assert_eq!(report(&c.proxy(), &explain(&web), 0)["stale"], true);
     says(&c.proxy(), "doctor", 1, &["stale"]);
 

@@ -33,7 +33,8 @@ pub fn render(explanation: &Explanation, page: &mut Page) {
     };
     page.line(&[(label(level).0, &verdict)]);
     if let Some(cure) = cure {
-        page.line(&[(if *cure == Cure::NotNeeded { NORMAL } else { BOLD }, wording::cure(*cure))]);
+        let subject = if *works && *cure != Cure::NotNeeded { "As to the warnings: " } else { "" };
+        page.line(&[(NORMAL, subject), (if *works { NORMAL } else { BOLD }, wording::cure(*cure))]);
     }
 }
 
@@ -216,6 +217,7 @@ fn dial(endpoint: &EndpointReport) -> (Level, String) {
 fn result_of(dial: &Dial) -> (Level, String) {
     match dial {
         Dial::Accepted => (Level::Skipped, "accepted by the proxy; the endpoint showed no sign".into()),
+        Dial::Delayed => (Level::Warning, "dropped on this node, and answered only when sent again".into()),
         Dial::Reset => (Level::Fault, "accepted by the proxy, and reset".into()),
         Dial::Answered { micros } => (Level::Ok, format!("answered in {:.1} ms", *micros as f64 / 1000.0)),
         Dial::Silent => (Level::Skipped, "silent, which proves nothing for UDP".into()),

@@ -27,8 +27,8 @@ pub fn of_port(
     let mut causes = Vec::new();
     for sample in &observed.samples {
         let (address, index) = (sample.dialled.address, sample.dialled.frontend);
-        port.frontends[index].dials = summary(&sample.attempts);
         let Some(client) = sample.dialled.source else {
+            port.frontends[index].dials = summary(&sample.attempts, |_| true);
             add(&mut causes, Level::Fault, SiteCause::NoRoute(address));
             continue;
         };
@@ -44,6 +44,7 @@ pub fn of_port(
         if found.is_empty() && !has_proxy {
             found = case.of_unchosen();
         }
+        port.frontends[index].dials = summary(&sample.attempts, |attempt| case.has_failed(attempt));
         for (level, cause) in found {
             if let SiteCause::Kernel(failure) = &cause
                 && !port.frontends[index].causes.contains(&failure.cause.name())
@@ -81,12 +82,13 @@ pub fn add(causes: &mut Vec<(Level, SiteCause)>, level: Level, cause: SiteCause)
     causes.push((level, cause));
 }
 
-fn summary(attempts: &[Attempt]) -> Vec<ServiceDials> {
+fn summary(attempts: &[Attempt], has_failed: impl Fn(&Attempt) -> bool) -> Vec<ServiceDials> {
     let mut groups: Vec<ServiceDials> = Vec::new();
     for attempt in attempts {
-        let known = groups.iter().position(|group| discriminant(&group.dial) == discriminant(&attempt.dial));
+        let dial = if attempt.dial == Dial::Silent && has_failed(attempt) { &Dial::Timeout } else { &attempt.dial };
+        let known = groups.iter().position(|group| discriminant(&group.dial) == discriminant(dial));
         let index = known.unwrap_or_else(|| {
-            groups.push(ServiceDials { dial: attempt.dial.clone(), count: 0, endpoints: Vec::new() });
+            groups.push(ServiceDials { dial: dial.clone(), count: 0, endpoints: Vec::new() });
             groups.len() - 1
         });
         let group = &mut groups[index];
@@ -171,7 +173,11 @@ impl<'a> Case<'a, '_> {
                 (_, None) => causes.extend(self.of_dropped()),
             }
         }
-        causes.into_iter().map(|cause| (Level::Fault, cause)).collect()
+        // A first packet may also be lost by chance, as when an ARP request is.
+        let is_only_delayed = self.sample.attempts.iter().all(|one| one.dial == Dial::Delayed || !self.has_failed(one));
+        let level =
+            |cause: &SiteCause| if is_only_delayed && !is_founded(cause) { Level::Warning } else { Level::Fault };
+        causes.into_iter().map(|cause| (level(&cause), cause)).collect()
     }
 
     /// A packet that left no trace was for one of the endpoints that no other dial reached. Chance alone keeps dials

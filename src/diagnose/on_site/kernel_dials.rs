@@ -1,9 +1,11 @@
 //! Dials a Service port through kube-proxy's rules, and asks conntrack where each dial went.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
+use tokio::time::timeout;
 
 use super::addresses::{self, Dialled};
 use super::vantage::Vantage;
@@ -20,6 +22,9 @@ const MAX_ENDPOINTS: usize = 32;
 /// endpoints, all rounds miss one of them once in a million runs.
 const MAX_ROUNDS: usize = 12;
 const MAX_DIALS_IN_A_ROUND: usize = 16;
+/// A packet that the node drops leaves no entry in conntrack, so the next one may go to another endpoint, and hide the
+/// failure. This is when conntrack is asked about the first, which is sent again after a second.
+const FIRST_LOOK: Duration = Duration::from_millis(300);
 /// A host that is up refuses this port, which is "discard", at once.
 const GATEWAY_PORT: u16 = 9;
 const GATEWAY_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -39,6 +44,7 @@ impl Attempt {
     /// How far it got, if it has failed.
     pub fn path(&self) -> KernelPath {
         match self.entry {
+            _ if self.dial == Dial::Delayed => KernelPath::Dropped,
             None => KernelPath::Dropped,
             Some(entry) if !entry.is_translated() => KernelPath::Untranslated,
             Some(entry) if entry.has_seen_reply => KernelPath::AnswerDropped { endpoint: entry.reached },
@@ -125,10 +131,20 @@ impl Probe {
             Err(error) => return Attempt { dial: dial::failed(&error), entry: None },
         };
         let client = sys::local_address(&socket);
-        let dial = dial::await_answer(socket, self.protocol, self.datagram, DIAL_TIMEOUT).await;
-        let flow = client.map(|client| Flow { protocol: self.protocol, client, dialled: address });
-        let tracked = flow.and_then(|flow| flow.look_up(&mut Netlink::netfilter().ok()?).ok()?);
-        Attempt { dial, entry: tracked.map(|tracked| tracked.entry) }
+        let look_up = || {
+            let flow = Flow { protocol: self.protocol, client: client?, dialled: address };
+            Some(flow.look_up(&mut Netlink::netfilter().ok()?).ok()??.entry)
+        };
+        let mut answer = pin!(dial::await_answer(socket, self.protocol, self.datagram, DIAL_TIMEOUT));
+        if let Ok(dial) = timeout(FIRST_LOOK, &mut answer).await {
+            return Attempt { dial, entry: look_up() };
+        }
+        let first_entry = look_up();
+        let (dial, last_entry) = (answer.await, look_up());
+        match (first_entry, last_entry) {
+            (None, Some(_)) if dial.is_answered() => Attempt { dial: Dial::Delayed, entry: last_entry },
+            _ => Attempt { dial, entry: last_entry.or(first_entry) },
+        }
     }
 
     /// Returns the endpoint's address if it is cut off.

@@ -90,8 +90,8 @@ fn each_choice_has_its_path_until_the_lease_is_lost() {
     assert_eq!(paths(), ["kernel never", "proxy always", "proxy labelled", "kernel noAnswerSeen"]);
 
     let text = says(&launch, &explain(&never), 0, &["by kube-proxy", "answered", "rules were not checked"]);
-    assert!(!text.contains("listen") && !text.contains("It works"), "{text}");
-    assert!(!says(&launch, &explain(&always), 0, &["It works"]).contains("warning"));
+    assert!(!text.contains("listen") && !text.contains("It answers"), "{text}");
+    assert!(!says(&launch, &explain(&always), 0, &["It answers"]).contains("warning"));
     says(&launch, &format!("explain 10.244.1.1:{}", never.node_port), 0, &["kube-proxy may serve it there"]);
     let table = says(&launch, "top", 0, &[]);
     assert_eq!([row(&table, "/never"), row(&table, "/always")], ["kernel 1 ready - - - -", "always 1 ready 0 0 0 B 0"]);

@@ -11,6 +11,8 @@ use std::sync::{Arc, LazyLock};
 
 use nix::sched::{CloneFlags, setns, unshare};
 
+use super::process::{Process, mortal, program};
+
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
 #[track_caller]
@@ -154,6 +156,14 @@ impl Host {
     /// Moves the calling thread here for good.
     pub fn settle_in(&self) {
         setns(&**self.namespace, CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
+    /// Starts a process here that does nothing. Commands find a pod's network by its processes.
+    pub fn occupy(&self) -> Process {
+        let mut command = mortal(program("sleep"));
+        command.arg("600");
+        let host = self.clone();
+        Process::spawn(command, format!("/run/{}-pause.log", self.name).as_ref(), move || host.settle_in())
     }
 
     /// What `ip link ... netns` takes.

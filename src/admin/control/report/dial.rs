@@ -19,6 +19,8 @@ pub enum Dial {
     },
     /// The time for all dials ran out first.
     NotTried,
+    /// The node dropped the first packet. When that was sent again, kube-proxy chose anew, and an endpoint answered.
+    Delayed,
     /// The proxy took the connection, and nothing showed whether an endpoint did.
     Accepted,
     /// The proxy took the connection, and then reset it.
