@@ -14,6 +14,7 @@ mod args;
 mod args_syntax;
 #[cfg(test)]
 mod args_tests;
+mod connections;
 mod demo;
 mod doctor;
 mod explain;
@@ -57,8 +58,10 @@ enum Command {
     Explain(explain::Args),
     /// Check this node, before or after installing
     Doctor(doctor::Args),
-    /// Show Services and their endpoints by connections, bytes and errors
-    Top(output::Common),
+    /// Show Services or clients by connections, bytes and errors
+    Top(top::Args),
+    /// List the open TCP connections and UDP flows
+    Connections(connections::Args),
     /// Hold copies of the proxy's sockets, so that its connections outlive a crash or a restart
     Keep(keep::Args),
     /// Print a completion script for a shell
@@ -72,7 +75,8 @@ pub fn main() -> ExitCode {
         Some(Command::Demo { once }) => demo::run(once).map_or_else(fail, |()| ExitCode::SUCCESS),
         Some(Command::Explain(args)) => explain::run(args),
         Some(Command::Doctor(args)) => doctor::run(&args),
-        Some(Command::Top(common)) => top::run(&common),
+        Some(Command::Top(args)) => top::run(args),
+        Some(Command::Connections(args)) => connections::run(args),
         Some(Command::Keep(args)) => logged(keep::run(&args)),
         Some(Command::Completions { shell }) => print(&completion_script(shell)),
     }

@@ -37,6 +37,7 @@ pub use cleanup::cleanup;
 pub use error::Error;
 
 use crate::config::Settings;
+use crate::connections::ConnectionLog;
 use crate::diagnose::Wording;
 use crate::intercept::tuning;
 use crate::{keeper, stats, sys};
@@ -55,9 +56,11 @@ pub fn run(settings: Settings, wording: Wording) -> Result<(), Error> {
         tuning::set_oom_score(score);
     }
     stats::node::install();
+    // This fails before a running proxy has been asked for anything. It is dropped last, which writes the last lines.
+    let log = ConnectionLog::start(settings.connection_log.as_deref())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(Error::starting("the main loop"))?;
-    let result = runtime.block_on(process::run(&settings, wording));
+    let result = runtime.block_on(process::run(&settings, wording, log.as_ref().map(ConnectionLog::sender)));
     runtime.shutdown_background();
     result
 }

@@ -36,6 +36,7 @@ mod probe;
 mod quarantine;
 mod recent;
 mod record;
+mod reporter;
 mod review;
 mod roll_call;
 mod routes;
@@ -46,6 +47,8 @@ mod socket_options;
 mod source_address;
 mod source_nat;
 mod source_ports;
+mod survey;
+mod surveyor;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -79,17 +82,20 @@ pub use port::{QuotaPermit, ServedPort};
 pub use probe::Probe;
 pub use quarantine::{PortQuarantine, SourcePort};
 use record::CloseReason;
-pub use record::{Delivery, Usage};
+pub use record::{Delivery, Detail, Usage};
+use reporter::Reporter;
 pub use roll_call::RollCall;
 pub use shared::Options;
 use shared::Shared;
 pub use source_address::AddressLoss;
 use source_nat::SourceNat;
 pub use source_ports::SourcePortShortage;
+pub use surveyor::{NoAnswer, Surveyor};
 pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, SocketFailure, StreamState, Upstream};
 pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
 
+use crate::connections::{ClientPods, LogSender, Record, Scope, Source};
 use crate::keeper::Session;
 use crate::model::{
     Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
@@ -128,13 +134,25 @@ pub struct Dataplane {
     /// The workers that have been told to close a listener since the last `wait_until_closed`.
     closing: BTreeSet<usize>,
     keeper: Option<Arc<Session>>,
+    client_pods: Arc<ClientPods>,
+    /// The inherited flows that have lost their listeners. If the handover fails, they are still the predecessor's.
+    unrestored: Vec<Record>,
     /// A frozen successor has copies of listeners on these addresses.
     pub frozen_addresses: OfferedAddresses,
 }
 
 impl Dataplane {
-    pub fn start(options: Options, capabilities: DialCapabilities, registry: Arc<Registry>) -> io::Result<Self> {
-        let shared = Arc::new(Shared::new(options, capabilities));
+    pub fn start(
+        options: Options,
+        capabilities: DialCapabilities,
+        registry: Arc<Registry>,
+        log: Option<LogSender>,
+    ) -> io::Result<Self> {
+        let client_pods = Arc::new(ClientPods::new(if log.is_some() { Scope::Cluster } else { Scope::ThisNode }));
+        if let Some(log) = &log {
+            log.name_clients_by(client_pods.clone());
+        }
+        let shared = Arc::new(Shared::new(options, capabilities, log));
         let workers = worker::start(&shared)?;
         let dataplane = Self {
             shared,
@@ -144,11 +162,26 @@ impl Dataplane {
             quotas: HashMap::new(),
             closing: BTreeSet::new(),
             keeper: None,
+            client_pods,
+            unrestored: Vec::new(),
             frozen_addresses: OfferedAddresses::new(),
         };
         dataplane.refresh_fd_limit(0);
         dataplane.refresh_sysctls();
         Ok(dataplane)
+    }
+
+    /// Says that the traffic is ours, and that every Service port and Pod has been entered.
+    pub fn begin_serving(&mut self) {
+        self.client_pods.begin_history();
+        let reporter = Reporter::new(self.shared.log.clone());
+        for record in std::mem::take(&mut self.unrestored) {
+            reporter.report_end(CloseReason::ListenerClosed, &|_| record.clone());
+        }
+    }
+
+    pub fn surveyor(&self) -> Surveyor {
+        Surveyor { workers: self.workers.clone(), pods: self.client_pods.clone() }
     }
 
     /// Follows `RLIMIT_NOFILE`, which can be changed from outside. `others` is the number of HTTP listeners.
@@ -203,12 +236,14 @@ impl Dataplane {
     }
 
     pub fn set_host(&self, host: Arc<Host>) {
+        self.client_pods.set_host(host.clone());
         self.change_network(|network| network.host = host);
     }
 
     /// New clients meet these policies at once. The open connections and flows that are `affected` are judged again
     /// within half a second.
     pub fn set_policies(&self, policies: Arc<Snapshot>, affected: &Affected) {
+        self.client_pods.follow_pods(&policies, affected, sys::now_millis());
         let needs_review = policies.has_policies();
         self.shared.policies.store(policies);
         if needs_review {
@@ -278,6 +313,7 @@ impl Dataplane {
     /// Adds a Service port, or publishes its new version.
     pub fn set_port(&mut self, service_port: Arc<ServicePort>) {
         let key = service_port.key.clone();
+        self.client_pods.follow_port(self.service_port(&key).map(Arc::as_ref), Some(&service_port), sys::now_millis());
         let (port, listeners) = match self.ports.remove(&key) {
             Some(old) => {
                 // The new frontends go in first, so that no dial misses one that stays.
@@ -303,6 +339,7 @@ impl Dataplane {
         debug_assert!(listeners.is_empty(), "a listener outlives {key}");
         port.balancer.update(&[], service_port.policies, sys::now_millis());
         self.shared.loops.remove_frontends(&service_port);
+        self.client_pods.follow_port(Some(&service_port), None, sys::now_millis());
         self.registry.remove(key);
     }
 
@@ -452,7 +489,7 @@ impl Dataplane {
 
     /// Takes on a flow of the previous process. One whose listener is no longer wanted ends here.
     pub fn restore_flow(
-        &self,
+        &mut self,
         paused: &mut Paused,
         id: &ListenerId,
         socket: Socket,
@@ -462,10 +499,13 @@ impl Dataplane {
         if let Some(listener) = self.listener(id) {
             return paused.restore_flow(listener, socket, endpoint, state);
         }
-        state.record(&id.port, endpoint).log(CloseReason::ListenerClosed);
+        let mut source = sys::local_address(&socket).map(Source::Socket);
         if state.has_source_nat {
-            SourceNat::default().remove_of(&socket, Protocol::Udp, endpoint);
+            let source_nat = SourceNat::default();
+            source = Some(Source::OnTheWire(source_nat.source_of(&socket, Protocol::Udp, endpoint, state.client)));
+            source_nat.remove_of(&socket, Protocol::Udp, endpoint);
         }
+        self.unrestored.push(Record { source, ..state.record(&id.port, endpoint) });
         udp::quarantine_flow(&socket, endpoint, &state, &self.shared);
         Ok(())
     }

@@ -9,6 +9,7 @@ mod admin;
 mod balance;
 mod cli;
 mod config;
+mod connections;
 mod daemon;
 mod dataplane;
 mod diagnose;

@@ -22,6 +22,10 @@ clusterCIDR: ""
 # The first two may read all Pods, Namespaces and NetworkPolicies. See docs/network-policy.md.
 networkPolicy: enforce
 
+# Log a line of JSON for each connection and UDP flow that ends: "-" for the pod's log, or a file on the node, such as
+# /var/log/kube-splice/connections.json, which you must rotate. See docs/connections.md.
+connectionLog: ""
+
 # More flags, such as [--preserve-client-ip, --workers=2].
 extraArgs: []
 

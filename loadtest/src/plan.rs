@@ -98,6 +98,8 @@ pub enum Subject {
     KubeSplice,
     #[value(skip)]
     SpliceOff,
+    #[value(skip)]
+    ConnectionLog,
     Haproxy,
     Nginx,
     Dnat,
@@ -108,6 +110,7 @@ impl Subject {
         match self {
             Self::KubeSplice => "kube-splice",
             Self::SpliceOff => "splice off",
+            Self::ConnectionLog => "with the log",
             Self::Haproxy => "HAProxy",
             Self::Nginx => "nginx",
             Self::Dnat => "kernel DNAT",
@@ -130,6 +133,9 @@ pub struct Plan {
     /// Also measure kube-splice with --splice=false
     #[arg(long)]
     splice_off: bool,
+    /// Also measure kube-splice with --connection-log
+    #[arg(long)]
+    connection_log: bool,
     /// Length of one measurement
     #[arg(long, default_value = "1", value_name = "SECONDS", value_parser = positive_seconds)]
     pub duration: Duration,
@@ -165,13 +171,14 @@ impl Plan {
     pub fn subjects(&self, workload: Workload) -> Vec<Subject> {
         let mut subjects = if self.subjects.is_empty() { Subject::value_variants() } else { &self.subjects }.to_vec();
         subjects.extend(self.splice_off.then_some(Subject::SpliceOff));
+        subjects.extend(self.connection_log.then_some(Subject::ConnectionLog));
         subjects.sort();
         subjects.dedup();
         subjects.retain(|subject| match subject {
             Subject::KubeSplice => true,
             _ if workload.is_for_kube_splice_only() => false,
             Subject::Haproxy | Subject::SpliceOff => !workload.load().shape.is_udp(),
-            Subject::Nginx | Subject::Dnat => true,
+            Subject::ConnectionLog | Subject::Nginx | Subject::Dnat => true,
         });
         subjects
     }
@@ -213,6 +220,10 @@ mod tests {
         assert_eq!(all.subjects(Workload::UdpBulk), [KubeSplice, Nginx, Dnat]);
         assert_eq!(all.subjects(Workload::Upgrade), [KubeSplice]);
         assert_eq!(all.subjects(Workload::Restart), [KubeSplice]);
+        assert_eq!(
+            plan("--subjects kube-splice --connection-log").subjects(Workload::Dns),
+            [KubeSplice, ConnectionLog]
+        );
         assert_eq!(plan("--subjects haproxy --workloads scale,dns,idle").workloads(), [Workload::Idle]);
     }
 

@@ -1,6 +1,6 @@
-//! The control socket, over which `explain`, `doctor` and `top` ask the running proxy. It speaks HTTP with JSON bodies.
+//! The control socket, over which the subcommands ask the running proxy. It speaks HTTP with JSON bodies.
 //!
-//! Its answers list the cluster's Services and make the proxy dial, so only root and the proxy's own user may ask.
+//! Its answers list Services and their clients, and make the proxy dial, so only root and the proxy's own user may ask.
 
 mod client;
 mod query;

@@ -87,6 +87,16 @@ fn ascii(json: &str) -> String {
     safe
 }
 
+pub fn format_bytes(bytes: f64) -> String {
+    for (unit, power) in [("PiB", 5), ("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)] {
+        let scaled = bytes / 1024_f64.powi(power);
+        if scaled >= 1.0 {
+            return format!("{scaled:.1} {unit}");
+        }
+    }
+    format!("{bytes:.0} B")
+}
+
 pub const BOLD: Style = Style::new().bold();
 pub const NORMAL: Style = Style::new();
 
@@ -113,6 +123,12 @@ impl Page {
         }
         self.text.truncate(self.text.trim_end_matches(' ').len());
         self.text.push('\n');
+    }
+
+    /// A remark below a table.
+    pub fn note(&mut self, text: &str) {
+        self.line(&[]);
+        self.line(&[(NORMAL, text)]);
     }
 
     /// The level stands after `indent` and before `topic`, and the remedy under the message.

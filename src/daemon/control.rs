@@ -23,6 +23,14 @@ pub fn answer(proxy: &ProxyView, query: Query, reply: Reply, wording: Wording) {
             let input = proxy.for_traffic();
             tokio::task::spawn_blocking(move || reply.send(&traffic::report(input, &detail)));
         }
+        Query::Connections(query) => {
+            let input = proxy.for_connections();
+            tokio::task::spawn_blocking(move || reply.send_or_decline(traffic::connections::list(input, query)));
+        }
+        Query::Clients(counted) => {
+            let input = proxy.for_connections();
+            tokio::task::spawn_blocking(move || reply.send_or_decline(traffic::connections::clients(input, counted)));
+        }
     }
 }
 

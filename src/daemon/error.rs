@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::source::{MissingRights, api, manifests};
-use crate::{admin, handover, intercept};
+use crate::{admin, connections, handover, intercept};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -19,6 +19,8 @@ pub enum Error {
     Intercept(#[from] intercept::Error),
     #[error(transparent)]
     Admin(#[from] admin::BindError),
+    #[error(transparent)]
+    ConnectionLog(#[from] connections::OpenError),
     #[error("cannot take over from the running kube-splice, which goes on serving: {0}")]
     Handover(#[from] handover::Error),
     #[error("cannot use the listeners of the running kube-splice, which goes on serving: {0}")]

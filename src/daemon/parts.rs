@@ -11,6 +11,7 @@ use super::cluster_state::ClusterState;
 use super::error::Error;
 use super::sockets;
 use crate::config::Settings;
+use crate::connections::LogSender;
 use crate::dataplane::{Dataplane, DialCapabilities, Options};
 use crate::handover::{Kept, Predecessor};
 use crate::intercept::{self, Capabilities, Engine, InterceptModes};
@@ -47,6 +48,7 @@ impl Parts {
         mut engine: Box<dyn Engine>,
         attachment: Attachment,
         frozen_addresses: OfferedAddresses,
+        log: Option<LogSender>,
     ) -> Result<Self, Error> {
         // The first sync takes every Service port, so the changes up to now don't matter.
         cluster.skip_changes();
@@ -69,7 +71,7 @@ impl Parts {
             preserve_client_ip: settings.preserve_client_ip,
             network_policy: settings.network_policy,
         };
-        let mut dataplane = Dataplane::start(options, dial_capabilities, cluster.registry.clone())
+        let mut dataplane = Dataplane::start(options, dial_capabilities, cluster.registry.clone(), log)
             .map_err(Error::starting("the workers"))?;
         dataplane.frozen_addresses = frozen_addresses;
         dataplane.set_host(cluster.host.clone());

@@ -21,6 +21,7 @@ use super::standby::Standby;
 use super::{cleanup, control, unseen_policies, watchdog};
 use crate::admin::{self, Admin};
 use crate::config::Settings;
+use crate::connections::LogSender;
 use crate::diagnose::Wording;
 use crate::handover::{self, Kept, Predecessor};
 use crate::intercept::{self, Engine};
@@ -31,7 +32,7 @@ const LOCK_POLL: Duration = Duration::from_millis(200);
 /// How often the lock and the health checks' ports are tried again, while the first lists have not come.
 const LISTS_POLL: Duration = Duration::from_secs(1);
 
-pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
+pub async fn run(settings: &Settings, wording: Wording, log: Option<LogSender>) -> Result<(), Error> {
     let mut signals = StopSignals::new().map_err(Error::starting("to wait for signals"))?;
     // The demo writes no rules, so it and a cleanup can't harm each other.
     if settings.intercept.changes_kernel() {
@@ -43,6 +44,7 @@ pub async fn run(settings: &Settings, wording: Wording) -> Result<(), Error> {
     let mut process = Process {
         settings,
         wording,
+        log,
         cluster: ClusterState::start(settings)?,
         node_lock: NodeLock::open(&settings.state_dir),
         engine: None,
@@ -85,6 +87,7 @@ async fn unless_stopped<'a>(signals: &mut StopSignals, action: impl Future<Outpu
 struct Process<'a> {
     settings: &'a Settings,
     wording: Wording,
+    log: Option<LogSender>,
     cluster: ClusterState,
     node_lock: NodeLock,
     /// The engine and the HTTP servers are made while syncing, and wait here for the proxy that takes them.
@@ -188,7 +191,8 @@ impl<'a> Process<'a> {
         let admin = self.take_admin();
         self.early_queries = None;
         let frozen_addresses = self.node_lock.frozen_addresses();
-        let mut parts = Parts::start(self.settings, &mut self.cluster, engine, attachment, frozen_addresses)?;
+        let mut parts =
+            Parts::start(self.settings, &mut self.cluster, engine, attachment, frozen_addresses, self.log.clone())?;
         parts.resume(&self.cluster, kept);
         Ok(Event::Started(Proxy::new(self.settings, self.wording, parts, admin)?.into()))
     }
@@ -223,7 +227,8 @@ impl<'a> Process<'a> {
             Err(error) => return Err(error.into()),
         };
         let engine = self.take_engine(Owner::AnotherProcess).await?;
-        let mut parts = Parts::start(self.settings, &mut self.cluster, engine, attachment, Default::default())?;
+        let mut parts =
+            Parts::start(self.settings, &mut self.cluster, engine, attachment, Default::default(), self.log.clone())?;
         match parts.take_over(&self.cluster, offer.predecessor, offer.listeners) {
             Ok(()) => {}
             Err(Error::Handover(handover::Error::Io(error))) => return Ok(Event::HandoverBrokeOff(error)),

@@ -124,6 +124,7 @@ impl<'a> Proxy<'a> {
         // The connections of a predecessor have met other policies, or none.
         self.apply_policies(cluster, &Affected::All);
         self.apply(cluster, Changes { ports: cluster.all_ports(), ..Changes::default() });
+        self.dataplane.begin_serving();
 
         let mut successors = await_successors(node_lock.listen_for_successors(cluster.first_stamp()));
         cluster.start_saving(node_lock.is_held());

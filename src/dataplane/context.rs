@@ -14,6 +14,7 @@ use super::outbox::Outbox;
 use super::pipes::Pipes;
 use super::poll::Poll;
 use super::port::ServedPort;
+use super::reporter::Reporter;
 use super::shared::Shared;
 use crate::balance::{EndpointGuard, Millis};
 use crate::sys;
@@ -33,6 +34,7 @@ pub struct Context {
     pub inbox: Inbox,
     pub outbox: Outbox,
     pub evictions: Evictions,
+    pub reporter: Reporter,
     /// The time at which the worker's present turn began.
     pub now: Millis,
     /// A failed successor or a frozen keeper may hang on with copies of our sockets, and then closing one has no
@@ -53,6 +55,7 @@ impl Context {
             inbox: Inbox::with_buffer(),
             outbox: Outbox::default(),
             evictions: Evictions::default(),
+            reporter: Reporter::new(shared.log.clone()),
             now: sys::now_millis(),
             others_have_copies: false,
         })

@@ -1,11 +1,12 @@
-//! The record of a TCP connection or a UDP flow: who reached what, how much was carried, and why it ended.
+//! What a TCP connection or a UDP flow keeps for its record.
 
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::balance::Millis;
-use crate::model::{PortKey, Protocol};
+use crate::connections::Record;
+use crate::model::PortKey;
 pub use crate::stats::CloseReason;
 use crate::sys;
 
@@ -18,6 +19,14 @@ pub enum Delivery {
     Redirected,
     /// The listener is bound to the address that the client dialled.
     Direct,
+}
+
+/// How much of a record is wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// Only what takes neither a system call nor a lock.
+    Brief,
+    Full,
 }
 
 /// When a connection or flow began, and the payload that it has passed on since.
@@ -39,6 +48,15 @@ impl Usage {
         Self::starting_at(sys::now_millis())
     }
 
+    /// The record as of now, without an endpoint.
+    pub fn record(&self, port: &PortKey, client: SocketAddr) -> Record {
+        Record {
+            bytes_to_backend: self.bytes_to_backend,
+            bytes_to_client: self.bytes_to_client,
+            ..Record::without_endpoint(port, client, self.started, sys::now_millis())
+        }
+    }
+
     pub fn has_no_bytes(&self) -> bool {
         self.bytes_to_backend == 0 && self.bytes_to_client == 0
     }
@@ -57,40 +75,5 @@ mod as_age {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Millis, D::Error> {
         Ok(sys::now_millis().saturating_sub(Millis::deserialize(deserializer)?))
-    }
-}
-
-/// A record is put together only when someone reads it, as the dialled address can take a system call.
-pub struct Record<'a> {
-    pub port: &'a PortKey,
-    pub client: SocketAddr,
-    /// The frontend that the client dialled, if that can be known.
-    pub dialled: Option<SocketAddr>,
-    /// A connection has no endpoint until one has accepted it. A flow that has moved gives its latest.
-    pub endpoint: Option<SocketAddr>,
-    pub usage: Usage,
-}
-
-impl Record<'_> {
-    pub fn is_logged() -> bool {
-        tracing::enabled!(tracing::Level::DEBUG)
-    }
-
-    pub fn log(&self, reason: CloseReason) {
-        let what = match self.port.protocol {
-            Protocol::Tcp => "connection",
-            Protocol::Udp => "flow",
-        };
-        tracing::debug!(
-            client = %self.client,
-            dialled = self.dialled.map(tracing::field::display),
-            endpoint = self.endpoint.map(tracing::field::display),
-            duration_ms = sys::now_millis().saturating_sub(self.usage.started),
-            bytes_to_backend = self.usage.bytes_to_backend,
-            bytes_to_client = self.usage.bytes_to_client,
-            reason = %reason.name(),
-            "{}: {what} ended",
-            self.port,
-        );
     }
 }

@@ -18,6 +18,7 @@ use super::source_ports::SourcePorts;
 use super::udp_timeouts::UdpTimeouts;
 use crate::balance::Millis;
 use crate::config::GivenUdpTimeouts;
+use crate::connections::LogSender;
 use crate::model::{Family, PolicyMode, Protocol};
 use crate::policy::Snapshot;
 use crate::sys;
@@ -37,6 +38,7 @@ pub struct Options {
 
 pub struct Shared {
     pub options: Options,
+    pub log: Option<LogSender>,
     pub fds: Arc<FdBudget>,
     pub pipe_quota: Arc<PipeQuota>,
     pub quarantine: PortQuarantine,
@@ -57,9 +59,10 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(options: Options, capabilities: DialCapabilities) -> Self {
+    pub fn new(options: Options, capabilities: DialCapabilities, log: Option<LogSender>) -> Self {
         Self {
             options,
+            log,
             fds: Arc::default(),
             pipe_quota: Arc::default(),
             quarantine: PortQuarantine::default(),

@@ -6,8 +6,10 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use foldhash::HashMap;
 use socket2::Socket;
 
 use crate::model::Protocol;
@@ -17,7 +19,14 @@ use crate::sys::netlink::conntrack::SocketTuple;
 
 /// A worker's access to conntrack. Only that worker takes the lock, and the socket is opened by its first use.
 #[derive(Clone, Default)]
-pub struct SourceNat(Arc<Mutex<Option<Netlink>>>);
+pub struct SourceNat(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    netlink: Option<Netlink>,
+    /// The sources of the TCP sockets whose entries have been removed after a failure, until their connections end.
+    removed: HashMap<RawFd, SocketAddr>,
+}
 
 pub fn tuple_of(socket: &Socket, protocol: Protocol, endpoint: SocketAddr) -> io::Result<SocketTuple> {
     let local = sys::local_address(socket).ok_or(io::ErrorKind::NotConnected)?;
@@ -25,8 +34,12 @@ pub fn tuple_of(socket: &Socket, protocol: Protocol, endpoint: SocketAddr) -> io
 }
 
 impl SourceNat {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn with_netlink<T>(&self, action: impl FnOnce(&mut Netlink) -> io::Result<T>) -> io::Result<T> {
-        match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
+        match &mut self.state().netlink {
             Some(netlink) => action(netlink),
             none => action(none.insert(Netlink::netfilter()?)),
         }
@@ -46,10 +59,40 @@ impl SourceNat {
         })
     }
 
+    /// What the endpoint sees of a socket that has an entry of ours. That is the client's own address and port, unless
+    /// the port was taken.
+    pub fn source_of(
+        &self,
+        socket: &Socket,
+        protocol: Protocol,
+        endpoint: SocketAddr,
+        client: SocketAddr,
+    ) -> SocketAddr {
+        let found = tuple_of(socket, protocol, endpoint).and_then(|tuple| self.look_up(tuple));
+        found.unwrap_or(client)
+    }
+
+    fn look_up(&self, tuple: SocketTuple) -> io::Result<SocketAddr> {
+        self.with_netlink(|netlink| tuple.source_on_the_wire(netlink))
+    }
+
+    /// A TCP connection goes on for a moment after this, and must call [`Self::forget_removed`] at its end.
     pub fn remove_of(&self, socket: &Socket, protocol: Protocol, endpoint: SocketAddr) {
-        if let Ok(tuple) = tuple_of(socket, protocol, endpoint) {
-            self.remove(tuple);
+        let Ok(tuple) = tuple_of(socket, protocol, endpoint) else { return };
+        if protocol == Protocol::Tcp
+            && let Ok(source) = self.look_up(tuple)
+        {
+            self.state().removed.insert(socket.as_raw_fd(), source);
         }
+        self.remove(tuple);
+    }
+
+    pub fn removed_source(&self, socket: &Socket) -> Option<SocketAddr> {
+        self.state().removed.get(&socket.as_raw_fd()).copied()
+    }
+
+    pub fn forget_removed(&self, socket: &Socket) {
+        self.state().removed.remove(&socket.as_raw_fd());
     }
 
     fn remove(&self, tuple: SocketTuple) {

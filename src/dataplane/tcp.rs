@@ -74,6 +74,15 @@ impl Connections {
         self.slab.iter().map(|(_, connection)| connection)
     }
 
+    /// The number of places in the slab, of which any may be empty.
+    pub fn places(&self) -> usize {
+        self.slab.capacity()
+    }
+
+    pub fn at(&self, index: usize) -> Option<&Connection> {
+        self.slab.get(index)
+    }
+
     /// Takes on a client that has just been accepted, and dials for it.
     pub fn start(&mut self, accepted: NewConnection, context: &mut Context) {
         let slot = context.poll.slot(self.slab.vacant_key());

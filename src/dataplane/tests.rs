@@ -12,7 +12,7 @@ fn a_removed_listener_is_gone_once_it_has_been_waited_for() {
         preserve_client_ip: false,
         network_policy: PolicyMode::Off,
     };
-    let mut dataplane = Dataplane::start(options, DialCapabilities::default(), Arc::default()).unwrap();
+    let mut dataplane = Dataplane::start(options, DialCapabilities::default(), Arc::default(), None).unwrap();
     let service = ObjectName::new("shop", "dns");
     let key = PortKey { service, name: "".into(), protocol: Protocol::Udp, family: Family::V4 };
     dataplane.set_port(Arc::new(ServicePort { port: 53, ..ServicePort::bare(key.clone()) }));

@@ -6,6 +6,7 @@ mod hedging;
 mod held;
 mod occupancy;
 mod queries;
+mod refusals;
 mod socket;
 mod state;
 mod table;
@@ -21,6 +22,7 @@ use flow::FlowKey;
 pub use flow::UdpFlow;
 use hedging::Hedging;
 use held::{Held, HeldDatagram};
+use refusals::{OpenError, Refusals};
 pub use socket::quarantine_flow;
 use socket::spare_ports;
 pub use state::{ANSWER_TIMEOUT, FlowState, Stage};
@@ -46,31 +48,34 @@ use crate::sys::{self, Datagrams};
 /// What one socket may move before the others get their turn.
 const BATCHES_PER_TURN: usize = 4;
 const BYTES_PER_TURN: usize = 256 << 10;
-
-/// Why a client's datagram got no flow.
-#[derive(Clone, Copy)]
-enum OpenError {
-    NoPick(NoPick),
-    Overload,
-    DialFailed,
-}
+/// Having a flow's source looked up takes a system call, and an upgrade brings all flows at once.
+const LOOKUPS_PER_HOUSEKEEPING: usize = 4096;
 
 #[derive(Default)]
 pub struct Flows {
     table: Table,
     held: Held,
     hedging: Hedging,
+    refusals: Refusals,
     /// What this worker's flows have added to the process's count of socket memory.
     reported_memory: usize,
 }
 
 impl Flows {
     pub fn needs_housekeeping(&self) -> bool {
-        self.table.len() > 0 || self.reported_memory > 0
+        self.table.len() > 0 || self.reported_memory > 0 || !self.refusals.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &UdpFlow> {
         self.table.iter()
+    }
+
+    pub fn places(&self) -> usize {
+        self.table.places()
+    }
+
+    pub fn at(&self, index: usize) -> Option<&UdpFlow> {
+        self.table.at(index)
     }
 
     pub fn on_datagrams(&mut self, listener: &Arc<Listener>, context: &mut Context) {
@@ -125,20 +130,14 @@ impl Flows {
             Ok(slot) => return self.send(slot, datagrams, context),
             Err(error) => error,
         };
-        let port = &listener.port;
         for Datagrams { data, class, .. } in datagrams.each() {
-            match error {
-                OpenError::NoPick(NoPick::Undecided(direction)) => {
-                    let listener = listener.clone();
-                    if !self.held.push(HeldDatagram { listener, key, data: data.into(), class, since, direction }) {
-                        port.count_denial(direction);
-                    }
+            if let OpenError::NoPick(NoPick::Undecided(direction)) = error {
+                let listener = listener.clone();
+                if self.held.push(HeldDatagram { listener, key, data: data.into(), class, since, direction }) {
+                    continue;
                 }
-                OpenError::NoPick(NoPick::Denied(direction)) => port.count_denial(direction),
-                OpenError::NoPick(NoPick::NoneLeft) => port.stats.count(Counter::NoEndpoints),
-                OpenError::Overload => port.stats.count(Counter::Overload),
-                OpenError::DialFailed => port.stats.count(Counter::Undeliverable),
             }
+            self.refusals.add(listener, key, error, context);
         }
     }
 
@@ -247,7 +246,7 @@ impl Flows {
             && let Some(slot) = self.table.find_reusable(listener, endpoint.address)
             && takes_any_socket(listener, client, &endpoint, context)
         {
-            self.table.reuse(slot, key, endpoint, context.now);
+            self.table.reuse(slot, key, endpoint, context);
             return Ok(slot);
         }
         let quarantine = &context.shared.quarantine;
@@ -355,7 +354,7 @@ impl Flows {
     /// The process is about to exit, so the source ports are not quarantined.
     pub fn close_all(&mut self, context: &Context) {
         for flow in std::mem::take(self).iter() {
-            flow.finish(CloseReason::Shutdown);
+            flow.finish(CloseReason::Shutdown, context);
             flow.remove_source_nat(context);
         }
     }
@@ -365,7 +364,12 @@ impl Flows {
         let timeouts = **context.shared.udp_timeouts.load();
         let memory = &context.shared.socket_memory;
         let mut queued = 0;
+        let mut lookups = 0;
+        self.refusals.remove_expired(context.now);
         self.table.close_where(context, |flow| {
+            if let Some(log) = context.reporter.log.as_ref().filter(|_| lookups < LOOKUPS_PER_HOUSEKEEPING) {
+                lookups += usize::from(flow.look_up_source(log));
+            }
             queued += flow.fit_buffer(memory);
             flow.count_drops();
             flow.queries.remove_expired(context.now);

@@ -25,9 +25,10 @@ use super::keeping::{Backlog, Keeping};
 use super::listener::Listener;
 use super::poll::{Token, TokenKind};
 use super::port::QuotaPermit;
-use super::record::Usage;
+use super::record::{CloseReason, Usage};
 use super::review::{Doubts, Review};
 use super::shared::Shared;
+use super::survey::Question;
 use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
 use super::udp::{Flows, Stage};
 use crate::balance::Millis;
@@ -60,6 +61,8 @@ pub enum WorkerCommand {
     Evict(Arc<Eviction>),
     /// Give everything to this keeper from now on, or do without one.
     SetKeeper(Option<Keeping>),
+    /// Tell who is connected.
+    Survey(Question),
     /// Send a message, which shows that all earlier commands have been carried out.
     Acknowledge(Sender<()>),
     Interrupt(Interruption),
@@ -115,6 +118,8 @@ pub struct Worker {
     stalled: Vec<u32>,
     /// This is closed to take a client off the queue when the process has no other file descriptor.
     spare_fd: Option<File>,
+    /// One is answered in each turn, so that traffic comes between two slices however fast they are asked for.
+    questions: VecDeque<Question>,
     doubts: Doubts,
     next_tick: Millis,
     next_housekeeping: Millis,
@@ -169,6 +174,7 @@ impl Worker {
             listeners: HashMap::default(),
             accepting: VecDeque::new(),
             stalled: Vec::new(),
+            questions: VecDeque::new(),
             doubts: Doubts::default(),
             spare_fd: File::open("/").ok(),
         })
@@ -214,6 +220,7 @@ impl Worker {
                 }
                 WorkerCommand::Evict(order) => self.evict(&order),
                 WorkerCommand::SetKeeper(keeping) => self.set_keeper(keeping),
+                WorkerCommand::Survey(question) => self.questions.push_back(question),
                 WorkerCommand::Acknowledge(sender) => {
                     let _ = sender.send(());
                 }
@@ -305,7 +312,7 @@ impl Worker {
 
     /// How long epoll may wait. A worker that has nothing open sleeps until an event comes.
     fn timeout(&self) -> Option<Millis> {
-        let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() {
+        let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() || !self.questions.is_empty() {
             self.context.now
         } else if self.connections.needs_ticks()
             || self.flows.has_held()
@@ -319,6 +326,7 @@ impl Worker {
             || self.flows.needs_housekeeping()
             || self.context.pipes.idle() > 0
             || self.context.gate.has_postponed()
+            || self.context.reporter.has_tally()
             || self.context.keeping.as_ref().is_some_and(Keeping::has_work)
         {
             self.next_housekeeping
@@ -353,6 +361,9 @@ impl Worker {
             }
         }
         self.connections.give_turns(&mut self.context);
+        if let Some(question) = self.questions.pop_front() {
+            question.answer(&self.connections, &self.flows, &mut self.context);
+        }
         self.run_timers();
         self.order_evictions();
         self.publish_load();
@@ -404,6 +415,7 @@ impl Worker {
             self.flows.housekeeping(&self.context);
             self.context.shared.source_ports.remove_unused(now);
             self.context.pipes.close_unused();
+            self.context.reporter.end_unread_tally(now);
             self.context.gate.audit_postponed(now, &mut self.context.dialer.routes);
             self.follow_policies();
             self.update_keeper(now.saturating_sub(KEPT_FROM_AGE));
@@ -489,6 +501,8 @@ impl Worker {
         }
         if !port.quota.admits_connection(peer.ip(), &mut self.context.evictions) {
             port.stats.count(Counter::Overload);
+            let record = |_| Usage::starting_at(self.context.now).record(&port.key, peer);
+            self.context.reporter.report_end(CloseReason::Overload, &record);
             self.context.shared.warn_of_shortage(
                 self.context.now,
                 format_args!(

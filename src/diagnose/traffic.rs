@@ -1,5 +1,7 @@
 //! The counters that `top` shows, summed by Service.
 
+pub mod connections;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -54,9 +56,10 @@ pub fn report(input: TrafficInput, detail: &Detail) -> Traffic {
 /// `ports` are all those of one Service, which has at least one.
 fn of_service(ports: &[CountedPort], policy_mode: PolicyMode, detail: &Detail) -> ServiceTraffic {
     let service = ports[0].service_port.key.service.clone();
-    let lists_endpoints = match detail {
-        Detail::All => true,
-        Detail::Only(names) => names.contains(&service),
+    let (lists_endpoints, filter) = match detail {
+        Detail::All => (true, None),
+        Detail::Only(names) => (names.contains(&service), None),
+        Detail::Matching(names, filter) => (true, Some(filter).filter(|_| !names.contains(&service))),
     };
     let mut counts = Counts::default();
     let mut policy_denied = 0;
@@ -67,6 +70,9 @@ fn of_service(ports: &[CountedPort], policy_mode: PolicyMode, detail: &Detail) -
         if lists_endpoints {
             endpoints.extend(endpoints_of(service_port, port));
         }
+    }
+    if filter.is_some_and(|filter| !endpoints.iter().any(|endpoint| filter.matches_endpoint(endpoint))) {
+        endpoints = Vec::new();
     }
     if policy_mode == PolicyMode::Enforce {
         counts.errors += policy_denied;
@@ -116,7 +122,7 @@ fn endpoints_of(service_port: &ServicePort, port: &ServedPort) -> Vec<EndpointTr
             errors: backend.errors.load(Relaxed),
         };
         let protocol = service_port.key.protocol;
-        endpoints.push(EndpointTraffic { address: backend.address, protocol, state, counts });
+        endpoints.push(EndpointTraffic { address: backend.address, pod: backend.pod(), protocol, state, counts });
     }
     endpoints
 }

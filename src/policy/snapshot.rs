@@ -38,6 +38,15 @@ pub(super) enum Holder {
     Departed,
 }
 
+impl Holder {
+    fn pod(&self) -> Option<&Pod> {
+        match self {
+            Self::Pod(pod) => Some(pod),
+            Self::Node | Self::Departed => None,
+        }
+    }
+}
+
 /// One end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct Party<'a> {
@@ -75,6 +84,16 @@ impl Snapshot {
 
     pub fn has_pod_without_address(&self) -> bool {
         self.has_pod_without_address
+    }
+
+    /// The Pod that has the address to itself.
+    pub fn pod_at(&self, ip: IpAddr) -> Option<&Pod> {
+        self.holders.get(&ip)?.pod()
+    }
+
+    /// Each address for which [`Self::pod_at`] has an answer.
+    pub fn pods(&self) -> impl Iterator<Item = (IpAddr, &Pod)> {
+        self.holders.iter().filter_map(|(ip, holder)| Some((*ip, holder.pod()?)))
     }
 
     /// Whether a host-network Pod has the address.

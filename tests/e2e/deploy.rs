@@ -151,6 +151,8 @@ fn a_bad_value_is_named() {
         ("image=a,apiServer.host=b,networkPolicy=on", "networkPolicy"),
         ("image=a,apiServer.host=b,networkPolicy=true", "networkPolicy"),
         ("image=a,apiServer.host=b,extraArgs={--network-policy=on}", "give off, audit or enforce"),
+        ("image=a,apiServer.host=b,connectionLog=connections.json", "connectionLog"),
+        ("image=a,apiServer.host=b,connectionLog=/connections.json", "connectionLog"),
         ("image=a,besideKubeProxy=yes", "besideKubeProxy"),
         ("image=a,besideKubeProxy=true,apiServer.host=b:6443", "give only the name"),
         ("image=a,apiServer.host=b,extraArgs={--beside-kube-proxy}", "set `besideKubeProxy`"),
@@ -170,6 +172,23 @@ fn the_users_labels_replace_the_charts() {
         render("default", "apiServer.host=b,monitoring.dashboard=true,monitoring.labels.grafana_dashboard=ops");
     let labels = &find(&objects, "ConfigMap")["metadata"]["labels"];
     assert_eq!([&labels["grafana_dashboard"], &labels["app.kubernetes.io/name"]], ["ops", "kube-splice"]);
+}
+
+#[test]
+fn the_connection_log_gets_a_directory_of_the_node_only_for_a_file() {
+    enter_sandbox();
+    for (value, in_pod, on_node) in
+        [("-", "-", None), ("/data/logs/a.json", "/var/log/kube-splice/a.json", Some("/data/logs"))]
+    {
+        let objects = render("default", &format!("connectionLog={value}"));
+        let daemon_set = find(&objects, "DaemonSet");
+        assert!(arguments(daemon_set).any(|argument| argument == format!("--connection-log={in_pod}")));
+        let pod = pod_spec(daemon_set);
+        let mount =
+            items(&pod["containers"][0]["volumeMounts"]).find(|mount| mount["mountPath"] == "/var/log/kube-splice");
+        let volume = mount.and_then(|mount| items(&pod["volumes"]).find(|volume| volume["name"] == mount["name"]));
+        assert_eq!(volume.and_then(|volume| volume["hostPath"]["path"].as_str()), on_node);
+    }
 }
 
 #[test]

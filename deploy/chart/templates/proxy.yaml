@@ -2,7 +2,9 @@
 {{- if regexMatch "^--beside[-_]kube[-_]proxy(=|$)" . }}
 {{- fail "`extraArgs` has --beside-kube-proxy; set `besideKubeProxy` instead, as the rights and the ports follow that" }}
 {{- end }}
-{{- end -}}
+{{- end }}
+{{- $connectionLog := .Values.connectionLog | default "" }}
+{{- $logsToFile := hasPrefix "/" $connectionLog -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -69,6 +71,11 @@ spec:
             {{- if or .Values.monitoring.expose .Values.monitoring.podMonitor }}
             - --metrics-bind-address=$(NODE_IP)
             {{- end }}
+            {{- if $logsToFile }}
+            - {{ printf "--connection-log=/var/log/kube-splice/%s" (base $connectionLog) | quote }}
+            {{- else if $connectionLog }}
+            - --connection-log=-
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -117,7 +124,18 @@ spec:
             {{- include "kube-splice.hostMounts" . | nindent 12 }}
             - name: pod
               mountPath: /run/pod
+            {{- if $logsToFile }}
+            - name: connection-log
+              mountPath: /var/log/kube-splice
+            {{- end }}
       volumes:
         {{- include "kube-splice.hostVolumes" . | nindent 8 }}
         - name: pod
           emptyDir: {}
+        {{- if $logsToFile }}
+        # A mount of the file itself would not follow its rotation.
+        - name: connection-log
+          hostPath:
+            path: {{ dir $connectionLog | quote }}
+            type: DirectoryOrCreate
+        {{- end }}

@@ -108,7 +108,7 @@ fn band(svg: &mut Svg, top: f64, comparison: &Comparison) -> f64 {
 fn colour(subject: Subject) -> &'static str {
     match subject {
         Subject::KubeSplice => "ours",
-        Subject::SpliceOff => "copying",
+        Subject::SpliceOff | Subject::ConnectionLog => "copying",
         Subject::Haproxy => "haproxy",
         Subject::Nginx => "nginx",
         Subject::Dnat => "dnat",

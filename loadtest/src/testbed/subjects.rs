@@ -20,10 +20,15 @@ impl Testbed {
     pub fn serve(&self, subject: Subject, workload: Workload, binary: &Path) -> Result<Option<Process>> {
         let shape = workload.load().shape;
         let process = match subject {
-            Subject::KubeSplice | Subject::SpliceOff => {
+            Subject::KubeSplice | Subject::SpliceOff | Subject::ConnectionLog => {
                 self.publish_service(shape.is_udp())?;
-                let splice = format!("--splice={}", subject == Subject::KubeSplice);
-                Some(self.kube_splice(binary, &["--workers=1", &splice], &[self.cores.proxy])?)
+                let flag = match subject {
+                    Subject::ConnectionLog => {
+                        format!("--connection-log={}", self.folder.join("connections.json").display())
+                    }
+                    _ => format!("--splice={}", subject == Subject::KubeSplice),
+                };
+                Some(self.kube_splice(binary, &["--workers=1", &flag], &[self.cores.proxy])?)
             }
             Subject::Haproxy => Some(self.peer("haproxy", &["-db", "-f"], &haproxy_config(workload))?),
             Subject::Nginx => Some(self.peer("nginx", &["-e", "stderr", "-c"], &nginx_config(workload))?),
@@ -103,13 +108,13 @@ impl Testbed {
 impl Subject {
     pub fn version(self, binary: &Path) -> Result<Option<String>> {
         let (program, flag) = match self {
-            Self::KubeSplice | Self::SpliceOff => (binary, "--version"),
+            Self::KubeSplice | Self::SpliceOff | Self::ConnectionLog => (binary, "--version"),
             Self::Haproxy => (Path::new("haproxy"), "-v"),
             Self::Nginx => (Path::new("nginx"), "-v"),
             Self::Dnat => return Ok(None),
         };
         let remedy = || format!("cannot run {}; loadtest/run builds or installs it", program.display());
-        let name = if self == Self::SpliceOff { Self::KubeSplice } else { self }.title();
+        let name = if matches!(self, Self::SpliceOff | Self::ConnectionLog) { Self::KubeSplice } else { self }.title();
         name_and_version(name, program, flag).with_context(remedy).map(Some)
     }
 }

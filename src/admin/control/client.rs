@@ -1,4 +1,4 @@
-//! The end of the control socket that `explain`, `doctor` and `top` use.
+//! The end of the control socket that the subcommands use.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -34,6 +34,8 @@ pub enum Error {
          it, or leave --from out"
     )]
     FromUnknown,
+    #[error("the running proxy is of an older release, which can't list connections or clients; upgrade it")]
+    ConnectionsUnknown,
     #[error("the proxy can't answer: it hung up; try again")]
     HungUp,
     #[error("the proxy's answer does not parse ({0}); use the binary that it runs")]
@@ -56,13 +58,12 @@ pub fn ask<T: DeserializeOwned>(state_dir: &Path, query: &Query) -> Result<T, Er
     })?;
     let (head, body) = answer.split_once("\r\n\r\n").ok_or(Error::HungUp)?;
     let status_code = head.split(' ').nth(1);
-    if status_code == Some("404") && matches!(query, Query::Explain(_, Some(_))) {
-        return Err(Error::FromUnknown);
+    match (status_code, query) {
+        (Some("200"), _) => Ok(serde_json::from_str(body)?),
+        (Some("404"), Query::Explain(_, Some(_))) => Err(Error::FromUnknown),
+        (Some("404"), Query::Connections(_) | Query::Clients(_)) => Err(Error::ConnectionsUnknown),
+        _ => Err(Error::Declined(body.to_owned())),
     }
-    if status_code != Some("200") {
-        return Err(Error::Declined(body.to_owned()));
-    }
-    Ok(serde_json::from_str(body)?)
 }
 
 fn exchange(path: &Path, request: &str) -> io::Result<String> {

@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{Client, Detail, Target};
+use super::report::{Client, ConnectionsQuery, Counted, Detail, Target};
 
 const EXPLAIN: &str = "/v1/explain";
 /// This is a route of its own, so that a release without `--from` refuses it, and does not answer for any client.
 const EXPLAIN_FROM: &str = "/v1/explain-from";
 const DOCTOR: &str = "/v1/doctor";
 const TRAFFIC: &str = "/v1/traffic";
+const CONNECTIONS: &str = "/v1/connections";
+const CLIENTS: &str = "/v1/clients";
 
 #[derive(Serialize, Deserialize)]
 struct ExplainFrom {
@@ -20,6 +22,8 @@ pub enum Query {
     Explain(Target, Option<Client>),
     Doctor,
     Traffic(Detail),
+    Connections(ConnectionsQuery),
+    Clients(Counted),
 }
 
 impl Query {
@@ -32,6 +36,8 @@ impl Query {
             }
             Self::Doctor => (DOCTOR, String::new()),
             Self::Traffic(detail) => (TRAFFIC, serde_json::to_string(detail)?),
+            Self::Connections(query) => (CONNECTIONS, serde_json::to_string(query)?),
+            Self::Clients(counted) => (CLIENTS, serde_json::to_string(counted)?),
         })
     }
 
@@ -45,6 +51,8 @@ impl Query {
             }
             DOCTOR => Some(Self::Doctor),
             TRAFFIC => Some(Self::Traffic(serde_json::from_slice(body)?)),
+            CONNECTIONS => Some(Self::Connections(serde_json::from_slice(body)?)),
+            CLIENTS => Some(Self::Clients(serde_json::from_slice(body)?)),
             _ => None,
         })
     }

@@ -1,5 +1,6 @@
 //! The proxy's end of the control socket. It passes each query to the daemon, and sends back the daemon's reply.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, Limited};
@@ -25,6 +26,13 @@ impl Reply {
         match serde_json::to_vec(report) {
             Ok(body) => self.respond(Response::new(body.into())),
             Err(error) => self.decline(&error.to_string()),
+        }
+    }
+
+    pub fn send_or_decline(self, report: Result<impl Serialize, impl Display>) {
+        match report {
+            Ok(report) => self.send(&report),
+            Err(reason) => self.decline(&reason.to_string()),
         }
     }
 
@@ -65,7 +73,7 @@ impl Unanswered {
 struct Daemon {
     queries: mpsc::Sender<(Query, Reply)>,
     limiter: ConnectionLimiter,
-    /// A report of traffic grows with the cluster, so one is made at a time.
+    /// A report of traffic grows with the cluster or with its connections, so one is made at a time.
     traffic_turn: Arc<Mutex<()>>,
 }
 
@@ -111,7 +119,7 @@ async fn ask_daemon(daemon: Daemon, request: Request) -> Result<Response, Unansw
     }
     let query = Query::from_request(head.uri.path(), &body)?.ok_or(Unanswered::UnknownRoute)?;
     let mut turn = None;
-    if let Query::Traffic(_) = query {
+    if let Query::Traffic(_) | Query::Connections(_) | Query::Clients(_) = query {
         turn = Some(daemon.traffic_turn.lock_owned().await);
         daemon.limiter.await_room().await;
     }

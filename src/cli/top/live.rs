@@ -8,9 +8,8 @@ use std::time::Duration;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 
-use super::poller::{Poller, Reading};
-use super::view::View;
-use crate::admin::control::report::{Detail, Traffic};
+use super::poller::{Poller, Reading, When};
+use super::view::{Effect, View};
 use crate::cli::interruption;
 
 /// While no key is pressed, the loop looks for a reading or a signal this often.
@@ -24,10 +23,9 @@ enum Input {
     Interrupted,
 }
 
-pub fn run(state_dir: PathBuf, traffic: Traffic) -> io::Result<()> {
-    let poller = Poller::start(state_dir)?;
+pub fn run(state_dir: PathBuf, view: View) -> io::Result<()> {
+    let poller = Poller::start(state_dir, view.choices.request())?;
     let interrupted = interruption::watch();
-    let view = View::new(traffic);
     let result = ratatui::try_init().and_then(|mut terminal| show(view, &mut terminal, &poller, &interrupted));
     ratatui::try_restore()?;
     result
@@ -40,14 +38,13 @@ fn show(mut view: View, terminal: &mut DefaultTerminal, poller: &Poller, interru
             Input::Interrupted => return Ok(()),
             Input::Redraw => {}
             Input::Reading(reading) => view.update(reading),
-            Input::Key(key) => match key.code {
-                KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
-                KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-                KeyCode::Enter | KeyCode::Char(' ') => {
-                    view.toggle_endpoints();
-                    poller.request(Detail::Only(view.expanded_services()));
-                }
-                code => view.press(code),
+            Input::Key(key) if key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL) => {
+                return Ok(());
+            }
+            Input::Key(key) => match view.press(key.code) {
+                Effect::Quit => return Ok(()),
+                Effect::Request => poller.request(view.choices.request(), When::Now),
+                Effect::Redraw => poller.request(view.choices.request(), When::AtNextRefresh),
             },
         }
     }

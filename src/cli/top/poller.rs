@@ -1,48 +1,61 @@
-//! Asks the proxy for traffic reports on a thread of its own, so that keys work while the proxy is slow.
+//! Asks the proxy for reports on a thread of its own, so that keys work while the proxy is slow.
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use crate::admin::control::report::{Detail, Traffic};
-use crate::admin::control::{self, Query};
+use super::report::{Report, Request};
+use crate::admin::control;
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Reading {
     pub time: Instant,
-    pub traffic: Result<Traffic, control::Error>,
+    pub report: Result<Report, control::Error>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum When {
+    Now,
+    AtNextRefresh,
 }
 
 /// The thread ends when this is dropped.
 pub struct Poller {
-    requests: Sender<Detail>,
+    requests: Sender<(Request, When)>,
     readings: Receiver<Reading>,
 }
 
 impl Poller {
-    pub fn start(state_dir: PathBuf) -> io::Result<Self> {
+    pub fn start(state_dir: PathBuf, mut request: Request) -> io::Result<Self> {
         let (requests, requested) = mpsc::channel();
         let (sender, readings) = mpsc::sync_channel(1);
         std::thread::Builder::new().spawn(move || {
-            let mut detail = Detail::Only(Vec::new());
+            let mut due = Instant::now() + REFRESH_INTERVAL;
             loop {
-                match requested.recv_timeout(REFRESH_INTERVAL) {
-                    Ok(request) => detail = requested.try_iter().last().unwrap_or(request),
-                    Err(RecvTimeoutError::Timeout) => {}
+                match requested.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                    Ok((latest, when)) => {
+                        request = latest;
+                        if when == When::Now {
+                            due = Instant::now();
+                        }
+                    }
+                    Err(RecvTimeoutError::Timeout) => {
+                        let report = request.send(&state_dir);
+                        let _ = sender.send(Reading { time: Instant::now(), report });
+                        due = Instant::now() + REFRESH_INTERVAL;
+                    }
                     Err(RecvTimeoutError::Disconnected) => return,
                 }
-                let traffic = control::ask(&state_dir, &Query::Traffic(detail.clone()));
-                let _ = sender.send(Reading { time: Instant::now(), traffic });
             }
         })?;
         Ok(Self { requests, readings })
     }
 
-    /// Asks for a report at once, and changes which Services' endpoints it and later reports list.
-    pub fn request(&self, detail: Detail) {
-        let _ = self.requests.send(detail);
+    /// Changes what the next report and all later ones hold.
+    pub fn request(&self, request: Request, when: When) {
+        let _ = self.requests.send((request, when));
     }
 
     /// Returns a reading if one has arrived, without waiting.

@@ -2,25 +2,43 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::admin::control::report::{
-    Counts, EndpointState, EndpointTraffic, Path, PathReason, PortTraffic, ServiceTraffic, Traffic, Via,
+    Counts, EndpointState, EndpointTraffic, Filter, Path, PathReason, PortTraffic, ServiceTraffic, Traffic, Via,
 };
 use crate::cli::wording;
-use crate::model::{Family, ObjectName, PolicyMode, Protocol};
+use crate::model::{Family, ObjectName, PolicyMode, Protocol, printable};
 
-/// The Service, or the part of a Service, that a row shows.
+/// What a row shows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RowId {
-    pub service: ObjectName,
-    part: Part,
+    pub group: Group,
+    pub part: Part,
+}
+
+/// What has an outer row, and can be expanded.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Group {
+    Service(ObjectName),
+    Client(IpAddr),
+}
+
+impl Group {
+    pub fn service(&self) -> Option<&ObjectName> {
+        match self {
+            Self::Service(name) => Some(name),
+            Self::Client(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Part {
+pub enum Part {
     Whole,
+    /// This is one of the Services that a client uses.
+    Service(ObjectName),
     Endpoint(SocketAddr, Protocol),
     Port(PortId),
     /// This is a line in the list of a port's fallbacks.
@@ -34,16 +52,24 @@ fn port_id(port: &PortTraffic) -> PortId {
 }
 
 impl RowId {
-    pub fn of_service(service: &ObjectName) -> Self {
-        Self { service: service.clone(), part: Part::Whole }
+    pub fn of(group: Group) -> Self {
+        Self { group, part: Part::Whole }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.part == Part::Whole
+    }
+
+    fn of_service(service: &ObjectName) -> Self {
+        Self::of(Group::Service(service.clone()))
     }
 
     fn of_endpoint(service: &ObjectName, endpoint: &EndpointTraffic) -> Self {
-        Self { service: service.clone(), part: Part::Endpoint(endpoint.address, endpoint.protocol) }
+        Self { group: Group::Service(service.clone()), part: Part::Endpoint(endpoint.address, endpoint.protocol) }
     }
 
     fn of_port(service: &ObjectName, port: &PortTraffic) -> Self {
-        Self { service: service.clone(), part: Part::Port(port_id(port)) }
+        Self { group: Group::Service(service.clone()), part: Part::Port(port_id(port)) }
     }
 }
 
@@ -55,6 +81,18 @@ pub struct Rate {
     pub connections: f64,
     pub bytes: f64,
     pub errors: f64,
+}
+
+impl Rate {
+    /// A counter that has gone down belongs to a restarted proxy, and gets a rate of zero.
+    pub fn between(before: Counts, now: Counts, interval: Duration) -> Self {
+        let per_second = |now: u64, before: u64| now.saturating_sub(before) as f64 / interval.as_secs_f64().max(0.001);
+        Self {
+            connections: per_second(now.connections, before.connections),
+            bytes: per_second(now.bytes, before.bytes),
+            errors: per_second(now.errors, before.errors),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,7 +117,7 @@ pub struct TableRow {
 }
 
 impl TableRow {
-    fn new(id: RowId, label: String, state: String, counts: Counts, rates: &Rates) -> Self {
+    pub fn new(id: RowId, label: String, state: String, counts: Counts, rates: &Rates) -> Self {
         let rate = rates.get(&id).copied().unwrap_or_default();
         Self { id, label, path: String::new(), has_fallback: false, state, counts, rate, hides_counts: false }
     }
@@ -98,7 +136,7 @@ impl TableRow {
     }
 
     /// The busiest row has the least key. The report is in the order of names, which a stable sort keeps for ties.
-    fn sort_key(&self, order: SortOrder) -> Reverse<[u64; 3]> {
+    pub fn sort_key(&self, order: SortOrder) -> Reverse<[u64; 3]> {
         let Self { counts, rate, .. } = self;
         Reverse(match order {
             SortOrder::Connections => [counts.active, rate.connections as u64, counts.connections],
@@ -123,19 +161,12 @@ fn counts_by_row(traffic: &Traffic) -> HashMap<RowId, Counts> {
     counts
 }
 
-/// A counter that has gone down belongs to a restarted proxy, and gets a rate of zero.
 pub fn rates(before: &Traffic, now: &Traffic, interval: Duration) -> Rates {
-    let per_second = |now: u64, before: u64| now.saturating_sub(before) as f64 / interval.as_secs_f64().max(0.001);
     let before = counts_by_row(before);
     let mut rates = Rates::new();
     for (id, now) in counts_by_row(now) {
         let Some(before) = before.get(&id) else { continue };
-        let rate = Rate {
-            connections: per_second(now.connections, before.connections),
-            bytes: per_second(now.bytes, before.bytes),
-            errors: per_second(now.errors, before.errors),
-        };
-        rates.insert(id, rate);
+        rates.insert(id, Rate::between(*before, now, interval));
     }
     rates
 }
@@ -146,23 +177,26 @@ pub fn rows(
     traffic: &Traffic,
     rates: &Rates,
     order: SortOrder,
-    is_expanded: impl Fn(&ObjectName) -> bool,
+    filter: &Filter,
+    is_expanded: &dyn Fn(&Group) -> bool,
 ) -> Vec<TableRow> {
+    let shown = traffic.services.iter().filter(|service| filter.matches_service(service));
     let mut services: Vec<_> =
-        traffic.services.iter().map(|service| (service_row(service, traffic.policy_mode, rates), service)).collect();
+        shown.map(|service| (service_row(service, traffic.policy_mode, rates), service)).collect();
     services.sort_by_key(|(row, _)| (!row.has_fallback, row.sort_key(order)));
     let mut rows = Vec::new();
     for (row, ServiceTraffic { service, endpoints, ports, .. }) in services {
+        let is_expanded = is_expanded(&row.id.group);
         rows.push(row);
         for port in ports {
-            if is_expanded(service) {
+            if is_expanded {
                 rows.push(port_row(service, port, rates));
                 rows.extend(fallback_rows(service, port));
             } else if port.path.has_fallback() {
                 rows.push(port_row(service, port, rates));
             }
         }
-        if is_expanded(service) {
+        if is_expanded {
             let mut below: Vec<_> = endpoints.iter().map(|endpoint| endpoint_row(service, endpoint, rates)).collect();
             for row in &mut below {
                 row.hides_counts = row.counts == Counts::default() && are_in_kernel(ports);
@@ -217,7 +251,7 @@ fn port_row(service: &ObjectName, port: &PortTraffic, rates: &Rates) -> TableRow
 fn fallback_rows(service: &ObjectName, port: &PortTraffic) -> Vec<TableRow> {
     let mut rows = Vec::new();
     for (index, line) in wording::fallbacks(&port.path).into_iter().enumerate() {
-        let id = RowId { service: service.clone(), part: Part::Fallback(port_id(port), index) };
+        let id = RowId { group: Group::Service(service.clone()), part: Part::Fallback(port_id(port), index) };
         let row = TableRow::new(id, format!("    {line}"), String::new(), Counts::default(), &Rates::new());
         rows.push(TableRow { has_fallback: true, hides_counts: true, ..row });
     }
@@ -225,7 +259,8 @@ fn fallback_rows(service: &ObjectName, port: &PortTraffic) -> Vec<TableRow> {
 }
 
 fn endpoint_row(service: &ObjectName, endpoint: &EndpointTraffic, rates: &Rates) -> TableRow {
-    let label = format!("  {}/{}", endpoint.address, endpoint.protocol);
+    let pod = endpoint.pod.as_ref().map_or(String::new(), |pod| format!(" {}", printable(pod)));
+    let label = format!("  {}/{}{pod}", endpoint.address, endpoint.protocol);
     let state = match &endpoint.state {
         EndpointState::Ready => "ready",
         EndpointState::NotReady => "not ready",
@@ -237,20 +272,11 @@ fn endpoint_row(service: &ObjectName, endpoint: &EndpointTraffic, rates: &Rates)
     TableRow::new(RowId::of_endpoint(service, endpoint), label, state.into(), endpoint.counts, rates)
 }
 
-pub fn format_bytes(bytes: f64) -> String {
-    for (unit, power) in [("PiB", 5), ("TiB", 4), ("GiB", 3), ("MiB", 2), ("KiB", 1)] {
-        let scaled = bytes / 1024_f64.powi(power);
-        if scaled >= 1.0 {
-            return format!("{scaled:.1} {unit}");
-        }
-    }
-    format!("{bytes:.0} B")
-}
-
 #[cfg(test)]
 pub mod tests {
     use super::*;
     use crate::admin::control::report::FallbackReport;
+    use crate::cli::output::format_bytes;
 
     fn traffic(bytes: [u64; 3]) -> Traffic {
         let services = ["a", "b", "c"].into_iter().zip(bytes).map(|(name, bytes)| ServiceTraffic {
@@ -293,8 +319,8 @@ pub mod tests {
 
     #[test]
     fn a_fallback_comes_first_and_the_kernels_traffic_has_no_numbers() {
-        let shown = |is_expanded: fn(&ObjectName) -> bool| -> Vec<_> {
-            let rows = rows(&beside_kube_proxy(), &Rates::new(), SortOrder::Bytes, is_expanded);
+        let shown = |is_expanded: fn(&Group) -> bool| -> Vec<_> {
+            let rows = rows(&beside_kube_proxy(), &Rates::new(), SortOrder::Bytes, &Filter::default(), &is_expanded);
             let bytes = |row: &TableRow| row.shown([row.counts.bytes.to_string()]).concat();
             rows.iter().map(|row| format!("{}|{}|{}", row.label.trim(), row.path, bytes(row))).collect()
         };
@@ -317,7 +343,7 @@ pub mod tests {
     fn what_moves_now_comes_first_and_a_restart_gives_no_rate() {
         let now = traffic([5, 9000, 4096]);
         let rates = rates(&traffic([700, 9000, 1024]), &now, Duration::from_secs(2));
-        let rows = rows(&now, &rates, SortOrder::Bytes, |_| true);
+        let rows = rows(&now, &rates, SortOrder::Bytes, &Filter::default(), &|_| true);
         let shown: Vec<_> = rows.iter().map(|row| format!("{} {}", row.label, format_bytes(row.rate.bytes))).collect();
         assert_eq!(shown, ["shop/c 1.5 KiB", "shop/b 0 B", "shop/a 0 B"]);
     }

@@ -1,5 +1,6 @@
 //! One UDP flow: its identity, its socket, and what may become of those.
 
+mod record;
 mod relay;
 
 use std::io;
@@ -17,6 +18,7 @@ use super::queries::Queries;
 use super::socket::{Connected, connect_to_any, quarantine, quarantine_flow};
 use super::state::{AnswerCounts, FlowState, Stage};
 use crate::balance::{EndpointGuard, Millis};
+use crate::connections::PendingSource;
 use crate::dataplane::client::Client;
 use crate::dataplane::context::Context;
 use crate::dataplane::dial_error::Blame;
@@ -86,6 +88,8 @@ pub struct UdpFlow {
     burst_started: Millis,
     /// The endpoints that have refused the burst.
     refused_by: Vec<SocketAddr>,
+    /// Only the connection log asks for this.
+    source_on_the_wire: Option<PendingSource>,
     _permit: QuotaPermit,
 }
 
@@ -93,12 +97,15 @@ fn token(slot: Slot) -> Token {
     Token { kind: TokenKind::Flow, slot, leg: 0 }
 }
 
-fn new_state(listener: &Listener, key: FlowKey, now: Millis) -> FlowState {
-    let dialled = match listener.delivery() {
+pub fn dialled_address(listener: &Listener) -> Option<SocketAddr> {
+    match listener.delivery() {
         Delivery::Direct => Some(listener.binding.address),
         Delivery::Redirected => listener.port.only_frontend(),
-    };
-    FlowState::new(key.client, key.local, dialled, now)
+    }
+}
+
+fn new_state(listener: &Listener, key: FlowKey, now: Millis) -> FlowState {
+    FlowState::new(key.client, key.local, dialled_address(listener), now)
 }
 
 impl UdpFlow {
@@ -125,6 +132,7 @@ impl UdpFlow {
             burst: Burst::default(),
             burst_started: state.last_active,
             refused_by: Vec::new(),
+            source_on_the_wire: None,
             _permit: QuotaPermit::new(&listener.port),
         }
     }
@@ -219,8 +227,8 @@ impl UdpFlow {
     }
 
     /// Logs and counts the end of the flow. Its socket must then be released or reassigned.
-    pub(super) fn finish(&self, reason: CloseReason) {
-        self.state.record(&self.listener.port.key, self.endpoint.address).log(reason);
+    pub(super) fn finish(&self, reason: CloseReason, context: &Context) {
+        context.reporter.report_end(reason, &|detail| self.record(detail, context));
         self.listener.port.count_close(reason);
         if reason == CloseReason::Evicted {
             self.listener.port.stats.count(Counter::EvictedFlows);

@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::balance::Millis;
-use crate::dataplane::record::{CloseReason, Record, Usage};
+use crate::connections::Record;
+use crate::dataplane::record::{CloseReason, Usage};
 use crate::dataplane::udp_timeouts::UdpTimeouts;
 use crate::model::PortKey;
 
@@ -83,8 +84,8 @@ impl FlowState {
         }
     }
 
-    pub fn record<'a>(&self, port: &'a PortKey, endpoint: SocketAddr) -> Record<'a> {
-        Record { port, client: self.client, dialled: self.dialled, endpoint: Some(endpoint), usage: self.usage }
+    pub fn record(&self, port: &PortKey, endpoint: SocketAddr) -> Record {
+        Record { dialled: self.dialled, endpoint: Some(endpoint), ..self.usage.record(port, self.client) }
     }
 
     /// One lookup may be several queries in a row, so on port 53 only age makes a session.

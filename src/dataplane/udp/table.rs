@@ -59,6 +59,15 @@ impl Table {
         self.slab.iter().map(|(_, entry)| &entry.flow)
     }
 
+    /// The number of places in the slab, of which any may be empty.
+    pub fn places(&self) -> usize {
+        self.slab.capacity()
+    }
+
+    pub fn at(&self, index: usize) -> Option<&UdpFlow> {
+        self.slab.get(index).map(|entry| &entry.flow)
+    }
+
     /// Returns the flow in `slot`, unless it has ended.
     pub fn get(&mut self, slot: Slot) -> Option<&mut UdpFlow> {
         self.slab.get_mut(slot.index as usize).map(|entry| &mut entry.flow).filter(|flow| flow.slot == slot)
@@ -131,7 +140,7 @@ impl Table {
             occupancy.remove(key.client.ip(), ticket);
         }
         flow.listener.port.quota.release_client(key.client.ip(), Protocol::Udp);
-        flow.finish(reason);
+        flow.finish(reason, context);
         flow.release_socket(context);
     }
 
@@ -174,12 +183,13 @@ impl Table {
     }
 
     /// Ends the flow that [`Self::find_reusable`] has found, and starts another on its socket.
-    pub fn reuse(&mut self, slot: Slot, key: FlowKey, endpoint: EndpointGuard, now: Millis) {
+    pub fn reuse(&mut self, slot: Slot, key: FlowKey, endpoint: EndpointGuard, context: &Context) {
+        let now = context.now;
         let Entry { flow, ticket, seen } = &mut self.slab[slot.index as usize];
         self.by_key.remove(&flow.key());
         self.by_key.insert(key, slot);
         let (old, new) = (flow.state.client.ip(), key.client.ip());
-        flow.finish(CloseReason::Idle);
+        flow.finish(CloseReason::Idle, context);
         flow.reassign(key, endpoint, now);
         *seen = now;
         let occupancy = self.services.entry(service_of(&flow.listener)).or_default();

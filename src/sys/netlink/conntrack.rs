@@ -12,7 +12,7 @@ use std::io::{self, BufRead, BufReader};
 pub use entry::{ConntrackEntry, IPS_DST_NAT, IPS_SEEN_REPLY};
 use entry::{parse_message, parse_proc_line};
 pub use lookup::{Flow, Tracked};
-pub use source_nat::{SocketTuple, can_translate_source};
+pub use source_nat::{SocketTuple, can_translate_source, sources_on_the_wire};
 use tuple::{CTA_TUPLE_ORIG, IPCTNL_MSG_CT_DELETE, IPCTNL_MSG_CT_GET, SUBSYSTEM};
 
 use super::message::NETFILTER_HEADER_LENGTH as HEADER_LENGTH;

@@ -82,6 +82,31 @@ impl Netlink {
         }
     }
 
+    /// Sends the requests in one datagram, and gives `each` the index and the reply of every one. None may ask for an
+    /// acknowledgement, and the replies must fit the receive buffer together.
+    pub(super) fn ask_each(
+        &mut self,
+        requests: Vec<Message>,
+        each: &mut dyn FnMut(usize, io::Result<&[u8]>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let first_sequence = self.sequence.wrapping_add(1);
+        let count = requests.len();
+        let bytes = self.encode(requests);
+        net::send(&self.socket, &bytes, SendFlags::empty())?;
+        let mut missing = count;
+        while missing > 0 {
+            // The kernel has handled all requests within `send`.
+            let (received, _) = net::recv(&self.socket, &mut self.buffer[..], RecvFlags::DONTWAIT)?;
+            let reply = Reply::take(&mut &self.buffer[..received]).ok_or(io::ErrorKind::InvalidData)?;
+            let index = reply.sequence.wrapping_sub(first_sequence) as usize;
+            if index < count {
+                missing -= 1;
+                each(index, reply.outcome().unwrap_or(Ok(())).map(|()| reply.body))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Collects what `parse` makes of each reply to a dump. A dump comes in parts, and if somebody makes a change
     /// between two of them, items are skipped or repeated. The kernel flags that, and the dump is then begun again.
     pub(super) fn dump<I: IntoIterator>(

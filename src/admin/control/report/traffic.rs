@@ -1,12 +1,17 @@
-//! The reports of `top`.
+//! The reports of `top` and `connections`.
 
-use std::net::SocketAddr;
+mod connections;
+
+use std::net::{IpAddr, SocketAddr};
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use connections::{ClientFilter, ConnectionList, ConnectionsQuery, Counted, Line, MAX_LISTED, NameFilter};
+
 use super::path::Path;
-use crate::model::{Family, ObjectName, PolicyMode, Protocol};
+use crate::model::{Family, ObjectName, PolicyMode, Protocol, usual};
 
 /// The Services whose endpoints a traffic report lists.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +19,33 @@ use crate::model::{Family, ObjectName, PolicyMode, Protocol};
 pub enum Detail {
     All,
     Only(Vec<ObjectName>),
+    /// These Services, and those that have an endpoint which the filter matches.
+    Matching(Vec<ObjectName>, Filter),
+}
+
+/// A text that `top` looks for in names and addresses. The empty one matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter(pub String);
+
+impl Filter {
+    /// Kubernetes has only lower case in its names, and we have in addresses.
+    fn is_in(&self, text: &dyn ToString) -> bool {
+        self.0.is_empty() || text.to_string().contains(&self.0.to_lowercase())
+    }
+
+    pub fn matches_endpoint(&self, endpoint: &EndpointTraffic) -> bool {
+        self.is_in(&endpoint.address) || endpoint.pod.as_ref().is_some_and(|pod| self.is_in(pod))
+    }
+
+    pub fn matches_service(&self, service: &ServiceTraffic) -> bool {
+        self.is_in(&service.service) || service.endpoints.iter().any(|endpoint| self.matches_endpoint(endpoint))
+    }
+
+    pub fn matches_client(&self, client: &ClientTraffic) -> bool {
+        self.is_in(&client.address)
+            || self.is_in(&client.service)
+            || client.pod.as_ref().is_some_and(|pod| self.is_in(pod))
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +57,25 @@ pub struct Traffic {
     #[serde(default, rename = "besideKubeProxy", skip_serializing_if = "std::ops::Not::not")]
     pub is_beside_kube_proxy: bool,
     pub services: Vec<ServiceTraffic>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct TrafficByClient {
+    pub clients: Vec<ClientTraffic>,
+    /// The connections of further clients, for which the report has no room.
+    #[serde(default, rename = "connectionsOfOtherClients", skip_serializing_if = "usual::is_default")]
+    pub left_out: u64,
+}
+
+/// What one client has with one Service.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ClientTraffic {
+    pub address: IpAddr,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<ObjectName>,
+    pub service: ObjectName,
+    #[serde(flatten)]
+    pub counts: Counts,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,6 +111,9 @@ pub struct PortTraffic {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EndpointTraffic {
     pub address: SocketAddr,
+    /// It has a namespace in front only if that is not the Service's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Arc<str>>,
     pub protocol: Protocol,
     pub state: EndpointState,
     #[serde(flatten)]

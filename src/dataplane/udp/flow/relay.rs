@@ -243,6 +243,7 @@ impl UdpFlow {
         port.balancer.set_affinity(client.ip, endpoint.address, context.now);
         self.release_socket(context);
         self.socket = socket;
+        self.source_on_the_wire = None;
         self.gro = Gro::default();
         self.drops = Drops::of_new_socket();
         self.has_small_buffer = false;

@@ -24,6 +24,8 @@ const IP_CT_TCP_FLAG_WINDOW_SCALE: u8 = 1;
 
 /// How long the entry waits for its first packet, which gives it the protocol's usual timeout.
 const FIRST_TIMEOUT_SECONDS: u32 = 5;
+/// A reply may take a page of the socket's receive buffer, which has 208 KiB by default.
+const LOOKUPS_AT_ONCE: usize = 16;
 
 /// The addresses of a connected socket of the node, which are the original tuple of its conntrack entry.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +43,27 @@ pub fn can_translate_source(family: Family, protocol: Protocol) -> bool {
     let answer = Netlink::netfilter().and_then(|mut netlink| tuple.source_on_the_wire(&mut netlink));
     let can_defer_syn = || sockets::socket(family, protocol).is_ok_and(|socket| raw::defer_syn(socket.as_fd()).is_ok());
     answer.is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && (protocol == Protocol::Udp || can_defer_syn())
+}
+
+/// Like [`SocketTuple::source_on_the_wire`] for many sockets, with fewer system calls. One without an entry gets `None`.
+pub fn sources_on_the_wire(netlink: &mut Netlink, tuples: &[SocketTuple]) -> io::Result<Vec<Option<SocketAddr>>> {
+    let mut sources = vec![None; tuples.len()];
+    for (tuples, sources) in tuples.chunks(LOOKUPS_AT_ONCE).zip(sources.chunks_mut(LOOKUPS_AT_ONCE)) {
+        let requests = tuples.iter().map(|tuple| tuple.request(IPCTNL_MSG_CT_GET, 0)).collect();
+        netlink.ask_each(requests, &mut |index, reply| {
+            match reply {
+                // The kernel also finds an entry by its reply tuple, whose destination is then the endpoint.
+                Ok(body) => {
+                    let source = tuple::address(body, CTA_TUPLE_REPLY, DESTINATION);
+                    sources[index] = source.filter(|source| *source != tuples[index].remote);
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+            Ok(())
+        })?;
+    }
+    Ok(sources)
 }
 
 /// Before Linux 6.8, the SYN that meets an existing entry loses its window scale unless the other side is known to have
