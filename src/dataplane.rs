@@ -3,9 +3,10 @@
 //! [`Dataplane`] is the control side. It holds the listeners' sockets and publishes endpoints, and workers own all
 //! traffic. When a listener is opened, shut or closed is decided in the module `listeners`.
 //!
-//! To follow a TCP connection, read `worker` (accept), `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
+//! To follow a TCP connection, read `worker/accept`, `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
 //! and `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
 //! What one client may hold is in `budget`, `source_ports` and `socket_memory`, which share the rules of `holders`.
+//! `reporter` tells of those that end, and `surveyor` asks for those that are open.
 
 mod assessment;
 mod budget;
@@ -20,6 +21,7 @@ mod gate;
 mod gro;
 mod holders;
 mod inbox;
+mod inheritance;
 mod judge;
 mod keeping;
 mod limits;
@@ -61,7 +63,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
@@ -77,29 +78,23 @@ pub use listener::{Binding, bind};
 pub use network::DialCapabilities;
 use network::NodeNetwork;
 pub use paused::Paused;
-use pipes::Pipe;
 pub use port::{QuotaPermit, ServedPort};
 pub use probe::Probe;
-pub use quarantine::{PortQuarantine, SourcePort};
-use record::CloseReason;
+pub use quarantine::SourcePort;
 pub use record::{Delivery, Detail, Usage};
-use reporter::Reporter;
 pub use roll_call::RollCall;
 pub use shared::Options;
 use shared::Shared;
 pub use source_address::AddressLoss;
-use source_nat::SourceNat;
 pub use source_ports::SourcePortShortage;
 pub use surveyor::{NoAnswer, Surveyor};
 pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, SocketFailure, StreamState, Upstream};
 pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
 
-use crate::connections::{ClientPods, LogSender, Record, Scope, Source};
+use crate::connections::{ClientPods, LogSender, Record, Scope};
 use crate::keeper::Session;
-use crate::model::{
-    Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
-};
+use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort, TrafficPolicy};
 use crate::policy::{Affected, Snapshot};
 use crate::state_dir::OfferedAddresses;
 use crate::stats::Registry;
@@ -169,15 +164,6 @@ impl Dataplane {
         dataplane.refresh_fd_limit(0);
         dataplane.refresh_sysctls();
         Ok(dataplane)
-    }
-
-    /// Says that the traffic is ours, and that every Service port and Pod has been entered.
-    pub fn begin_serving(&mut self) {
-        self.client_pods.begin_history();
-        let reporter = Reporter::new(self.shared.log.clone());
-        for record in std::mem::take(&mut self.unrestored) {
-            reporter.report_end(CloseReason::ListenerClosed, &|_| record.clone());
-        }
     }
 
     pub fn surveyor(&self) -> Surveyor {
@@ -453,61 +439,6 @@ impl Dataplane {
     /// Stops every worker between two events, with all commands so far carried out.
     pub fn pause(&self) -> Paused {
         Paused::new(&self.workers)
-    }
-}
-
-/// These methods serve the handover.
-impl Dataplane {
-    /// The socket of every listener.
-    pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
-        self.all_listeners().map(|listener| (listener.id(), &listener.socket))
-    }
-
-    /// The sockets that are bound to frontends, and not to proxy ports.
-    pub fn frontend_sockets(&self) -> impl Iterator<Item = (Protocol, SocketAddr, &Socket)> {
-        let bound = self.all_listeners().filter(|listener| matches!(listener.role, Role::Bound(_)));
-        bound.map(|listener| (listener.binding.protocol, listener.binding.address, &listener.socket))
-    }
-
-    pub fn quarantine(&self) -> &PortQuarantine {
-        &self.shared.quarantine
-    }
-
-    pub fn restore_pipe(&self, read: OwnedFd, write: OwnedFd) -> Pipe {
-        Pipe::inherited(read, write, &self.shared.pipe_quota)
-    }
-
-    /// Returns the port of this name. If its Service is gone, makes one for the connections that outlive it.
-    pub fn port_or_orphan(&mut self, key: &PortKey, drain_timeout: Option<Duration>) -> Arc<ServedPort> {
-        if let Some(port) = self.port(key) {
-            return port.clone();
-        }
-        let orphan = self.new_port(key);
-        orphan.balancer.update(&[], Policies { drain_timeout, ..Policies::default() }, sys::now_millis());
-        orphan
-    }
-
-    /// Takes on a flow of the previous process. One whose listener is no longer wanted ends here.
-    pub fn restore_flow(
-        &mut self,
-        paused: &mut Paused,
-        id: &ListenerId,
-        socket: Socket,
-        endpoint: SocketAddr,
-        state: FlowState,
-    ) -> io::Result<()> {
-        if let Some(listener) = self.listener(id) {
-            return paused.restore_flow(listener, socket, endpoint, state);
-        }
-        let mut source = sys::local_address(&socket).map(Source::Socket);
-        if state.has_source_nat {
-            let source_nat = SourceNat::default();
-            source = Some(Source::OnTheWire(source_nat.source_of(&socket, Protocol::Udp, endpoint, state.client)));
-            source_nat.remove_of(&socket, Protocol::Udp, endpoint);
-        }
-        self.unrestored.push(Record { source, ..state.record(&id.port, endpoint) });
-        udp::quarantine_flow(&socket, endpoint, &state, &self.shared);
-        Ok(())
     }
 }
 

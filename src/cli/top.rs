@@ -56,7 +56,8 @@ fn read_once(common: &Common, by: Grouping) -> Result<Report, Error> {
     let mut report = request.send(&common.state_dir)?;
     if common.output == Format::Json && by == Grouping::Service {
         report.clients = match ask_for_clients(&common.state_dir, Counted::Open) {
-            Err(Error::ConnectionsUnknown) => None,
+            // The Services are of use also with an older release, or with a worker that hangs.
+            Err(Error::ConnectionsUnknown | Error::Declined(_)) => None,
             result => Some(result?),
         };
     }

@@ -87,7 +87,7 @@ impl Netlink {
     pub(super) fn ask_each(
         &mut self,
         requests: Vec<Message>,
-        each: &mut dyn FnMut(usize, io::Result<&[u8]>) -> io::Result<()>,
+        mut each: impl FnMut(usize, io::Result<&[u8]>) -> io::Result<()>,
     ) -> io::Result<()> {
         let first_sequence = self.sequence.wrapping_add(1);
         let count = requests.len();

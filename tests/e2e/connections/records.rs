@@ -97,7 +97,7 @@ fn the_source_follows_the_nodes_masquerade_also_after_a_reset_or_an_expiry() {
     c.node.sysctl("netfilter/nf_conntrack_udp_timeout", 2);
     let (tcp, udp) = (c.blue.acceptor(PORT), UdpBackend::on(&c.blue));
     let web = c.service("web").with_node_ports().target_port(PORT).to(&[&c.blue]).apply();
-    let _proxy = logging(c.proxy()).start();
+    let _proxy = logging(c.proxy()).flag("--udp-timeout=2500ms").start();
     let mut expected = Vec::new();
     for targets in web.node_ports(&c.node.ips()).chunks(2) {
         let (client, source) = udp.exchange(&c.outside.flow(targets[1]));

@@ -45,12 +45,12 @@ pub fn can_translate_source(family: Family, protocol: Protocol) -> bool {
     answer.is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && (protocol == Protocol::Udp || can_defer_syn())
 }
 
-/// Like [`SocketTuple::source_on_the_wire`] for many sockets, with fewer system calls. One without an entry gets `None`.
+/// Like [`SocketTuple::source_on_the_wire`] for many sockets, in fewer calls. One without an entry gets `None`.
 pub fn sources_on_the_wire(netlink: &mut Netlink, tuples: &[SocketTuple]) -> io::Result<Vec<Option<SocketAddr>>> {
     let mut sources = vec![None; tuples.len()];
     for (tuples, sources) in tuples.chunks(LOOKUPS_AT_ONCE).zip(sources.chunks_mut(LOOKUPS_AT_ONCE)) {
         let requests = tuples.iter().map(|tuple| tuple.request(IPCTNL_MSG_CT_GET, 0)).collect();
-        netlink.ask_each(requests, &mut |index, reply| {
+        netlink.ask_each(requests, |index, reply| {
             match reply {
                 // The kernel also finds an entry by its reply tuple, whose destination is then the endpoint.
                 Ok(body) => {
