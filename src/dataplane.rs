@@ -3,9 +3,10 @@
 //! [`Dataplane`] is the control side. It holds the listeners' sockets and publishes endpoints, and workers own all
 //! traffic. When a listener is opened, shut or closed is decided in the module `listeners`.
 //!
-//! To follow a TCP connection, read `worker` (accept), `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
+//! To follow a TCP connection, read `worker/accept`, `tcp/dial`, `gate` and `dialer` (find an endpoint), `tcp/relay`
 //! and `tcp/stream` (move bytes), and `finish` in `tcp/connection`. A UDP flow begins in `udp` and lives in `udp/flow`.
 //! What one client may hold is in `budget`, `source_ports` and `socket_memory`, which share the rules of `holders`.
+//! `reporter` tells of those that end, and `surveyor` asks for those that are open.
 
 mod assessment;
 mod budget;
@@ -20,6 +21,7 @@ mod gate;
 mod gro;
 mod holders;
 mod inbox;
+mod inheritance;
 mod judge;
 mod keeping;
 mod limits;
@@ -36,6 +38,7 @@ mod probe;
 mod quarantine;
 mod recent;
 mod record;
+mod reporter;
 mod review;
 mod roll_call;
 mod routes;
@@ -46,6 +49,8 @@ mod socket_options;
 mod source_address;
 mod source_nat;
 mod source_ports;
+mod survey;
+mod surveyor;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -58,7 +63,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::BuildHasher;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
@@ -74,26 +78,23 @@ pub use listener::{Binding, bind};
 pub use network::DialCapabilities;
 use network::NodeNetwork;
 pub use paused::Paused;
-use pipes::Pipe;
 pub use port::{QuotaPermit, ServedPort};
 pub use probe::Probe;
-pub use quarantine::{PortQuarantine, SourcePort};
-use record::CloseReason;
-pub use record::{Delivery, Usage};
+pub use quarantine::SourcePort;
+pub use record::{Delivery, Detail, Usage};
 pub use roll_call::RollCall;
 pub use shared::Options;
 use shared::Shared;
 pub use source_address::AddressLoss;
-use source_nat::SourceNat;
 pub use source_ports::SourcePortShortage;
+pub use surveyor::{NoAnswer, Surveyor};
 pub use tcp::{Connection, ConnectionState, NewConnection, Pending, Side, SocketFailure, StreamState, Upstream};
 pub use udp::{ANSWER_TIMEOUT, FlowState};
 use worker::{Interruption, WorkerCommand, WorkerHandle};
 
+use crate::connections::{ClientPods, LogSender, Record, Scope};
 use crate::keeper::Session;
-use crate::model::{
-    Admission, Host, ListenerId, ObjectName, Policies, PortKey, Protocol, Role, ServicePort, TrafficPolicy,
-};
+use crate::model::{Admission, Host, ListenerId, ObjectName, PortKey, Protocol, Role, ServicePort, TrafficPolicy};
 use crate::policy::{Affected, Snapshot};
 use crate::state_dir::OfferedAddresses;
 use crate::stats::Registry;
@@ -128,13 +129,25 @@ pub struct Dataplane {
     /// The workers that have been told to close a listener since the last `wait_until_closed`.
     closing: BTreeSet<usize>,
     keeper: Option<Arc<Session>>,
+    client_pods: Arc<ClientPods>,
+    /// The inherited flows that have lost their listeners. If the handover fails, they are still the predecessor's.
+    unrestored: Vec<Record>,
     /// A frozen successor has copies of listeners on these addresses.
     pub frozen_addresses: OfferedAddresses,
 }
 
 impl Dataplane {
-    pub fn start(options: Options, capabilities: DialCapabilities, registry: Arc<Registry>) -> io::Result<Self> {
-        let shared = Arc::new(Shared::new(options, capabilities));
+    pub fn start(
+        options: Options,
+        capabilities: DialCapabilities,
+        registry: Arc<Registry>,
+        log: Option<LogSender>,
+    ) -> io::Result<Self> {
+        let client_pods = Arc::new(ClientPods::new(if log.is_some() { Scope::Cluster } else { Scope::ThisNode }));
+        if let Some(log) = &log {
+            log.name_clients_by(client_pods.clone());
+        }
+        let shared = Arc::new(Shared::new(options, capabilities, log));
         let workers = worker::start(&shared)?;
         let dataplane = Self {
             shared,
@@ -144,11 +157,17 @@ impl Dataplane {
             quotas: HashMap::new(),
             closing: BTreeSet::new(),
             keeper: None,
+            client_pods,
+            unrestored: Vec::new(),
             frozen_addresses: OfferedAddresses::new(),
         };
         dataplane.refresh_fd_limit(0);
         dataplane.refresh_sysctls();
         Ok(dataplane)
+    }
+
+    pub fn surveyor(&self) -> Surveyor {
+        Surveyor { workers: self.workers.clone(), pods: self.client_pods.clone() }
     }
 
     /// Follows `RLIMIT_NOFILE`, which can be changed from outside. `others` is the number of HTTP listeners.
@@ -203,12 +222,14 @@ impl Dataplane {
     }
 
     pub fn set_host(&self, host: Arc<Host>) {
+        self.client_pods.set_host(host.clone());
         self.change_network(|network| network.host = host);
     }
 
     /// New clients meet these policies at once. The open connections and flows that are `affected` are judged again
     /// within half a second.
     pub fn set_policies(&self, policies: Arc<Snapshot>, affected: &Affected) {
+        self.client_pods.follow_pods(&policies, affected, sys::now_millis());
         let needs_review = policies.has_policies();
         self.shared.policies.store(policies);
         if needs_review {
@@ -278,6 +299,7 @@ impl Dataplane {
     /// Adds a Service port, or publishes its new version.
     pub fn set_port(&mut self, service_port: Arc<ServicePort>) {
         let key = service_port.key.clone();
+        self.client_pods.follow_port(self.service_port(&key).map(Arc::as_ref), Some(&service_port), sys::now_millis());
         let (port, listeners) = match self.ports.remove(&key) {
             Some(old) => {
                 // The new frontends go in first, so that no dial misses one that stays.
@@ -303,6 +325,7 @@ impl Dataplane {
         debug_assert!(listeners.is_empty(), "a listener outlives {key}");
         port.balancer.update(&[], service_port.policies, sys::now_millis());
         self.shared.loops.remove_frontends(&service_port);
+        self.client_pods.follow_port(Some(&service_port), None, sys::now_millis());
         self.registry.remove(key);
     }
 
@@ -416,58 +439,6 @@ impl Dataplane {
     /// Stops every worker between two events, with all commands so far carried out.
     pub fn pause(&self) -> Paused {
         Paused::new(&self.workers)
-    }
-}
-
-/// These methods serve the handover.
-impl Dataplane {
-    /// The socket of every listener.
-    pub fn sockets(&self) -> impl Iterator<Item = (ListenerId, &Socket)> {
-        self.all_listeners().map(|listener| (listener.id(), &listener.socket))
-    }
-
-    /// The sockets that are bound to frontends, and not to proxy ports.
-    pub fn frontend_sockets(&self) -> impl Iterator<Item = (Protocol, SocketAddr, &Socket)> {
-        let bound = self.all_listeners().filter(|listener| matches!(listener.role, Role::Bound(_)));
-        bound.map(|listener| (listener.binding.protocol, listener.binding.address, &listener.socket))
-    }
-
-    pub fn quarantine(&self) -> &PortQuarantine {
-        &self.shared.quarantine
-    }
-
-    pub fn restore_pipe(&self, read: OwnedFd, write: OwnedFd) -> Pipe {
-        Pipe::inherited(read, write, &self.shared.pipe_quota)
-    }
-
-    /// Returns the port of this name. If its Service is gone, makes one for the connections that outlive it.
-    pub fn port_or_orphan(&mut self, key: &PortKey, drain_timeout: Option<Duration>) -> Arc<ServedPort> {
-        if let Some(port) = self.port(key) {
-            return port.clone();
-        }
-        let orphan = self.new_port(key);
-        orphan.balancer.update(&[], Policies { drain_timeout, ..Policies::default() }, sys::now_millis());
-        orphan
-    }
-
-    /// Takes on a flow of the previous process. One whose listener is no longer wanted ends here.
-    pub fn restore_flow(
-        &self,
-        paused: &mut Paused,
-        id: &ListenerId,
-        socket: Socket,
-        endpoint: SocketAddr,
-        state: FlowState,
-    ) -> io::Result<()> {
-        if let Some(listener) = self.listener(id) {
-            return paused.restore_flow(listener, socket, endpoint, state);
-        }
-        state.record(&id.port, endpoint).log(CloseReason::ListenerClosed);
-        if state.has_source_nat {
-            SourceNat::default().remove_of(&socket, Protocol::Udp, endpoint);
-        }
-        udp::quarantine_flow(&socket, endpoint, &state, &self.shared);
-        Ok(())
     }
 }
 

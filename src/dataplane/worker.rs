@@ -1,10 +1,12 @@
 //! A thread with an event loop of its own. A connection stays on its worker, so relaying takes no lock.
 
+mod accept;
+
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::mem::take;
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -13,27 +15,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use foldhash::HashMap;
 use rustix::event::epoll::Event;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
-use rustix::net::SocketFlags;
-use socket2::Socket;
 
-use super::client::Client;
 use super::context::Context;
 use super::eviction::{Eviction, Resource};
 use super::judge::Judge;
 use super::keeping::{Backlog, Keeping};
 use super::listener::Listener;
 use super::poll::{Token, TokenKind};
-use super::port::QuotaPermit;
-use super::record::Usage;
 use super::review::{Doubts, Review};
 use super::shared::Shared;
-use super::tcp::{ConnectionState, Connections, NewConnection, Side, StreamState};
+use super::survey::Question;
+use super::tcp::{Connections, NewConnection};
 use super::udp::{Flows, Stage};
 use crate::balance::Millis;
 use crate::model::{PolicyMode, Protocol};
 use crate::policy::Affected;
-use crate::stats::Counter;
 use crate::sys;
 
 /// How often dials and resets under way are looked at.
@@ -43,7 +39,6 @@ const HOUSEKEEPING_INTERVAL: Millis = 500;
 /// A connection goes to the keeper at the first housekeeping after it has reached this age. Most end sooner, and so
 /// cost nothing.
 const KEPT_FROM_AGE: Millis = 1_000;
-const ACCEPTS_PER_TURN: usize = 32;
 const EVENTS_PER_POLL: usize = 256;
 
 pub enum WorkerCommand {
@@ -60,6 +55,8 @@ pub enum WorkerCommand {
     Evict(Arc<Eviction>),
     /// Give everything to this keeper from now on, or do without one.
     SetKeeper(Option<Keeping>),
+    /// Tell who is connected.
+    Survey(Question),
     /// Send a message, which shows that all earlier commands have been carried out.
     Acknowledge(Sender<()>),
     Interrupt(Interruption),
@@ -115,6 +112,8 @@ pub struct Worker {
     stalled: Vec<u32>,
     /// This is closed to take a client off the queue when the process has no other file descriptor.
     spare_fd: Option<File>,
+    /// One is answered in each turn, so that traffic comes between two slices however fast they are asked for.
+    questions: VecDeque<Question>,
     doubts: Doubts,
     next_tick: Millis,
     next_housekeeping: Millis,
@@ -169,6 +168,7 @@ impl Worker {
             listeners: HashMap::default(),
             accepting: VecDeque::new(),
             stalled: Vec::new(),
+            questions: VecDeque::new(),
             doubts: Doubts::default(),
             spare_fd: File::open("/").ok(),
         })
@@ -214,6 +214,7 @@ impl Worker {
                 }
                 WorkerCommand::Evict(order) => self.evict(&order),
                 WorkerCommand::SetKeeper(keeping) => self.set_keeper(keeping),
+                WorkerCommand::Survey(question) => self.questions.push_back(question),
                 WorkerCommand::Acknowledge(sender) => {
                     let _ = sender.send(());
                 }
@@ -305,7 +306,7 @@ impl Worker {
 
     /// How long epoll may wait. A worker that has nothing open sleeps until an event comes.
     fn timeout(&self) -> Option<Millis> {
-        let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() {
+        let due = if self.connections.has_awaiting_turn() || !self.accepting.is_empty() || !self.questions.is_empty() {
             self.context.now
         } else if self.connections.needs_ticks()
             || self.flows.has_held()
@@ -319,6 +320,7 @@ impl Worker {
             || self.flows.needs_housekeeping()
             || self.context.pipes.idle() > 0
             || self.context.gate.has_postponed()
+            || self.context.reporter.has_tally()
             || self.context.keeping.as_ref().is_some_and(Keeping::has_work)
         {
             self.next_housekeeping
@@ -353,6 +355,9 @@ impl Worker {
             }
         }
         self.connections.give_turns(&mut self.context);
+        if let Some(question) = self.questions.pop_front() {
+            question.answer(&self.connections, &self.flows, &mut self.context);
+        }
         self.run_timers();
         self.order_evictions();
         self.publish_load();
@@ -404,6 +409,7 @@ impl Worker {
             self.flows.housekeeping(&self.context);
             self.context.shared.source_ports.remove_unused(now);
             self.context.pipes.close_unused();
+            self.context.reporter.end_unread_tally(now);
             self.context.gate.audit_postponed(now, &mut self.context.dialer.routes);
             self.follow_policies();
             self.update_keeper(now.saturating_sub(KEPT_FROM_AGE));
@@ -442,93 +448,5 @@ impl Worker {
             Protocol::Tcp if self.accepting.contains(&fd) => {}
             Protocol::Tcp => self.accepting.push_back(fd),
         }
-    }
-
-    fn accept(&mut self, fd: u32) {
-        let Some(listener) = self.listeners.get(&fd).cloned() else { return };
-        for _ in 0..ACCEPTS_PER_TURN {
-            match rustix::net::acceptfrom_with(&listener.socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
-                Ok((socket, peer)) => {
-                    if let Some(peer) = peer.and_then(|peer| SocketAddr::try_from(peer).ok()) {
-                        self.take_client(&listener, socket.into(), peer);
-                    }
-                }
-                // A socket that refuses clients does not listen, and gives `EINVAL`.
-                Err(Errno::AGAIN | Errno::INVAL) => return,
-                Err(Errno::CONNABORTED | Errno::INTR) => {}
-                Err(_) => match self.reset_next_client(&listener) {
-                    Ok(()) => listener.port.stats.count(Counter::Overload),
-                    Err(Errno::AGAIN) => return,
-                    Err(_) => {
-                        if !self.stalled.contains(&fd) {
-                            self.stalled.push(fd);
-                        }
-                        return;
-                    }
-                },
-            }
-        }
-        self.accepting.push_back(fd);
-    }
-
-    /// Accepts a client on the spare file descriptor and closes it at once, so that it does not wait in vain.
-    fn reset_next_client(&mut self, listener: &Listener) -> Result<(), Errno> {
-        self.spare_fd = None;
-        let result = rustix::net::accept_with(&listener.socket, SocketFlags::CLOEXEC).map(drop);
-        self.spare_fd = File::open("/").ok();
-        result
-    }
-
-    /// A client that is turned away here is reset by the drop of its socket, and never becomes a connection.
-    fn take_client(&mut self, listener: &Listener, socket: Socket, peer: SocketAddr) {
-        let port = &listener.port;
-        let admission = listener.admission.load();
-        if !admission.accept_policy.passes_filter(peer.ip()) {
-            port.stats.count(Counter::NotAllowed);
-            return;
-        }
-        if !port.quota.admits_connection(peer.ip(), &mut self.context.evictions) {
-            port.stats.count(Counter::Overload);
-            self.context.shared.warn_of_shortage(
-                self.context.now,
-                format_args!(
-                    "{}: client {} is refused, as file descriptors are short and it has its share; have it close \
-                     connections, or {}",
-                    port.key,
-                    peer.ip(),
-                    Resource::NodeFds.remedy()
-                ),
-            );
-            return;
-        }
-        port.stats.count(Counter::Connections);
-        let client = Client::new(peer, &admission.scope);
-        self.context.audit(port, client);
-        let accepted = NewConnection {
-            permit: QuotaPermit::new(port),
-            state: ConnectionState {
-                client,
-                delivery: listener.delivery(),
-                usage: Usage::starting_at(self.context.now),
-                has_keepalive: false,
-            },
-            client: Side::new(socket, StreamState::default(), None),
-            upstream: None,
-        };
-        match self.much_less_busy_worker() {
-            Some(other) => {
-                other.connections.fetch_add(1, Relaxed);
-                other.send(WorkerCommand::Adopt(accepted));
-            }
-            None => self.connections.start(accepted, &mut self.context),
-        }
-    }
-
-    /// Waking another thread costs more than the accept, so it is done only to even out a real difference.
-    fn much_less_busy_worker(&self) -> Option<&WorkerHandle> {
-        let loads = self.handles.iter().map(|handle| handle.connections.load(Relaxed));
-        let (index, theirs) = loads.enumerate().min_by_key(|(_, load)| *load)?;
-        let is_worth_it = index != self.index && self.connections.count() > theirs + theirs / 4 + 1;
-        is_worth_it.then_some(&self.handles[index])
     }
 }
