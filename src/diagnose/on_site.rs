@@ -56,7 +56,7 @@ pub async fn examine(explanation: &mut Explanation, site: &Site, wording: Wordin
 
     let mut findings = judge(ports, &observed, site, has_proxy, wording);
     let mut cure = findings.cure;
-    for finding in sizes.findings {
+    if let Some(finding) = sizes.finding {
         cure = cure.and(if site.vantage.pod_ips().is_empty() { Cure::No } else { Cure::Unknown });
         findings.general.push(finding);
     }

@@ -48,9 +48,8 @@ fn every_address_of_a_working_service_is_followed(c: &Cluster) {
         let findings = port["findings"].as_array().unwrap();
         assert_eq!(findings.len(), usize::from(c.mode == Mode::Direct), "only direct loses the client's address");
     }
+    assert_eq!(proxy.metric("kube_splice_connections_total"), 12, "only the dial of each address is traffic");
     says(&c.proxy(), &format!("explain {}/web", c.namespace()), 0, &["53/UDP", "IPv6", "from outside", "It answers"]);
-    // Each of the twelve addresses was dialled twice. Counting the dials of the endpoints would give twice as many more.
-    assert_eq!(proxy.metric("kube_splice_connections_total"), 24);
 }
 
 #[test]

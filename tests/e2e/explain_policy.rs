@@ -34,9 +34,11 @@ fn each_verdict_names_its_policy() {
     let locked = c.service("locked").to(&[&c.red]).apply();
     let launch = c.policy_proxy("enforce");
     let proxy = launch.start();
+    let pause = c.pod.occupy();
 
     let words = ["allowed by default/admit-pod", "isolated by default/lock-red", "1 of 2", "It answers"];
     assert!(!says(&launch, &from(&both, "default/pod"), 0, &words).contains("warning"));
+    drop(pause);
     c.pod.assert_reaches(both.cluster_ips(), &[&c.green]);
     says(&launch, &from(&locked, "default/pod"), 1, &["for ingress by NetworkPolicy default/lock-red", "are reset"]);
     says(&launch, &from(&locked, &c.pod.ip.to_string()), 1, &["is the address of Pod default/pod", "lock-red"]);
@@ -67,7 +69,7 @@ fn each_verdict_names_its_policy() {
 
     proxy.stop();
     let _auditing = c.policy_proxy("audit").start();
-    says(&launch, &from(&locked, "default/pod"), 0, &["warning  the client would be denied", "lock-red", "It answers"]);
+    says(&launch, &from(&locked, "default/pod"), 0, &["warning  the client would be denied", "lock-red", "No fault"]);
     c.pod.ask(locked.tcp());
     assert_eq!(errors_of_locked(), [Some(1), Some(0)]);
     says(&launch, "top", 0, &["default/locked (1 would be denied)"]);
@@ -105,7 +107,7 @@ fn each_kind_of_client_is_named_for_what_it_is() {
     ] {
         says(&launch, &from(&web, client), code, &[words]);
     }
-    says(&launch, "explain default/web --from default/single", 0, &["has no IPv6 address", "It answers"]);
+    says(&launch, "explain default/web --from default/single", 0, &["has no IPv6 address", "No fault"]);
     single.named("heir").with(json!({"metadata": {"creationTimestamp": "2030-01-01T00:00:00Z"}})).apply();
     proxy.settle();
     says(&launch, &from(&web, "default/single"), 1, &["now belongs to Pod default/heir"]);
@@ -136,7 +138,7 @@ fn only_the_endpoints_that_the_client_can_use_count() {
         says(&launch, &node_port("default/pod"), 0, &["goes to the other endpoints"]);
         says(&launch, &node_port("192.0.2.100"), 1, &["from outside", "no endpoint left"]);
         says(&launch, &from(&closed, "default/green"), 1, &["fault    refused by 10.244.1.4:8080"]);
-        says(&launch, &format!("explain {}:80 --from 192.0.2.100", balanced[0]), 0, &["It answers"]);
+        says(&launch, &format!("explain {}:80 --from 192.0.2.100", balanced[0]), 0, &["No fault"]);
         says(&launch, &format!("explain {}:80 --from 192.0.2.101", balanced[0]), 1, &["loadBalancerSourceRanges"]);
         proxy.stop();
     }
@@ -165,7 +167,7 @@ fn a_plugin_that_shuts_out_the_node_fails_only_clients_whose_address_is_lost() {
     proxy.settle();
     says(&launch, &from(&web, "default/pod"), 1, &["refused by"]);
     c.peer.nft("delete table ip plugin");
-    says(&launch, &outsider, 0, &["which the policy allows too", "It answers"]);
+    says(&launch, &outsider, 0, &["which the policy allows too", "No fault"]);
 
     proxy.stop();
     isolate(&c, "admit", &c.blue, "ingress", &[selecting(&[&c.pod])]);

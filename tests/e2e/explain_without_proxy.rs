@@ -49,10 +49,8 @@ fn a_healthy_service_has_no_fault_and_the_node_stays_as_it_was() {
     for frontend in found["ports"].as_array().unwrap().iter().flat_map(|port| port["frontends"].as_array().unwrap()) {
         assert_eq!(frontend["dials"][0]["endpoints"], json!([c.red.ip, c.blue.ip].map(|ip| format!("{ip}:8080"))));
     }
-    // The Node is found by its address, and the bridge has no hairpin mode.
-    let unnamed = format!("explain web -n {} --kubeconfig={}", c.namespace(), c.kubeconfig());
-    let words = ["IPv6", "would not reach itself", "It answers on node node-", "As to the warnings", "give --from"];
-    says(&c.proxy(), &unnamed, 0, &words);
+    let words = ["IPv6", "would not reach itself", "It answers", "As to the warnings", "give --from"];
+    says(&c.proxy(), &line(&c, &name), 0, &words);
     assert_eq!((c.node.rules(), c.node.routing()), before);
     assert_eq!(fs::read_dir(c.proxy().state_dir()).unwrap().count(), 0);
 }
@@ -271,4 +269,22 @@ fn what_it_lacks_is_named() {
     says(&powerless, &line(&c, "shop/web"), 2, &["takes root"]);
     c.api_link().cut();
     says(&launch, &line(&c, "shop/web"), 2, &["cannot list Services"]);
+}
+
+#[test]
+fn without_its_name_the_node_is_known_by_its_address() {
+    let c = Cluster::with_api();
+    let web = c.service("web").ipv4_only().to(&[&c.red]).apply();
+    c.imitate_kube_proxy(web.ipv4(), &[&c.red]);
+    let unnamed = format!("explain web -n {} --kubeconfig={}", c.namespace(), c.kubeconfig());
+    // The Nodes of all tests have the usual addresses, so this one has only another.
+    c.node.configure(&format!(
+        "address delete {}/24 dev eth0\naddress delete {}/64 dev eth0
+         address add 192.0.2.77/24 dev eth0\nroute replace default via 192.0.2.1",
+        c.node.ip, c.node.ip6
+    ));
+    says(&c.proxy(), &unnamed, 0, &["no Node is named", "--hostname-override"]);
+    says(&c.proxy(), &line(&c, web.ip), 0, &["no interface here has an address of the Node"]);
+    c.patch_node(&c.node, json!({"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.77"}]}}));
+    says(&c.proxy(), &unnamed, 0, &["used, on this node", &format!("It answers on node {}.", c.node.node_name)]);
 }

@@ -45,7 +45,9 @@ pub fn site(cause: &SiteCause) -> Words {
              \"packet too big\" pass; `ping -M do -s SIZE` finds the limit",
         ),
         SiteCause::UnknownNode(name) => problem(
-            format!("no Node is named {name} or has an address of this host, so no endpoint counts as local"),
+            format!(
+                "no Node is named {name}, nor has just one an address of this host, so no endpoint counts as local"
+            ),
             "run this in the node's own network, and give its name as --hostname-override",
         ),
         SiteCause::NotOnNode(name) => problem(

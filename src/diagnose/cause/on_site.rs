@@ -29,7 +29,7 @@ pub enum SiteCause {
         endpoints: Vec<IpAddr>,
         bytes: usize,
     },
-    /// No Node has this name, or an address of this machine.
+    /// No Node has this name, and no single one has an address of this machine.
     UnknownNode(String),
     /// The Node has none of the addresses that the command sees.
     NotOnNode(String),

@@ -13,7 +13,7 @@ use tokio::net::UdpSocket;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::vantage::Vantage;
-use crate::admin::control::report::{Dial, Level, PortReport};
+use crate::admin::control::report::{EndpointReport, Level, PortReport};
 use crate::diagnose::cause::SiteCause;
 use crate::diagnose::dial::{self, DIAL_TIMEOUT};
 use crate::diagnose::finding::Finding;
@@ -27,7 +27,7 @@ const TCP_HEADER_BYTES: usize = 20;
 const ECHO_HEADER_BYTES: usize = 8;
 
 pub struct Sizes {
-    pub findings: Vec<Finding>,
+    pub finding: Option<Finding>,
     /// Every endpoint in use has had its answer.
     pub is_complete: bool,
 }
@@ -40,42 +40,58 @@ enum Outcome {
     Unknown,
 }
 
-pub async fn check(ports: &[PortReport], client: &Vantage) -> Sizes {
-    let mut hosts: Vec<(&Vantage, SocketAddr, bool)> = Vec::new();
-    let mut is_complete = !ports.is_empty();
-    let is_listed = |hosts: &[(&Vantage, SocketAddr, bool)], ip| hosts.iter().any(|(_, address, _)| address.ip() == ip);
-    for port in ports.iter().filter(|port| port.protocol == Protocol::Tcp) {
-        for endpoint in port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()) {
-            // A proxy's packets to the endpoint are the node's.
-            let (vantage, dial) =
-                endpoint.client_dial.as_ref().map_or((&Vantage::Node, &endpoint.dial), |dial| (client, dial));
-            if matches!(dial, Dial::Answered { .. })
-                && hosts.len() < MAX_HOSTS
-                && !is_listed(&hosts, endpoint.address.ip())
-            {
-                hosts.push((vantage, endpoint.address, endpoint.external));
-            }
-        }
-    }
-    let mut used = ports.iter().flat_map(|port| &port.endpoints).filter(|endpoint| !endpoint.used_for.is_empty());
-    is_complete &= used.all(|endpoint| is_listed(&hosts, endpoint.address.ip()));
-    let outcomes = join_all(hosts.iter().map(|(vantage, address, _)| try_host(vantage, *address))).await;
+/// An endpoint that has answered over TCP, and from where.
+struct Peer<'a> {
+    vantage: &'a Vantage,
+    endpoint: &'a EndpointReport,
+}
 
-    let (mut endpoints, mut bytes, mut level) = (Vec::new(), 0, Level::Warning);
-    for ((_, address, is_external), outcome) in hosts.iter().zip(outcomes) {
+pub async fn check(ports: &[PortReport], client: &Vantage) -> Sizes {
+    let peers = peers(ports, client);
+    let is_tried =
+        |endpoint: &EndpointReport| peers.iter().any(|peer| peer.endpoint.address.ip() == endpoint.address.ip());
+    let mut used = ports.iter().flat_map(|port| &port.endpoints).filter(|endpoint| !endpoint.used_for.is_empty());
+    let mut is_complete = used.all(is_tried);
+    let outcomes = join_all(peers.iter().map(|peer| try_host(peer.vantage, peer.endpoint.address))).await;
+
+    let mut endpoints = Vec::new();
+    let mut bytes = 0;
+    let mut level = Level::Warning;
+    for (Peer { endpoint, .. }, outcome) in peers.iter().zip(outcomes) {
         match outcome.unwrap_or(Outcome::Unknown) {
             Outcome::Passes => {}
             Outcome::Unknown => is_complete = false,
             Outcome::BlackHole(size) => {
-                endpoints.push(address.ip());
+                endpoints.push(endpoint.address.ip());
                 bytes = size;
                 // Outside the cluster, some firewalls drop large pings on purpose.
-                level = level.max(if *is_external { Level::Warning } else { Level::Fault });
+                level = level.max(if endpoint.external { Level::Warning } else { Level::Fault });
             }
         }
     }
     let finding = (!endpoints.is_empty()).then(|| Finding::new(level, SiteCause::BlackHole { endpoints, bytes }));
-    Sizes { findings: Vec::from_iter(finding), is_complete }
+    Sizes { finding, is_complete }
+}
+
+/// Gives each host once.
+fn peers<'a>(ports: &'a [PortReport], client: &'a Vantage) -> Vec<Peer<'a>> {
+    let mut peers: Vec<Peer> = Vec::new();
+    for port in ports.iter().filter(|port| port.protocol == Protocol::Tcp) {
+        for endpoint in port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty()) {
+            // A proxy's packets to the endpoint are the node's.
+            let (vantage, dial) = match &endpoint.client_dial {
+                Some(dial) => (client, dial),
+                None => (&Vantage::Node, &endpoint.dial),
+            };
+            let is_known = peers.iter().any(|peer| peer.endpoint.address.ip() == endpoint.address.ip());
+            // A dial of an endpoint that has the Service's own address would be answered by the proxy.
+            let is_shadowed = port.frontends.iter().any(|frontend| frontend.address == endpoint.address);
+            if dial.is_answered() && !is_known && !is_shadowed && peers.len() < MAX_HOSTS {
+                peers.push(Peer { vantage, endpoint });
+            }
+        }
+    }
+    peers
 }
 
 async fn try_host(vantage: &Vantage, endpoint: SocketAddr) -> io::Result<Outcome> {

@@ -147,9 +147,10 @@ async fn own_node(
         Err(error) if error.code() == Some(403) => return Ok((name.into(), Node::default())),
         Err(error) => return Err(Error::Api(error)),
     }
-    let nodes = in_time(api::list_nodes(client, None)).await.unwrap_or_default();
-    if let Some((found, node)) = nodes.into_iter().find(|(_, node)| is_here(node)) {
-        return Ok((found.name.to_string(), node));
+    let mut nodes = in_time(api::list_nodes(client, None)).await.unwrap_or_default();
+    nodes.retain(|(_, node)| is_here(node));
+    if let [(found, node)] = &nodes[..] {
+        return Ok((found.name.to_string(), node.clone()));
     }
     findings.push(Finding::warning(SiteCause::UnknownNode(name.into())));
     Ok((name.into(), Node::default()))

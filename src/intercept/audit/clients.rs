@@ -66,6 +66,10 @@ fn address_from(family: Family, value: u128) -> Option<IpAddr> {
     }
 }
 
+pub fn address_after(ip: IpAddr) -> Option<IpAddr> {
+    address_from(Family::of(ip), address_value(ip).checked_add(1)?)
+}
+
 /// Collects the single addresses that rules compare a packet's source with.
 fn named_sources(ruleset: &Ruleset, family: Family) -> BTreeSet<IpAddr> {
     let tables = ruleset.tables.iter().filter(|table| table.serves(family));
@@ -89,8 +93,7 @@ fn named_sources(ruleset: &Ruleset, family: Family) -> BTreeSet<IpAddr> {
 pub fn find(ruleset: &Ruleset, family: Family, host: &Host, endpoints: &[IpAddr], routes: &mut Routes) -> Vec<Client> {
     let named = named_sources(ruleset, family);
     let bridges = host.addresses.iter().filter(|address| Family::of(address.ip) == family && host.is_pod(address.ip));
-    let mut candidates: Vec<_> =
-        bridges.filter_map(|bridge| address_from(family, address_value(bridge.ip).checked_add(1)?)).collect();
+    let mut candidates: Vec<_> = bridges.filter_map(|bridge| address_after(bridge.ip)).collect();
     candidates.extend(route::neighbours(&mut routes.netlink).unwrap_or_default());
     candidates.extend(named.iter().filter(|ip| host.is_pod(**ip)));
     candidates.extend(endpoints);

@@ -16,7 +16,10 @@ use crate::intercept::tables;
 use crate::model::{Family, Host, Protocol};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::Hook;
-use crate::sys::netlink::route::LOOPBACK_INDEX;
+use crate::sys::netlink::route::{self, LOOPBACK_INDEX};
+
+/// How the names of Docker's and libvirt's bridges begin, whose guests are no pods.
+const OTHER_BRIDGES: [&str; 3] = ["docker", "br-", "virbr"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sender {
@@ -149,11 +152,24 @@ impl<'a> RoutedPaths<'a> {
         Some((source, self.follow(&from, Goal::Pass, protocol, pod, pod)?))
     }
 
-    /// The pods of this node that its rules, its neighbour table and its bridges tell of.
+    /// The pods of this node that its rules and its neighbour table tell of, and the first that each bridge would have.
     pub fn local_pods(&mut self, family: Family) -> Vec<IpAddr> {
+        let links = Netlink::route().and_then(|mut netlink| route::links(&mut netlink)).unwrap_or_default();
+        let uplink = self.host.stable_address(family).map(|address| address.interface);
+        let may_lead_to_pods = |index: u32| {
+            let link = links.iter().find(|link| link.index == index && Some(index) != uplink);
+            link.is_some_and(|link| {
+                ["bridge", "veth"].contains(&link.kind.as_str())
+                    && !OTHER_BRIDGES.iter().any(|name| link.name.starts_with(name))
+            })
+        };
+        let on_bridges = self.host.addresses.iter().filter(|own| own.routable && may_lead_to_pods(own.interface));
+        let firsts: Vec<_> = on_bridges.filter_map(|own| clients::address_after(own.ip)).collect();
         let mut pods = Vec::new();
-        for client in clients::find(&self.ruleset, family, self.host, &[], &mut self.routes) {
-            if let Client::Pod(ip) = client {
+        for client in clients::find(&self.ruleset, family, self.host, &firsts, &mut self.routes) {
+            if let Client::Pod(ip) = client
+                && (self.host.is_pod(ip) || self.routes.next_hop(ip).is_some_and(|hop| may_lead_to_pods(hop.interface)))
+            {
                 pods.push(ip);
             }
         }

@@ -84,13 +84,14 @@ fn each_choice_has_its_path_until_the_lease_is_lost() {
     let always = service("always").annotated(SERVE, "always").apply();
     let ours = labelled(&service("ours")).apply();
     let syslog = service("syslog").spec(json!({"ports": [{"name": "udp", "protocol": "UDP", "port": 80}]})).apply();
+    c.imitate_kube_proxy([never.tcp(), always.tcp(), Target::udp(syslog.ip, 80)], &[&c.red]);
     let launch = c.proxy_beside().flag("--shutdown-timeout=60s");
     let proxy = launch.start();
     let paths = || [&never, &always, &ours, &syslog].map(|service| path(&launch, &explain(service)));
     assert_eq!(paths(), ["kernel never", "proxy always", "proxy labelled", "kernel noAnswerSeen"]);
 
-    let text = says(&launch, &explain(&never), 0, &["by kube-proxy", "answered", "rules were not checked"]);
-    assert!(!text.contains("listen") && !text.contains("It answers"), "{text}");
+    let text = says(&launch, &explain(&never), 0, &["by kube-proxy", "sent to 10.244.1.2:8080", "It answers"]);
+    assert!(!text.contains("listen"), "{text}");
     assert!(!says(&launch, &explain(&always), 0, &["It answers"]).contains("warning"));
     says(&launch, &format!("explain 10.244.1.1:{}", never.node_port), 0, &["kube-proxy may serve it there"]);
     let table = says(&launch, "top", 0, &[]);
@@ -118,6 +119,7 @@ fn a_mode_without_a_lease_says_so_only_for_a_service_that_asks_for_always() {
     let c = Cluster::using(Mode::Direct);
     let service = |name| c.service(name).with_node_ports().external_local().to(&[&c.red]);
     let (plain, always) = (service("plain").apply(), service("always").annotated(SERVE, "always").apply());
+    c.imitate_kube_proxy([plain.tcp(), always.tcp()], &[&c.red]);
     let launch = c.proxy_beside();
     let proxy = launch.start();
     assert_eq!(proxy.logged(&["WARN", "/always", "left to kube-proxy"]).len(), 1);
