@@ -41,5 +41,6 @@ pub use error::Error;
 pub use fingerprint::Fingerprint;
 pub use kube_proxy::{Evidence, Presence};
 pub use modes::{Capabilities, InterceptModes, Rejection};
+pub use program::is_plain_name;
 pub use ruleset::ChainPath;
 pub use stale_flows::translated_ports;

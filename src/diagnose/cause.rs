@@ -27,7 +27,6 @@ use crate::services::Notice;
 use crate::source::api;
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "findings are few, and live only until they are put into words")]
 pub enum Cause {
     Target(TargetCause),
     Port(PortCause),

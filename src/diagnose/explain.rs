@@ -20,7 +20,7 @@ use crate::admin::control::report::{
 use crate::dataplane::Probe;
 use crate::listeners::Placement;
 use crate::model::TrafficPolicy::{self, Cluster, Local};
-use crate::model::{EndpointScope, Frontend, FrontendKind, Protocol, RedirectMatch};
+use crate::model::{EndpointScope, Frontend, FrontendKind, PolicyMode, Protocol, RedirectMatch};
 use crate::sys;
 
 /// How long reading the kernel's rules may take. The report then goes without them.
@@ -67,24 +67,7 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     }
     let asked_by_address = input.target.service().is_none();
     for (port, snapshot) in ports.iter_mut().zip(snapshots) {
-        let known = KnownProblems {
-            unserved: snapshot.frontends.iter().filter_map(|frontend| frontend.unserved).collect(),
-            limitations: snapshot.limitations,
-            full_quota: snapshot.full_quota,
-            source_port_shortage: snapshot.source_port_shortage,
-        };
-        let is_from_afar =
-            snapshot.origin.is_some_and(|origin| matches!(origin.place, Place::OtherNode | Place::Unknown));
-        let mut found = verdict::of(port, known, asked_by_address || is_from_afar, input.policy_mode);
-        for (level, cause) in snapshot.counters.causes(port) {
-            found.push(Finding::new(level, cause));
-        }
-        for (level, cause) in access_verdict::causes(port, &snapshot.protections, input.policy_mode) {
-            found.push(Finding::new(level, cause));
-        }
-        if let Some(path) = &snapshot.path {
-            found.extend(path.findings(port.family, input.from.is_some()));
-        }
+        let found = judge(port, snapshot, asked_by_address, input.from.is_some(), input.policy_mode);
         port.findings = found.iter().map(|one| wording.report(one)).collect();
     }
     if let Ok(Ok(found)) = in_the_way
@@ -112,6 +95,33 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     };
     explanation.works = !explanation.has_fault();
     explanation
+}
+
+fn judge(
+    port: &PortReport,
+    snapshot: PortSnapshot,
+    asked_by_address: bool,
+    names_client: bool,
+    mode: PolicyMode,
+) -> Vec<Finding> {
+    let known = KnownProblems {
+        unserved: snapshot.frontends.iter().filter_map(|frontend| frontend.unserved).collect(),
+        limitations: snapshot.limitations,
+        full_quota: snapshot.full_quota,
+        source_port_shortage: snapshot.source_port_shortage,
+    };
+    let is_from_afar = snapshot.origin.is_some_and(|origin| matches!(origin.place, Place::OtherNode | Place::Unknown));
+    let mut found = verdict::of(port, known, asked_by_address || is_from_afar, mode);
+    for (level, cause) in snapshot.counters.causes(port) {
+        found.push(Finding::new(level, cause));
+    }
+    for (level, cause) in access_verdict::causes(port, &snapshot.protections, mode) {
+        found.push(Finding::new(level, cause));
+    }
+    if let Some(path) = &snapshot.path {
+        found.extend(path.findings(port.family, names_client));
+    }
+    found
 }
 
 fn no_port(cause: TargetCause, is_beside_kube_proxy: bool) -> Finding {

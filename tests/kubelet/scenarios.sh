@@ -167,6 +167,13 @@ remove_kube_proxy() {
 kube_proxy_pod() { system get pods --selector k8s-app=kube-proxy --output 'jsonpath={..metadata.uid} {..restartCount}'; }
 
 # The network plugin leaves hairpin mode off, so of all clients only the Service's own backend gets no answer.
+# The command of docs/explain.md.
+explain_on_node() {
+  system debug node/node1 --attach --profile=sysadmin --image="$image:1" -- \
+    kube-splice explain "$@" --token="$(system create token kube-proxy --duration=10m)" 2>&1
+  system delete pods --selector app.kubernetes.io/managed-by=kubectl-debug
+}
+
 scenario_beside() {
   local kube_proxy
   call_netfilter_on_bridges 1
@@ -174,6 +181,11 @@ scenario_beside() {
   kube_proxy=$(kube_proxy_pod)
   note_node_state
   expect_broken_hairpin
+  explain_on_node default/echo --from default/echo >/var/log/explain-debug.log
+  grep -q 'likely cause is hairpin' /var/log/explain-debug.log || fail "explain did not name hairpin"
+  explain_on_node default/echo --from default/client >>/var/log/explain-debug.log
+  grep -q 'It answers on node node1' /var/log/explain-debug.log || fail "explain did not pass the other pod"
+  step "before the install, explain in kubectl debug names hairpin for the backend, and passes the other pod"
 
   "${helm[@]}" install kube-splice "$repo/deploy/chart" --set "image=$image:1" --set besideKubeProxy=true >/dev/null
   chart_rolled_out

@@ -5,6 +5,7 @@ use crate::admin::control::report::{Cure, Dial, Unchecked};
 use crate::diagnose::Words;
 use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::intercept::audit::{Block, Effect};
+use crate::intercept::is_plain_name;
 use crate::intercept::tuning::forwarding_sysctl;
 use crate::model::FallbackCause;
 
@@ -99,12 +100,11 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
             message += &format!(". {sysctl} is 0");
             remedy = format!("run `sysctl {sysctl}=1`, and set that in /etc/sysctl.d");
         }
-        Some(Detail::BridgePort(port)) => {
-            // The kernel allows nearly any character in a name, which must not become part of a command.
-            if port.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) {
-                remedy = format!("run `bridge link set dev {port} hairpin on`; to last, {remedy}");
-            }
+        // The kernel allows nearly any character in a name, which must not become part of a command.
+        Some(Detail::BridgePort(port)) if is_plain_name(port) => {
+            remedy = format!("run `bridge link set dev {port} hairpin on`; to last, {remedy}");
         }
+        Some(Detail::BridgePort(_)) => {}
         Some(Detail::Source(ip)) => message += &format!(". It kept the source {ip}"),
         Some(Detail::Interface { name, kind }) if kind.is_empty() => {
             message += &format!(". The route leaves by {name}")
