@@ -166,7 +166,6 @@ remove_kube_proxy() {
 
 kube_proxy_pod() { system get pods --selector k8s-app=kube-proxy --output 'jsonpath={..metadata.uid} {..restartCount}'; }
 
-# The network plugin leaves hairpin mode off, so of all clients only the Service's own backend gets no answer.
 # The command of docs/explain.md.
 explain_on_node() {
   system debug node/node1 --attach --profile=sysadmin --image="$image:1" -- \
@@ -174,6 +173,7 @@ explain_on_node() {
   system delete pods --selector app.kubernetes.io/managed-by=kubectl-debug
 }
 
+# The network plugin leaves hairpin mode off, so of all clients only the Service's own backend gets no answer.
 scenario_beside() {
   local kube_proxy
   call_netfilter_on_bridges 1
