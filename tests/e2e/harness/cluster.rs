@@ -1,13 +1,5 @@
 //! The network of one test. All of it is dual stack, and none of it leads anywhere else.
-//!
-//! ```text
-//!   outside .100 ──┬─────────── 192.0.2.0/24 ───────────┬── gateway .1 (the API server; forwards nothing)
-//!               node .11                             peer .12
-//!         bridge cni0, 10.244.1.0/24       veths without addresses, 10.244.2.0/24
-//!            red, green, pod                        blue, peer_pod
-//! ```
-//!
-//! Only `node` and the gateway are always there. Every other host is made when the test first uses it.
+//! `tests/README.md` draws it. Only `node` and the gateway are always there; any other host is made at its first use.
 
 use std::sync::Arc;
 
