@@ -3,6 +3,7 @@
 mod affinity;
 mod backend;
 mod candidates;
+mod pod_name;
 mod pools;
 #[cfg(test)]
 mod tests;
@@ -55,7 +56,7 @@ impl Balancer {
         let old = self.pools.load();
         let backend_of = |endpoint: &Endpoint| {
             let backend = find(&old.all, endpoint.address).cloned().unwrap_or_else(|| Backend::new(endpoint.address));
-            backend.set_place(endpoint);
+            backend.set_place(endpoint, now);
             if endpoint.may_keep_connections() {
                 backend.mark_serving();
             } else {

@@ -31,7 +31,7 @@ mod snapshot;
 pub mod traffic;
 mod verdict;
 
-pub use api_access::{check_annotations, check_api_access};
+pub use api_access::{check_annotations, check_api_access, look_up_pod};
 pub use audit_subject::audit_subject;
 pub use dial::established;
 pub use finding::{Finding, ServiceSource, Wording, Words};

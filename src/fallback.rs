@@ -16,7 +16,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use cause::{EndpointState, Evidence, Filters, HairpinMode, NodeSettings, likely_cause};
+pub use cause::{EndpointState, Evidence, Filters, HairpinMode, NodeSettings, is_remote_pod, likely_cause};
 use port::Port;
 pub use record::Outcome;
 

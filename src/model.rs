@@ -25,7 +25,7 @@ pub use intercept_mode::InterceptMode;
 pub use ip::{Family, any_contains, without_leading_zeros};
 pub use listener::{AcceptPolicy, Admission, EndpointScope, ListenerId, RedirectMatch, Role};
 pub use marks::Marks;
-pub use names::{ObjectName, PortKey, SERVER_NAME};
+pub use names::{MAX_POD_NAME_BYTES, ObjectName, PortKey, SERVER_NAME};
 pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
 pub use policy_mode::PolicyMode;
 pub use protocol::{DNS_PORT, Protocol};

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::pod_name::PodName;
 use super::time::{AtomicTime, Millis};
 use crate::model::Endpoint;
 
@@ -28,7 +29,7 @@ const TRIAL_TIMEOUT: Millis = 1_000;
 pub struct Backend {
     pub address: SocketAddr,
     /// It stays after the endpoint has left, for the connections that end then.
-    pod: Mutex<Option<Arc<str>>>,
+    pod: Mutex<PodName>,
     local: AtomicBool,
     has_node: AtomicBool,
     /// When the endpoint stopped serving or was removed.
@@ -77,7 +78,12 @@ impl Backend {
 
     /// See [`Endpoint::pod`].
     pub fn pod(&self) -> Option<Arc<str>> {
-        self.pod.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.pod.lock().unwrap_or_else(PoisonError::into_inner).current()
+    }
+
+    /// The Pod that a connection reached which began at this time.
+    pub fn pod_at(&self, time: Millis) -> Option<Arc<str>> {
+        self.pod.lock().unwrap_or_else(PoisonError::into_inner).at(time)
     }
 
     /// Whether the endpoint is on this node.
@@ -90,17 +96,16 @@ impl Backend {
         self.has_node.load(Relaxed)
     }
 
-    pub(super) fn set_place(&self, endpoint: &Endpoint) {
+    pub(super) fn set_place(&self, endpoint: &Endpoint, now: Millis) {
         let mut pod = self.pod.lock().unwrap_or_else(PoisonError::into_inner);
         // A Pod that has taken over the address must not be shown with the record of the last one.
-        if pod.is_some() && *pod != endpoint.pod {
+        if pod.set(endpoint.pod.as_ref(), now) {
             self.is_failing.store(false, Relaxed);
             self.onsets.store(0, Relaxed);
             for counter in [&self.connections, &self.bytes, &self.errors] {
                 counter.store(0, Relaxed);
             }
         }
-        pod.clone_from(&endpoint.pod);
         self.local.store(endpoint.local, Relaxed);
         self.has_node.store(endpoint.has_node, Relaxed);
     }

@@ -11,9 +11,9 @@ use super::wording;
 use crate::admin::control::report::{Client, Explanation, InvalidClient, InvalidTarget, Target};
 use crate::admin::control::{self, Query};
 use crate::config::{self, Source};
-use crate::diagnose::Wording;
 use crate::diagnose::on_site::without_proxy::{self, Question};
 use crate::diagnose::on_site::{self, Site};
+use crate::diagnose::{Wording, look_up_pod};
 use crate::source::api;
 
 const WITHOUT_PROXY: &str = "Where no kube-splice runs";
@@ -73,7 +73,11 @@ fn explain(args: &Args) -> Result<Explanation, Box<dyn Error>> {
 
     let prepared =
         match control::ask::<Explanation>(&args.common.state_dir, &Query::Explain(target.clone(), from.clone())) {
-            Ok(explanation) => {
+            Ok(mut explanation) => {
+                if args.kubeconfig.is_some() && explanation.from_addresses.is_empty() {
+                    let source = Source::Api { kubeconfig: args.kubeconfig.clone(), master: args.master.clone() };
+                    explanation.from_addresses = runtime.block_on(look_up_pod(source, from.as_ref()));
+                }
                 let site = Site::with_proxy(&explanation);
                 Ok((explanation, site))
             }
@@ -84,7 +88,7 @@ fn explain(args: &Args) -> Result<Explanation, Box<dyn Error>> {
         };
     let result = prepared.map(|(mut explanation, site)| {
         runtime.block_on(on_site::examine(&mut explanation, &site, wording));
-        Explanation { network_namespace: None, ..explanation }
+        Explanation { network_namespace: None, from_addresses: Vec::new(), ..explanation }
     });
     // A name server that does not answer would hold up an orderly end.
     runtime.shutdown_background();

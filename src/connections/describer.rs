@@ -9,6 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::client_pods::ClientPods;
 use super::record::{Line, Record, Source};
 use crate::balance::Millis;
+use crate::model::MAX_POD_NAME_BYTES;
 use crate::model::{ObjectName, printable_within};
 use crate::sys;
 use crate::sys::netlink::Netlink;
@@ -16,8 +17,8 @@ use crate::sys::netlink::conntrack::{SocketTuple, sources_on_the_wire};
 
 /// A kernel without ctnetlink tries to load the module for each request, so it is not asked again for this long.
 const RETRY_CONNTRACK_AFTER: Millis = 10_000;
-/// The longest namespace, a slash, and the longest name of a Pod. With this bound a line stays within `PIPE_BUF`.
-const MAX_NAME_BYTES: usize = 63 + 1 + 253;
+/// With this bound a line stays within `PIPE_BUF`.
+const MAX_NAME_BYTES: usize = MAX_POD_NAME_BYTES;
 
 #[derive(Default)]
 pub struct Describer {

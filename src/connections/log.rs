@@ -120,12 +120,12 @@ impl LogSender {
             work.ends.push(end);
         });
         if !is_taken {
-            self.count_dropped();
+            self.counters.backlog.increment(1);
         }
     }
 
-    pub fn count_dropped(&self) {
-        self.counters.backlog.increment(1);
+    pub fn count_flood(&self) {
+        self.counters.flood.increment(1);
     }
 
     /// Has a socket's source looked up soon. The result stays empty if that fails.

@@ -76,15 +76,18 @@ impl SourceNat {
         self.with_netlink(|netlink| tuple.source_on_the_wire(netlink))
     }
 
-    /// A TCP connection goes on for a moment after this, and must call [`Self::forget_removed`] at its end.
     pub fn remove_of(&self, socket: &Socket, protocol: Protocol, endpoint: SocketAddr) {
-        let Ok(tuple) = tuple_of(socket, protocol, endpoint) else { return };
-        if protocol == Protocol::Tcp
-            && let Ok(source) = self.look_up(tuple)
-        {
+        if let Ok(tuple) = tuple_of(socket, protocol, endpoint) {
+            self.remove(tuple);
+        }
+    }
+
+    /// Keeps the source of a TCP connection that goes on for a moment after its entry is removed. It must call
+    /// [`Self::forget_removed`] at its end.
+    pub fn note_source_of(&self, socket: &Socket, endpoint: SocketAddr) {
+        if let Ok(source) = tuple_of(socket, Protocol::Tcp, endpoint).and_then(|tuple| self.look_up(tuple)) {
             self.state().removed.insert(socket.as_raw_fd(), source);
         }
-        self.remove(tuple);
     }
 
     pub fn removed_source(&self, socket: &Socket) -> Option<SocketAddr> {

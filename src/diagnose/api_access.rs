@@ -1,5 +1,7 @@
-//! `doctor`'s checks of the source: access to the API server, and the policies that it or the manifests have.
+//! `doctor`'s checks of the source: access to the API server, and the policies that it or the manifests have. `explain`
+//! looks a Pod up here.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,13 +13,15 @@ use super::checks::{Checks, Topic};
 use super::finding::{Finding, Wording};
 use super::policy_objects;
 use super::setup_checks::Annotations;
-use crate::admin::control::report::Check;
+use crate::admin::control::report::{Check, Client};
 use crate::config::{Settings, Source};
 use crate::model::{Node, PolicyMode};
 use crate::source::api;
 
 /// The time for the credential plugin and the requests together.
 const API_TIMEOUT: Duration = Duration::from_secs(8);
+/// `explain` can do without the answer, so it waits less.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Lists and watches each kind, as the proxy does.
 pub async fn check_api_access(settings: &Settings, wording: Wording) -> Vec<Check> {
@@ -48,6 +52,17 @@ pub async fn check_annotations(settings: &Settings, wording: Wording) -> Vec<Che
         checks.add_all(Topic::Annotations, Annotations::of(&table).findings());
     }
     checks.report(wording)
+}
+
+/// The addresses of a client that is a Pod, if the source is an API server that tells them in time.
+pub async fn look_up_pod(source: Source, client: Option<&Client>) -> Vec<IpAddr> {
+    let (Source::Api { kubeconfig, master }, Some(Client::Pod(name))) = (source, client) else { return Vec::new() };
+    let request = async {
+        let client =
+            spawn_blocking(|| api::Client::new(kubeconfig, master, api::Purpose::Diagnosis)).await.ok()?.ok()?;
+        api::list_pod(&client, "", name).await.ok()?
+    };
+    timeout(LOOKUP_TIMEOUT, request).await.ok().flatten().map(|pod| pod.ips.to_vec()).unwrap_or_default()
 }
 
 /// Returns the findings on access. Those on policies go into `checks`.

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 pub use beside::{BesideCause, DutyCounts};
 pub use network_policy::{AccessCause, ClientCause, EndpointsLeft, PluginCause, PolicyCause, Refusal};
-pub use on_site::{Detail, KernelFailure, SiteCause, Sufferers};
+pub use on_site::{Detail, KernelFailure, LostPackets, SiteCause, Sufferers};
 pub use setup::SetupCause;
 
 use crate::admin::control;

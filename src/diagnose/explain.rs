@@ -7,6 +7,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::access::Protection;
+use super::api_access::look_up_pod;
 use super::cause::{BesideCause, ProxyCause, TargetCause};
 use super::client::Place;
 use super::finding::{Finding, Wording};
@@ -47,7 +48,9 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
     let needs_kube_proxy = snapshots.iter().filter_map(|port| port.path.as_ref()).any(PathSnapshot::is_in_kernel);
     let in_the_way =
         spawn_blocking(move || neighbours::in_the_way(&input.subject, &input.neighbourhood, needs_kube_proxy));
-    let (dials, in_force, in_the_way) = tokio::join!(
+    let is_client_known = snapshots.iter().any(|port| port.origin.is_some());
+    let (from_addresses, dials, in_force, in_the_way) = tokio::join!(
+        look_up_pod(input.source, input.from.as_ref().filter(|_| !is_client_known)),
         dial::all(take_probes(&mut snapshots)),
         timeout(KERNEL_TIMEOUT, input.redirects_in_force),
         timeout(KERNEL_TIMEOUT, in_the_way),
@@ -88,6 +91,7 @@ pub async fn run(input: ExplainInput, wording: Wording) -> Explanation {
         network_namespace: Some(sys::process::network_namespace()),
         policy_mode: input.policy_mode,
         from: input.from,
+        from_addresses,
         ports,
         findings,
         not_checked: Vec::new(),

@@ -31,7 +31,9 @@ fn hairpin_mode(pod: IpAddr) -> io::Result<HairpinMode> {
     let mut ports =
         links.iter().filter(|link| link.master == Some(bridge.index) && own_port.is_none_or(|own| own == link.index));
     Ok(match ports.find(|port| !port.has_hairpin_mode) {
-        Some(port) if !bridge.is_promiscuous => HairpinMode::Off { port: own_port.map(|_| port.name.clone()) },
-        _ => HairpinMode::On,
+        Some(port) => {
+            HairpinMode::Off { port: own_port.map(|_| port.name.clone()), is_promiscuous: bridge.is_promiscuous }
+        }
+        None => HairpinMode::On,
     })
 }

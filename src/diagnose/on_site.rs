@@ -6,13 +6,16 @@
 
 mod addresses;
 mod cure;
+mod kernel_case;
 mod kernel_causes;
 mod kernel_dials;
 mod mtu;
+mod raw_probes;
 mod relayed;
 mod site;
 mod survey;
 mod vantage;
+mod way_out;
 pub mod without_proxy;
 
 use std::collections::BTreeSet;
@@ -29,11 +32,13 @@ use crate::admin::control::report::{
     Cure, Dial, Explanation, FrontendReport, Level, PathReason, PortReport, Unchecked,
 };
 use crate::intercept::audit::RoutedPaths;
-use crate::model::{FrontendKind, Protocol};
+use crate::model::{DNS_PORT, FrontendKind, Protocol};
 use crate::sys;
 
 /// So many ports of a Service are dialled, counting each family.
 const MAX_PORTS: usize = 16;
+/// On kube-proxy's path, these ports share so many direct dials of their endpoints.
+const MAX_ENDPOINTS: usize = 512;
 
 /// Dials, adds the findings, and draws the conclusions of the whole report.
 pub async fn examine(explanation: &mut Explanation, site: &Site, wording: Wording) {
@@ -46,7 +51,7 @@ pub async fn examine(explanation: &mut Explanation, site: &Site, wording: Wordin
     let ports = &mut explanation.ports[..dialled];
     let observed = join_all(ports.iter_mut().map(|port| async move {
         if port.is_in_kernel() {
-            return Some(kernel_dials::observe(port, &site.vantage, has_proxy).await);
+            return Some(kernel_dials::observe(port, site, has_proxy, MAX_ENDPOINTS / dialled).await);
         }
         relayed::dial(port, &site.vantage, policy_mode).await;
         None
@@ -56,14 +61,18 @@ pub async fn examine(explanation: &mut Explanation, site: &Site, wording: Wordin
 
     let mut findings = judge(ports, &observed, site, has_proxy, wording);
     let mut cure = findings.cure;
-    if let Some(finding) = sizes.finding {
-        cure = cure.and(if site.vantage.pod_ips().is_empty() { Cure::No } else { Cure::Unknown });
-        findings.general.push(finding);
+    let loses_packets = !sizes.causes.is_empty();
+    for (level, cause) in sizes.causes {
+        // kube-splice sends from the node, whose MTU may fit where a pod's does not.
+        cure =
+            cure.and(if level == Level::Fault && site.vantage.pod_ips().is_empty() { Cure::No } else { Cure::Unknown });
+        findings.general.push(Finding::new(level, cause));
     }
     let had_fault = explanation.findings.iter().any(|finding| finding.level == Level::Fault);
     explanation.findings.extend(findings.general.iter().map(|finding| wording.report(finding)));
     explanation.works = !explanation.has_fault();
-    explanation.proven = explanation.works && !explanation.ports.is_empty() && explanation.ports.iter().all(is_proven);
+    explanation.proven =
+        explanation.works && !loses_packets && !explanation.ports.is_empty() && explanation.ports.iter().all(is_proven);
     if !is_settled {
         explanation.not_checked = not_checked(explanation, site, sizes.is_complete);
     }
@@ -87,7 +96,7 @@ fn judge(
 ) -> Judgement {
     let mut general = Vec::new();
     let mut rules = None;
-    if observed.iter().flatten().any(|observed| !has_proxy || observed.has_doubts()) {
+    if observed.iter().any(Option::is_some) {
         match RoutedPaths::read(&site.host) {
             Ok(read) => rules = Some(read),
             Err(error) => general.push(Finding::warning(NeighbourCause::RulesUnreadable(error))),
@@ -103,6 +112,7 @@ fn judge(
             Some(observed) => kernel_causes::of_port(port, observed, &site.host, rules.as_mut(), has_proxy),
             None => relayed::judge(port),
         };
+        causes.extend(silent_name_servers(port).filter(|_| causes.is_empty()));
         if !has_proxy && let Some(rules) = &mut rules {
             causes.extend(survey::other_clients(port, &site.host, &site.vantage, rules, &causes));
         }
@@ -119,6 +129,14 @@ fn judge(
         }
     }
     Judgement { general, cure: if of_faults == Cure::NotNeeded { of_warnings } else { of_faults } }
+}
+
+fn silent_name_servers(port: &PortReport) -> Option<(Level, SiteCause)> {
+    let silent =
+        port.endpoints.iter().filter(|endpoint| !endpoint.used_for.is_empty() && endpoint.dial == Dial::Silent);
+    let endpoints: Vec<_> = silent.map(|endpoint| endpoint.address).collect();
+    (port.port == DNS_PORT && !endpoints.is_empty())
+        .then_some((Level::Warning, SiteCause::SilentNameServers(endpoints)))
 }
 
 /// The proxy accepts a client before it has an endpoint, so that alone proves nothing.

@@ -15,6 +15,7 @@ pub fn port(service_port: &ServicePort, frontends: Vec<FrontendReport>) -> PortR
         family: service_port.key.family,
         algorithm: service_port.policies.algorithm,
         affinity_seconds: service_port.policies.affinity.map(|timeout| timeout.as_secs()),
+        external_policy: service_port.policies.external,
         client: None,
         path: None,
         frontends,
@@ -78,4 +79,19 @@ fn why_unused(endpoint: &Endpoint, policy: TrafficPolicy) -> Option<&'static str
         Endpoint { ready: false, .. } => "terminating, and others are ready",
         Endpoint { ready: true, .. } => "topology hints prefer others for this node",
     })
+}
+
+/// The way back from a report, for code that reasons about endpoints.
+pub fn as_model(endpoint: &EndpointReport) -> Endpoint {
+    Endpoint {
+        address: endpoint.address,
+        pod: None,
+        local: endpoint.local,
+        has_node: !endpoint.external,
+        ready: endpoint.serving && !endpoint.terminating,
+        serving: endpoint.serving,
+        terminating: endpoint.terminating,
+        in_cluster_set: endpoint.used_for.contains(&TrafficPolicy::Cluster),
+        in_local_set: endpoint.used_for.contains(&TrafficPolicy::Local),
+    }
 }

@@ -106,5 +106,5 @@ fn shut_off(
     }
     let level = if stopped.len() == pods.len() { if_all } else { Level::Warning };
     let (source, block, pod) = stopped.into_iter().next()?;
-    Some(Finding::new(level, SetupCause::PodsShutOff { block, source, pod }))
+    Some(Finding::new(level, SetupCause::PodsShutOff { block, source, pod: pod.ip() }))
 }

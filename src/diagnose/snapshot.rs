@@ -20,7 +20,7 @@ use super::path::{PathSnapshot, Readiness};
 use super::policy_checks::PolicyState;
 use super::setup_checks::Annotations;
 use crate::admin::control::report::{Assessment, Client, Target};
-use crate::config::Settings;
+use crate::config::{Settings, Source};
 use crate::dataplane::{Dataplane, Probe, SourcePortShortage};
 use crate::fallback::Fallbacks;
 use crate::intercept::audit::Subject;
@@ -91,6 +91,7 @@ pub struct ServingSnapshot {
 pub struct ExplainInput {
     pub target: Target,
     pub from: Option<Client>,
+    pub source: Source,
     pub client_findings: Vec<Finding>,
     pub policy_mode: PolicyMode,
     pub node: String,
@@ -225,6 +226,7 @@ impl ProxyView<'_> {
             notices: lookup::notices(&target, found.iter().map(|port| &port.service_port), self.table),
             target,
             from,
+            source: self.settings.source.clone(),
             client_findings,
             policy_mode: self.settings.network_policy,
             node: self.settings.node_name.clone(),

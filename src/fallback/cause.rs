@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::model::{Endpoint, FallbackCause, Host, KernelPath};
+use crate::model::{Endpoint, FallbackCause, Family, Host, KernelPath, any_contains};
 
 pub struct Evidence<'a> {
     pub host: &'a Host,
@@ -22,8 +22,19 @@ pub enum EndpointState {
     Well,
     Refuses,
     Dead,
-    /// The next hop towards it is as silent as it is.
+    /// The way to its node is broken.
     CutOff,
+}
+
+impl EndpointState {
+    pub fn fault(self) -> Option<FallbackCause> {
+        match self {
+            Self::Well => None,
+            Self::Refuses => Some(FallbackCause::TargetPort),
+            Self::Dead => Some(FallbackCause::DeadEndpoint),
+            Self::CutOff => Some(FallbackCause::Overlay),
+        }
+    }
 }
 
 /// What the node's firewall rules do to the connection.
@@ -48,10 +59,11 @@ pub struct NodeSettings {
 pub enum HairpinMode {
     /// The client is on no bridge, or is no endpoint.
     Irrelevant,
-    /// The client's port of the bridge has it, or the bridge is promiscuous, which does as well.
     On,
     Off {
         port: Option<String>,
+        /// On some kernels a promiscuous bridge does as well as hairpin mode.
+        is_promiscuous: bool,
     },
 }
 
@@ -73,29 +85,30 @@ pub fn likely_cause(evidence: &Evidence<'_>) -> FallbackCause {
         // A bridge drops a packet for the port that it came from before conntrack has made the entry, and so does the
         // node if nobody answers ARP for the endpoint. A refusal deletes the entry.
         (KernelPath::Dropped, _) if lacks_hairpin && settings.bridges_call_netfilter => FallbackCause::Hairpin,
-        (KernelPath::Dropped, _) if let Some(cause) = evidence.endpoint_fault() => cause,
+        (KernelPath::Dropped, _) if let Some(cause) = evidence.endpoint_state.fault() => cause,
         (KernelPath::Dropped | KernelPath::AnswerDropped { .. }, Filters::Pass) => FallbackCause::Unknown,
         (KernelPath::Dropped | KernelPath::AnswerDropped { .. }, Filters::MayStop) => FallbackCause::Forward,
     }
 }
 
-impl Evidence<'_> {
-    fn endpoint_fault(&self) -> Option<FallbackCause> {
-        match self.endpoint_state {
-            EndpointState::Well => None,
-            EndpointState::Refuses => Some(FallbackCause::TargetPort),
-            EndpointState::Dead => Some(FallbackCause::DeadEndpoint),
-            EndpointState::CutOff => Some(FallbackCause::Overlay),
-        }
+/// Whether an endpoint of another node is in the pod network, and not on that node's own address.
+pub fn is_remote_pod(host: &Host, endpoint: &Endpoint) -> bool {
+    let ip = endpoint.address.ip();
+    if host.cluster_cidrs.iter().any(|net| net.addr().is_ipv4() == ip.is_ipv4()) {
+        return !endpoint.local && any_contains(&host.cluster_cidrs, ip);
     }
+    let uplink = host.stable_address(Family::of(ip));
+    !endpoint.local && endpoint.has_node && uplink.is_none_or(|own| !own.subnet.contains(&ip))
+}
 
+impl Evidence<'_> {
     fn after_sending(&self, endpoint: &Endpoint, is_masqueraded: bool) -> FallbackCause {
         let ip = endpoint.address.ip();
         // The pod takes a packet from its own address for its own, so it needs a masquerade besides hairpin mode.
         if ip == self.client && !is_masqueraded && self.settings.hairpin != HairpinMode::On {
             return FallbackCause::Hairpin;
         }
-        if let Some(cause) = self.endpoint_fault() {
+        if let Some(cause) = self.endpoint_state.fault() {
             return cause;
         }
         if is_masqueraded {
@@ -103,7 +116,8 @@ impl Evidence<'_> {
         }
         let share_a_link = self.links_of(self.client).any(|link| self.links_of(ip).any(|other| other == link));
         // The pod network carries answers between pods, and nothing else is sure to come back through this node.
-        let is_between_pods = endpoint.has_node && self.host.is_pod(self.client) && !self.host.owns(self.client);
+        let is_between_pods =
+            is_remote_pod(self.host, endpoint) && self.host.is_pod(self.client) && !self.host.owns(self.client);
         if ip == self.client {
             FallbackCause::Masquerade
         } else if endpoint.local && share_a_link && !self.settings.bridges_call_netfilter {
@@ -133,6 +147,7 @@ mod tests {
     const FAR: &str = "10.244.2.2";
     const POD: &str = "10.244.1.4";
     const NODE: &str = "192.0.2.11";
+    const OTHER_NODE: &str = "192.0.2.12";
     const OUTSIDER: &str = "192.0.2.100";
 
     fn sent(endpoint: &str, is_masqueraded: bool) -> KernelPath {
@@ -141,7 +156,11 @@ mod tests {
 
     /// A node whose only flaw is that its bridge lacks hairpin mode.
     fn usual() -> NodeSettings {
-        NodeSettings { forwards: true, bridges_call_netfilter: true, hairpin: HairpinMode::Off { port: None } }
+        NodeSettings {
+            forwards: true,
+            bridges_call_netfilter: true,
+            hairpin: HairpinMode::Off { port: None, is_promiscuous: false },
+        }
     }
 
     fn cause(
@@ -160,7 +179,7 @@ mod tests {
             cluster_cidrs: vec!["10.244.0.0/16".parse().unwrap()],
             ..Host::default()
         };
-        let endpoints = &[(NEAR, true), (FAR, false)]
+        let endpoints = &[(NEAR, true), (FAR, false), (OTHER_NODE, false)]
             .map(|(ip, local)| Endpoint::ready_at(format!("{ip}:80").parse().unwrap(), local));
         let client = client.parse().unwrap();
         likely_cause(&Evidence { host, endpoints, client, path, endpoint_state, settings, filters })
@@ -185,6 +204,7 @@ mod tests {
             (OUTSIDER, sent(FAR, false), Well, &usual(), Masquerade),
             (OUTSIDER, sent(FAR, true), Well, &usual(), Unknown),
             (POD, sent(FAR, false), Well, &usual(), Unknown),
+            (POD, sent(OTHER_NODE, false), Well, &usual(), Masquerade),
             (NODE, sent(FAR, false), Dead, &usual(), DeadEndpoint),
             (NODE, sent(FAR, true), CutOff, &usual(), Overlay),
             (POD, KernelPath::Dropped, Dead, &usual(), DeadEndpoint),

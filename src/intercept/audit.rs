@@ -30,7 +30,7 @@ use mark_users::MarkUsers;
 pub use mark_users::{MarkUser, Overlap};
 pub use obstruction::Obstruction;
 use results::Results;
-pub use routed::{Block, RoutedPaths, Sender, Stage};
+pub use routed::{Block, RoutedPaths, Sender, Stage, Translation};
 pub use routing_rules::Outranked;
 pub use stop::Effect;
 pub use subject::{AuditedEndpoint, AuditedFrontend, MAX_AUDITED, Subject};

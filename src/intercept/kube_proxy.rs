@@ -10,7 +10,7 @@ use std::time::Instant;
 
 pub use detector::{Detector, Evidence};
 pub use ipvs::{IpvsInterface, find_ipvs_interface};
-pub use maps::ServiceMaps;
+pub use maps::{ServiceMaps, endpoint_of_chain};
 pub use presence::Presence;
 use presence::{DETECTION_TIMEOUT, Observation};
 pub use rules::{KubeProxyTraces, TABLE, steers_services};

@@ -71,7 +71,7 @@ impl FallbackCause {
                 "br_netfilter: the endpoint replies straight across the bridge, where nothing translates the reply back"
             }
             Self::Masquerade => {
-                "masquerade: the connection left for another node with a source address that is not answered from there"
+                "masquerade: the connection left the node with a source address that is not answered from there"
             }
             Self::Forward => "FORWARD: a filter of this node drops or rejects the packets, or it has no route for them",
             Self::DeadEndpoint => "a dead endpoint: it is listed as ready, and does not answer",
@@ -79,9 +79,7 @@ impl FallbackCause {
                 "a missing rule: kube-proxy did not send the connection to any of the Service's present endpoints"
             }
             Self::Firewall => "a host firewall: a filter of this node drops or rejects the packets",
-            Self::Overlay => {
-                "a dead overlay or route: neither the endpoint nor the next hop towards it answers this node"
-            }
+            Self::Overlay => "a dead overlay or route: nothing gets from this node to the endpoint's",
             Self::TargetPort => "a wrong targetPort: the endpoint refuses that port",
             Self::Unknown => "not known: no rule or setting of this node is seen to stop the packets",
         }
@@ -93,7 +91,10 @@ impl FallbackCause {
             Self::BridgeNetfilter => {
                 "load br_netfilter, and set net.bridge.bridge-nf-call-iptables and bridge-nf-call-ip6tables to 1"
             }
-            Self::Masquerade => "give kube-proxy the pods' range as clusterCIDR, or set its masqueradeAll",
+            Self::Masquerade => {
+                "give kube-proxy the pods' range as clusterCIDR, or set its masqueradeAll; for a pod's connection that \
+                 leaves the pod network, it is the network plugin that must masquerade"
+            }
             Self::Forward => "let the pods' range pass the node's FORWARD chains, and check that ip_forward is 1",
             Self::DeadEndpoint => {
                 "check that the pod runs, its readiness probe, and that its node's firewall forwards to it"

@@ -12,6 +12,9 @@ use super::text::printable;
 /// The `Server` header of our HTTP answers, which are otherwise kube-proxy's.
 pub const SERVER_NAME: &str = "kube-splice";
 
+/// The longest namespace, a slash, and the longest name that the API allows a Pod.
+pub const MAX_POD_NAME_BYTES: usize = 63 + 1 + 253;
+
 /// The namespace and name of an API object.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ObjectName {

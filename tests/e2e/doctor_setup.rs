@@ -64,8 +64,9 @@ fn a_forward_chain_that_shuts_other_nodes_out_is_a_fault_only_where_endpoints_ar
     assert!(!says(&c.proxy(), "doctor", 0, &[]).contains("forwarding"));
     web.to(&[&c.red]).apply();
     proxy.settle();
-    says(&c.proxy(), "doctor", 1, &["fault    forwarding", chain, "from 192.0.2.12 to 10.244.1.2:8080"]);
-    c.node.sh("iptables-nft -A FORWARD -d 10.244.0.0/16 -j ACCEPT");
+    c.node.sh("iptables-nft -F FORWARD");
+    let output = says(&c.proxy(), "doctor", 1, &["fault    forwarding", chain, "from 192.0.2.12 to 10.244.1.2;"]);
+    c.node.sh(output.split_once("forwarding").unwrap().1.split('`').nth(1).unwrap());
     c.peer.assert_reaches(red, &[&c.red]);
     assert!(!says(&c.proxy(), "doctor", 0, &[]).contains("forwarding"));
 
@@ -84,4 +85,14 @@ fn over_a_tunnel_other_nodes_come_from_the_pods_range() {
     c.node.sh("iptables-nft -A FORWARD -s 10.244.0.0/16 -j ACCEPT");
     c.peer.assert_reaches([Target::tcp(c.red.ip, Service::BACKEND_PORT)], &[&c.red]);
     says(&c.proxy(), "doctor", 0, &["Faults: 0"]);
+}
+
+#[test]
+fn before_there_is_a_proxy_routed_pods_are_found_by_their_routes() {
+    let c = Cluster::new();
+    let pod = format!("to {};", c.blue.ip);
+    c.peer.sh("ip neighbour flush all; iptables-nft -P FORWARD DROP");
+    says(&c.proxy_on(&c.peer), "doctor", 0, &["warning  forwarding", &pod]);
+    c.peer.sh("iptables-nft -P FORWARD ACCEPT");
+    assert!(!says(&c.proxy_on(&c.peer), "doctor", 0, &[]).contains("forwarding"));
 }

@@ -51,7 +51,12 @@ fn a_silent_udp_endpoint_is_not_said_to_answer_and_the_counters_add_what_they_kn
     let proxy = c.start();
     c.pod.flow(sink.udp()).probe();
     assert!(proxy.metric("kube_splice_bytes_total service=sink direction=to_backend") > 0);
-    let words = ["no endpoint has ever sent one back", "whether silent UDP endpoints serve", "not every port was seen"];
+    let words = [
+        "no endpoint has ever sent one back",
+        "a DNS query to",
+        "whether silent UDP endpoints serve",
+        "not every port was seen",
+    ];
     assert!(!says(&c.proxy(), "explain sink", 0, &words).contains("It answers"));
 }
 
@@ -79,13 +84,21 @@ fn an_mtu_black_hole_is_a_fault_but_a_small_mtu_that_tcp_learns_of_is_none() {
             "flush ruleset\ntable inet path {{ chain c {{ type filter hook forward priority 0; {rule}; }}; }}"
         ));
     };
-    // Only the way back loses them.
     filter("iifname veth-blue meta length > 1400 drop");
-    says(&c.proxy(), tcp, 1, &["MTU black hole", &format!("{}, {} answered each small ping", c.blue.ip, c.blue.ip6)]);
+    says(&c.proxy(), tcp, 0, &["the way back is an MTU black hole", "No fault found"]);
+    let both = format!("{}, {} answered each small TCP packet", c.blue.ip, c.blue.ip6);
+    filter("meta l4proto tcp meta length > 1400 drop");
+    says(&c.proxy(), tcp, 1, &["an MTU black hole", &both]);
     // TCP agrees on smaller segments.
     c.blue.configure("link set eth0 mtu 1400");
     assert!(!says(&c.proxy(), tcp, 0, &["It answers"]).contains("MTU"));
     c.node.open(web.tcp()).0.assert_echoes(100_000);
+
+    // The node learns of a narrow link on the way.
+    c.blue.configure("link set eth0 mtu 1500");
+    filter("counter");
+    c.peer.configure("link set veth-blue mtu 1300");
+    assert!(!says(&c.proxy(), tcp, 0, &["It answers"]).contains("MTU"));
 
     filter("icmp type echo-request drop");
     says(&c.proxy(), tcp, 0, &["Not checked: the MTU"]);
@@ -126,4 +139,17 @@ fn beside_kube_proxy_a_service_that_is_left_alone_gets_its_cause() {
     says(&launch, &from_pod, 0, &["It answers"]);
     c.node.nft("table ip host { chain forward { type filter hook forward priority 0; reject; }; }");
     assert!(!says(&launch, &from_pod, 1, &["likely cause is FORWARD", "ip host forward"]).contains("would cure"));
+}
+
+#[test]
+fn a_pod_is_looked_up_although_the_proxy_watches_none() {
+    let c = Cluster::with_api();
+    c.add_pods(&[&c.pod]);
+    let web = c.service("web").to(&[&c.red]).apply();
+    let _proxy = c.start();
+    let _pause = c.pod.occupy();
+    let line = format!("{} --from {}/pod", explain(&web), c.namespace());
+    says(&c.proxy(), &line, 0, &["Not checked: the client's own way"]);
+    c.grant_policy_rights();
+    assert_eq!(report(&c.proxy(), &line, 0)["proven"], true);
 }

@@ -103,14 +103,18 @@ fn a_dead_overlay_is_told_from_a_dead_pod() {
     c.imitate_kube_proxy([web.tcp()], &[&c.blue]);
     let _pause = c.pod.occupy();
     c.peer.configure(&format!("route replace unreachable {}", c.blue.ip));
-    says(&c.proxy(), &from(&c, &web, &c.pod), 1, &["likely cause is a dead endpoint", NOT_CURED]);
-    c.peer.configure("link set tunnel down");
+    c.peer.nft("table ip host { chain input { type filter hook input priority 0; meta l4proto tcp drop; }; }");
     says(
         &c.proxy(),
         &from(&c, &web, &c.pod),
         1,
-        &["likely cause is a dead overlay", "tunnel (vxlan)", "8472", NOT_CURED],
+        &["likely cause is a dead endpoint", "next hop towards it answers", NOT_CURED],
     );
+    c.peer.configure("link set tunnel down");
+    c.imitate_kube_proxy([web.udp()], &[&c.blue]);
+    let both = format!("{} --from {}", line(&c, web.ip), c.pod.ip);
+    let output = says(&c.proxy(), &both, 1, &["tunnel (vxlan)", "8472", NOT_CURED]);
+    assert_eq!(output.matches("fail; the likely cause is a dead overlay").count(), 2, "UDP too");
 }
 
 #[test]
@@ -287,4 +291,52 @@ fn without_its_name_the_node_is_known_by_its_address() {
     says(&c.proxy(), &line(&c, web.ip), 0, &["no interface here has an address of the Node"]);
     c.patch_node(&c.node, json!({"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.77"}]}}));
     says(&c.proxy(), &unnamed, 0, &["used, on this node", &format!("It answers on node {}.", c.node.node_name)]);
+}
+
+#[test]
+fn a_tunnel_that_is_down_is_named_although_the_default_route_answers() {
+    let c = Cluster::with_api();
+    c.use_overlay_with_strict_rp_filter();
+    let web = c.service("web").to(&[&c.blue]).apply();
+    c.imitate_kube_proxy([web.tcp()], &[&c.blue]);
+    says(
+        &c.proxy(),
+        &format!("{} --from {}", line(&c, web.tcp().address), c.outside.ip),
+        0,
+        &["answered in", "No fault"],
+    );
+    c.node.configure("link set tunnel down");
+    says(&c.proxy(), &line(&c, web.tcp().address), 1, &["likely cause is a dead overlay", "The tunnel tunnel is down"]);
+}
+
+#[test]
+fn rules_that_lead_to_an_endpoint_which_has_gone_are_named_whether_it_answers_or_refuses() {
+    for mode in ["iptables", "nftables"] {
+        let c = Cluster::with_api();
+        // Nothing listens in `pod`.
+        let [answering, refusing] = [("answering", &c.green), ("refusing", &c.pod)]
+            .map(|(name, old)| c.service(name).ipv4_only().to(&[&c.red, old]).apply());
+        drop(start_kube_proxy(&c, mode, &refusing));
+        says(&c.proxy(), &line(&c, answering.tcp().address), 0, &["It answers", "is not seen to run"]);
+        for (service, old) in [(answering, &c.green), (refusing, &c.pod)] {
+            service.to(&[&c.red]).apply();
+            let stale = format!("sent to {}:8080, which the Service no longer has", old.ip);
+            says(&c.proxy(), &line(&c, service.tcp().address), 1, &[&stale, "a missing rule", CURED]);
+        }
+    }
+}
+
+#[test]
+fn a_second_fault_is_not_hidden_by_the_first_and_the_endpoints_node_names_its_own() {
+    let c = Cluster::with_api();
+    let web = c.service("web").to(&[&c.red, &c.peer_pod]).apply();
+    c.imitate_kube_proxy([web.tcp()], &[&c.red, &c.peer_pod]);
+    let _pause = c.pod.occupy();
+    c.node.nft("table ip host { chain forward { type filter hook forward priority 0; reject; }; }");
+    let found = report(&c.proxy(), &from(&c, &web, &c.pod), 1);
+    assert_eq!(found["ports"][0]["frontends"][0]["causes"], json!(["forward", "target_port"]));
+
+    let only_red = c.service("only-red").to(&[&c.red]).apply();
+    c.imitate_kube_proxy([only_red.tcp()], &[&c.red]);
+    says(&c.proxy(), &line(&c, only_red.tcp().address), 0, &["other nodes' connections", "ip host forward"]);
 }

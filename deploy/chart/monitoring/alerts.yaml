@@ -73,7 +73,8 @@ groups:
           description: Find the Service that holds them with `kube-splice top`, or raise the open-file limit.
 
       # `increase` misses the events that a series is born with, as in a new Service or among thousands. So the whole
-      # value counts if the series is new, or if the node was scraped without it, as it is after a restart.
+      # value counts if the series is new, or if the node was scraped without it, as it is after a restart. That scrape
+      # must be from after the first sync, by when a keeper has brought the old counts back.
       - alert: KubeSpliceShedding
         expr: |
           sum by (instance, namespace, service) (
@@ -81,7 +82,7 @@ groups:
               unless last_over_time(kube_splice_refused_connections_total{reason="overload"}[1h] offset 5m)
             or kube_splice_refused_connections_total{reason="overload"}
               unless kube_splice_refused_connections_total{reason="overload"} offset 5m
-              and on (instance) kube_splice_build_info offset 5m
+              and on (job, instance) kubeproxy_sync_proxy_rules_last_timestamp_seconds offset 5m
             or increase(kube_splice_refused_connections_total{reason="overload"}[5m])
           ) > 0
           or sum by (instance, namespace, service) (
@@ -89,7 +90,7 @@ groups:
               unless last_over_time(kube_splice_dropped_datagrams_total{reason="overload"}[1h] offset 5m)
             or kube_splice_dropped_datagrams_total{reason="overload"}
               unless kube_splice_dropped_datagrams_total{reason="overload"} offset 5m
-              and on (instance) kube_splice_build_info offset 5m
+              and on (job, instance) kubeproxy_sync_proxy_rules_last_timestamp_seconds offset 5m
             or increase(kube_splice_dropped_datagrams_total{reason="overload"}[5m])
           ) > 0
         labels:
@@ -106,7 +107,7 @@ groups:
               unless last_over_time(kube_splice_refused_connections_total{reason="dial_failed"}[1h] offset 5m)
             or kube_splice_refused_connections_total{reason="dial_failed"}
               unless kube_splice_refused_connections_total{reason="dial_failed"} offset 5m
-              and on (instance) kube_splice_build_info offset 5m
+              and on (job, instance) kubeproxy_sync_proxy_rules_last_timestamp_seconds offset 5m
             or increase(kube_splice_refused_connections_total{reason="dial_failed"}[5m])
           ) >= 10
           or sum by (namespace, service, port, protocol) (
@@ -114,7 +115,7 @@ groups:
               unless last_over_time(kube_splice_dropped_datagrams_total{reason="send_failed"}[1h] offset 5m)
             or kube_splice_dropped_datagrams_total{reason="send_failed"}
               unless kube_splice_dropped_datagrams_total{reason="send_failed"} offset 5m
-              and on (instance) kube_splice_build_info offset 5m
+              and on (job, instance) kubeproxy_sync_proxy_rules_last_timestamp_seconds offset 5m
             or increase(kube_splice_dropped_datagrams_total{reason="send_failed"}[5m])
           ) >= 10
         labels:
@@ -151,7 +152,7 @@ groups:
           sum by (instance, namespace, service, port, protocol) (
             kube_splice_fallbacks_total > 0 unless last_over_time(kube_splice_fallbacks_total[1h] offset 15m)
             or kube_splice_fallbacks_total > 0 unless kube_splice_fallbacks_total offset 15m
-              and on (instance) kube_splice_build_info offset 15m
+              and on (job, instance) kubeproxy_sync_proxy_rules_last_timestamp_seconds offset 15m
             or increase(kube_splice_fallbacks_total[15m]) > 0
             or max_over_time(kube_splice_fallbacks_total[1d]) > 0
               and (increase(kube_splice_connections_total[1h]) > 0 or kube_splice_active_connections > 0)

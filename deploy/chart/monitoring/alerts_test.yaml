@@ -161,7 +161,7 @@ tests:
   - name: one burst of errors is seen, whether its series starts at 0 or is born with it
     interval: 1m
     input_series:
-      - series: 'kube_splice_build_info{instance="a"}'
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{instance="a"}'
         values: 1x30
       - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="zero", port="http", protocol="TCP", reason="dial_failed"}'
         values: 0x9 40x20
@@ -202,7 +202,7 @@ tests:
   - name: a series that went with a restart is seen when it is born again, but a gap in the scrapes is no birth
     interval: 1m
     input_series:
-      - series: 'kube_splice_build_info{instance="a"}'
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{instance="a"}'
         values: 1x60
       - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="dial_failed"}'
         values: 40x19 stale _x19 40x20
@@ -210,7 +210,7 @@ tests:
         values: 40x19 stale _x19 40x20
       - series: 'kube_splice_fallbacks_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP"}'
         values: 1x19 stale _x19 1x20
-      - series: 'kube_splice_build_info{instance="b"}'
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{instance="b"}'
         values: 1x19 stale _x19 1x20
       - series: 'kube_splice_refused_connections_total{instance="b", namespace="shop", service="db", port="http", protocol="TCP", reason="dial_failed"}'
         values: 40x19 stale _x19 40x20
@@ -235,10 +235,24 @@ tests:
         expr: ALERTS{alertstate="firing"}
         exp_samples: []
 
-  - name: series that stay at 0 are no alert, also while another Service falls back
+  - name: counts that a keeper brings back after a scrape of the starting proxy are no birth
     interval: 1m
     input_series:
       - series: 'kube_splice_build_info{instance="a"}'
+        values: 1x90
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{instance="a"}'
+        values: 1x69 stale 1x19
+      - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="overload"}'
+        values: 15x69 stale 15x19
+    promql_expr_test:
+      - eval_time: 75m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples: []
+
+  - name: series that stay at 0 are no alert, also while another Service falls back
+    interval: 1m
+    input_series:
+      - series: 'kubeproxy_sync_proxy_rules_last_timestamp_seconds{instance="a"}'
         values: 1x30
       - series: 'kube_splice_refused_connections_total{instance="a", namespace="shop", service="web", port="http", protocol="TCP", reason="overload"}'
         values: _ _ 0x28

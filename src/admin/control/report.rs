@@ -62,6 +62,9 @@ pub struct Explanation {
     pub policy_mode: PolicyMode,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<Client>,
+    /// The addresses of a Pod that the proxy does not watch, and has looked up for the command's dials. They are not printed.
+    #[serde(default, rename = "fromAddresses", skip_serializing_if = "Vec::is_empty")]
+    pub from_addresses: Vec<IpAddr>,
     pub ports: Vec<PortReport>,
     /// The findings that are not about one port.
     pub findings: Vec<Finding>,
@@ -88,6 +91,8 @@ pub struct PortReport {
     pub family: Family,
     pub algorithm: Algorithm,
     pub affinity_seconds: Option<u64>,
+    #[serde(default, rename = "externalTrafficPolicy")]
+    pub external_policy: TrafficPolicy,
     /// The address of the client that was asked about. Only the frontends that take it are listed then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub client: Option<IpAddr>,

@@ -217,11 +217,11 @@ fn dial(endpoint: &EndpointReport) -> (Level, String) {
 fn result_of(dial: &Dial) -> (Level, String) {
     match dial {
         Dial::Accepted => (Level::Skipped, "accepted by the proxy; the endpoint showed no sign".into()),
-        Dial::Delayed => (Level::Warning, "dropped on this node, and answered only when sent again".into()),
+        Dial::Delayed => (Level::Warning, "lost, and answered only when sent again".into()),
         Dial::Reset => (Level::Fault, "accepted by the proxy, and reset".into()),
         Dial::Answered { micros } => (Level::Ok, format!("answered in {:.1} ms", *micros as f64 / 1000.0)),
         Dial::Silent => (Level::Skipped, "silent, which proves nothing for UDP".into()),
-        Dial::NotTried => (Level::Skipped, "not dialled, as there are too many".into()),
+        Dial::NotTried => (Level::Skipped, "not dialled".into()),
         Dial::Refused => (Level::Fault, "refused".into()),
         Dial::NoRoute => (Level::Fault, "no route".into()),
         Dial::Timeout => (Level::Fault, "timeout".into()),

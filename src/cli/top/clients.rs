@@ -11,8 +11,15 @@ fn id_of(client: &ClientTraffic) -> RowId {
 }
 
 /// A pair that is new has begun at zero, as the proxy also counts the connections that have ended meanwhile.
-pub fn rates(before: &TrafficByClient, now: &TrafficByClient, interval: Duration) -> Rates {
-    let before: HashMap<RowId, Counts> = before.clients.iter().map(|client| (id_of(client), client.counts)).collect();
+/// A report misses a connection that ends while it is made, so the higher counts of the `earlier` ones are the base.
+pub fn rates(earlier: &[&TrafficByClient], now: &TrafficByClient, interval: Duration) -> Rates {
+    let mut before: HashMap<RowId, Counts> = HashMap::new();
+    for client in earlier.iter().flat_map(|report| &report.clients) {
+        let highest = before.entry(id_of(client)).or_default();
+        highest.connections = highest.connections.max(client.counts.connections);
+        highest.bytes = highest.bytes.max(client.counts.bytes);
+        highest.errors = highest.errors.max(client.counts.errors);
+    }
     let rate_of = |client: &ClientTraffic| {
         let id = id_of(client);
         let rate = Rate::between(before.get(&id).copied().unwrap_or_default(), client.counts, interval);
@@ -83,7 +90,8 @@ pub mod tests {
     #[test]
     fn a_client_sums_up_what_the_filter_leaves_and_a_new_one_has_a_rate() {
         let now = clients([30, 4, 10]);
-        let rates = rates(&clients([10, 2, 0]), &now, Duration::from_secs(2));
+        // The second report has missed a connection.
+        let rates = rates(&[&clients([10, 2, 0]), &clients([9, 2, 0])], &now, Duration::from_secs(2));
         let shown = |filter: &str| -> Vec<_> {
             let rows = rows(&now, &rates, SortOrder::Connections, &Filter(filter.into()), &|_| true);
             rows.iter().map(|row| format!("{} {}", row.label, row.rate.connections)).collect()

@@ -14,7 +14,7 @@ use super::report::{Grouping, Report, Request};
 use super::rows::{self, Group, Rates, RowId, SortOrder, TableRow};
 use super::table::Columns;
 use crate::admin::control;
-use crate::admin::control::report::{Counted, Detail, Filter};
+use crate::admin::control::report::{Counted, Detail, Filter, TrafficByClient};
 use crate::cli::output::wants_colour;
 use crate::model::printable;
 
@@ -57,6 +57,8 @@ pub enum Effect {
 pub struct View {
     pub choices: Choices,
     report: Report,
+    /// The clients of the report before this one.
+    earlier_clients: Option<TrafficByClient>,
     read_at: Instant,
     rates: Rates,
     /// Why the last reading failed. The proxy may be back in a moment, so `top` shows the stale table and goes on.
@@ -79,6 +81,7 @@ impl View {
         Self {
             choices,
             report,
+            earlier_clients: None,
             read_at: Instant::now(),
             rates: Rates::new(),
             error: None,
@@ -97,9 +100,10 @@ impl View {
                 let interval = reading.time - self.read_at;
                 self.rates = rows::rates(&self.report.traffic, &report.traffic, interval);
                 if let (Some(before), Some(now)) = (&self.report.clients, &report.clients) {
-                    self.rates.extend(clients::rates(before, now, interval));
+                    let earlier: Vec<_> = self.earlier_clients.iter().chain([before]).collect();
+                    self.rates.extend(clients::rates(&earlier, now, interval));
                 }
-                self.report = report;
+                self.earlier_clients = std::mem::replace(&mut self.report, report).clients;
                 self.read_at = reading.time;
                 self.error = None;
             }

@@ -1,9 +1,11 @@
 //! Words for what the command `explain` finds by its own dials, for what it has not checked, and for its last line.
 
-use super::words::{problem, some_of};
+use std::net::SocketAddr;
+
+use super::words::{fact, problem, some_of};
 use crate::admin::control::report::{Cure, Dial, Unchecked};
 use crate::diagnose::Words;
-use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
+use crate::diagnose::cause::{Detail, KernelFailure, LostPackets, SiteCause, Sufferers};
 use crate::intercept::audit::{Block, Effect};
 use crate::intercept::is_plain_name;
 use crate::intercept::tuning::forwarding_sysctl;
@@ -36,14 +38,17 @@ pub fn site(cause: &SiteCause) -> Words {
             "look for what stops it before the proxy: a chain that is named here, the client's own routes and rules, or a \
              network plugin's program in tc or eBPF",
         ),
-        SiteCause::BlackHole { endpoints, bytes } => problem(
-            format!(
-                "an MTU black hole: {} answered each small ping and none of {bytes} bytes, so handshakes pass and large \
-                 transfers hang",
-                some_of(endpoints)
-            ),
-            "lower the network plugin's MTU until it fits the nodes' network with the tunnel's header, or let ICMP's \
-             \"packet too big\" pass; `ping -M do -s SIZE` finds the limit",
+        SiteCause::BlackHole { endpoints, bytes, lost } => black_hole(endpoints, *bytes, *lost),
+        SiteCause::SilentNameServers(endpoints) => problem(
+            format!("a DNS query to {} got no answer, which every name server gives", some_of(endpoints)),
+            "if this port is for DNS, check that the server runs, and firewalls on the way",
+        ),
+        SiteCause::KubeProxyGone => problem(
+            "kube-proxy has rules here, but is not seen to run, so they may be out of date",
+            FallbackCause::NoRule.remedy(),
+        ),
+        SiteCause::NeverServed => fact(
+            "the Service is annotated kube-splice/serve: never, so beside kube-proxy no cure applies until that is removed",
         ),
         SiteCause::UnknownNode(name) => problem(
             format!(
@@ -60,6 +65,29 @@ pub fn site(cause: &SiteCause) -> Words {
     }
 }
 
+fn black_hole(endpoints: &[SocketAddr], bytes: usize, lost: LostPackets) -> Words {
+    let ips: Vec<_> = endpoints.iter().map(SocketAddr::ip).collect();
+    let evidence = |packet| format!("{} answered each small {packet} and none of {bytes} bytes", some_of(&ips));
+    let message = match lost {
+        LostPackets::Tcp => {
+            format!("an MTU black hole: {}, so handshakes pass and large transfers hang", evidence("TCP packet"))
+        }
+        LostPackets::Pings => {
+            format!("probably an MTU black hole, in which large transfers hang: {}", evidence("ping"))
+        }
+        LostPackets::OnlyPings => format!(
+            "{}, though such TCP packets get there; unless a firewall drops large pings, the way back is an MTU black \
+             hole, and large answers hang",
+            evidence("ping")
+        ),
+    };
+    problem(
+        message,
+        "lower the network plugin's MTU until it fits the nodes' network with the tunnel's header, or let ICMP's \
+         \"packet too big\" pass; `ping -M do -s SIZE` finds the limit",
+    )
+}
+
 fn outcome(dial: &Dial) -> String {
     match dial {
         Dial::Refused => "was refused".into(),
@@ -72,8 +100,12 @@ fn outcome(dial: &Dial) -> String {
 fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure) -> Words {
     let sent = if endpoints.is_empty() { String::new() } else { format!(" that are sent to {}", some_of(endpoints)) };
     let failure = match (sufferers, cause) {
+        (Sufferers::Dials, FallbackCause::NoRule) if !endpoints.is_empty() => {
+            format!("connections are sent to {}, which the Service no longer has in use", some_of(endpoints))
+        }
         (Sufferers::Dials, _) => format!("connections{sent} fail"),
-        (Sufferers::Client, _) => format!("not dialled, but the client's connections{sent} would fail"),
+        (Sufferers::Client, _) => format!("no dial shows it, but the client's connections{sent} would fail"),
+        (Sufferers::OtherNodes, _) => format!("not dialled, but other nodes' connections{sent} would fail"),
         (Sufferers::Outsiders, _) => format!("not dialled, but connections from outside{sent} would fail"),
         (Sufferers::Pods, FallbackCause::Hairpin) => {
             format!("not dialled, but {} would not reach itself through the Service", some_of(endpoints))
@@ -91,9 +123,7 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
         None => {}
         Some(Detail::Chain(block)) => {
             message += &format!(". The chain {} {}", block.chain, effect(block));
-            if let Some(command) = &block.command {
-                remedy = format!("unless that is meant, run `{command}`; to last, {remedy}");
-            }
+            remedy = format!("unless that is meant, {}", bypass(block));
         }
         Some(Detail::ForwardingOff(family)) => {
             let sysctl = forwarding_sysctl(*family);
@@ -111,6 +141,17 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
         }
         Some(Detail::Interface { name, kind }) => message += &format!(". The route leaves by {name} ({kind})"),
         Some(Detail::NoRouteToEndpoint) => message += ". The node has no route to it",
+        Some(Detail::TunnelUnused { name, is_up }) => {
+            let state = if *is_up { "has no route to it" } else { "is down" };
+            message += &format!(". The tunnel {name} {state}, so it is sent by the default route");
+        }
+        Some(Detail::OnlyDefaultRoute) => {
+            message += ". Or a route to its node's pods is missing: it is sent by the default route"
+        }
+        Some(Detail::NextHopAnswers) => {
+            message += ". The next hop towards it answers, so it may also be a FORWARD chain of its own node";
+            remedy += "; `explain` or `doctor` on that node names such a chain";
+        }
         Some(Detail::KubeProxy { has_rules, running }) => {
             let rules = if *has_rules { "has other rules here" } else { "has no rules here" };
             let process = running.map_or("is not seen to run".into(), |evidence| format!("is running {evidence}"));
@@ -118,6 +159,14 @@ fn kernel(KernelFailure { sufferers, cause, endpoints, detail }: &KernelFailure)
         }
     }
     problem(message, remedy)
+}
+
+pub fn bypass(block: &Block) -> String {
+    let commands: Vec<_> = block.commands.iter().map(ToString::to_string).collect();
+    if commands.is_empty() {
+        return "accept that traffic at the top of the chain".into();
+    }
+    format!("run `{}`; to last, put the like into the firewall's own configuration", commands.join(" && "))
 }
 
 fn effect(Block { effect, is_certain, hits_replies, .. }: &Block) -> String {
@@ -133,7 +182,9 @@ fn effect(Block { effect, is_certain, hits_replies, .. }: &Block) -> String {
 
 pub fn unchecked(gap: Unchecked) -> &'static str {
     match gap {
-        Unchecked::Client => "the client's own way, as its network was not found on this node or can't be entered",
+        Unchecked::Client => {
+            "the client's own way, as its network was not found on this node or can't be entered (try its IP, as root on the node)"
+        }
         Unchecked::Addresses => "the addresses that show no dial",
         Unchecked::Endpoints => "endpoints that kube-proxy was not seen to choose",
         Unchecked::SilentUdp => "whether silent UDP endpoints serve",
@@ -151,8 +202,8 @@ pub fn cure(cure: Cure) -> &'static str {
         Cure::NotNeeded => "Nothing was found for kube-splice to cure.",
         Cure::Yes => "kube-splice would cure this: it relays over the node's own connection, which is answered.",
         Cure::Partly => {
-            "kube-splice would cure this only in part: in kube-proxy's place, or for a Service annotated \
-             kube-splice/serve: always, it sends clients to the endpoints that answer the node."
+            "kube-splice would cure this only in part: it mends no endpoint, but sends the clients that it takes to those \
+             which answer the node. Beside kube-proxy, it takes those that get no answer, and none that is refused."
         }
         Cure::No => "kube-splice would not cure this.",
         Cure::Unknown => "Whether kube-splice would cure this can't be told from here.",

@@ -172,7 +172,7 @@ fn describe_slices(ObjectName { namespace, name }: &ObjectName) -> String {
 
 fn node_shut_out(endpoints: &[SocketAddr], served: u64) -> Words {
     let evidence = match served {
-        0 => "no client has tried yet".into(),
+        0 => "none had tried before this run".into(),
         _ => format!("{served} of their connections were accepted"),
     };
     problem(

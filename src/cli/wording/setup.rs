@@ -1,5 +1,6 @@
 //! Words for what `doctor` finds in the configuration file, in annotations, and in the way to this node's pods.
 
+use super::on_site::bypass;
 use super::words::{fact, problem};
 use crate::diagnose::Words;
 use crate::diagnose::cause::SetupCause;
@@ -32,19 +33,13 @@ pub fn setup(cause: &SetupCause) -> Words {
         ),
         SetupCause::PodsShutOff { block, source, pod } => {
             let replies = if block.hits_replies { "the replies to " } else { "" };
-            let remedy = match &block.command {
-                Some(command) => {
-                    format!("run `{command}`, or better the like for the pods' whole range, in both directions")
-                }
-                None => "accept traffic to and from the pods' range at the top of the chain".into(),
-            };
             problem(
                 format!(
                     "the chain {} stops {replies}other nodes' connections to this node's pods, such as from {source} to \
                      {pod}; those must pass FORWARD here, under kube-splice as under kube-proxy",
                     block.chain
                 ),
-                format!("unless that is meant, {remedy}"),
+                format!("unless that is meant, {}", bypass(block)),
             )
         }
     }

@@ -10,6 +10,8 @@ pub struct Counters {
     pub written: Counter,
     /// Lines came faster than the file took them.
     pub backlog: Counter,
+    /// More clients were refused in one second than are logged.
+    pub flood: Counter,
     pub write_failed: Counter,
 }
 
@@ -21,6 +23,7 @@ impl Counters {
         Self {
             written: counter!(WRITTEN),
             backlog: counter!(DROPPED, "reason" => "backlog"),
+            flood: counter!(DROPPED, "reason" => "flood"),
             write_failed: counter!(DROPPED, "reason" => "write_failed"),
         }
     }

@@ -23,6 +23,8 @@ pub struct Output {
     path: Option<PathBuf>,
     /// A FIFO can't be opened until it has a reader.
     sink: Option<Sink>,
+    /// The path was a FIFO at the start. Its reader may remove it and make it again, and no file must take its place.
+    is_fifo: bool,
 }
 
 struct Sink {
@@ -49,7 +51,7 @@ fn identity(metadata: &Metadata) -> Identity {
 
 impl Output {
     pub fn new(path: &Path) -> Self {
-        Self { path: (path != Path::new("-")).then(|| path.into()), sink: None }
+        Self { path: (path != Path::new("-")).then(|| path.into()), sink: None, is_fifo: false }
     }
 
     /// Opens it for the first time. A FIFO that has no reader yet is no error.
@@ -59,9 +61,10 @@ impl Output {
             self.sink = Some(Sink::new(io::stdout().as_fd().try_clone_to_owned()?.into())?);
             return Ok(());
         };
-        match Sink::open(path) {
+        self.is_fifo = fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_fifo());
+        match Sink::open(path, !self.is_fifo) {
             Ok(sink) => self.sink = Some(sink),
-            Err(error) if error.raw_os_error() == Some(libc::ENXIO) && fs::metadata(path)?.file_type().is_fifo() => {}
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) && self.is_fifo => {}
             Err(error) => return Err(error),
         }
         Ok(())
@@ -87,7 +90,7 @@ impl Output {
         if let Some(path) = &self.path {
             let found = fs::metadata(path).ok().map(|metadata| identity(&metadata));
             if self.sink.as_ref().is_none_or(|sink| Some(sink.identity) != found) {
-                match Sink::open(path) {
+                match Sink::open(path, !self.is_fifo) {
                     Ok(sink) => self.sink = Some(sink),
                     // Lines are better in the file that has been renamed than lost.
                     Err(_) if self.sink.as_ref().is_some_and(Sink::has_name) => {}
@@ -103,9 +106,10 @@ impl Output {
 }
 
 impl Sink {
-    fn open(path: &Path) -> io::Result<Self> {
+    fn open(path: &Path, may_create: bool) -> io::Result<Self> {
         let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-        let sink = Self::new(File::options().append(true).create(true).mode(MODE).custom_flags(flags).open(path)?)?;
+        let sink =
+            Self::new(File::options().append(true).create(may_create).mode(MODE).custom_flags(flags).open(path)?)?;
         Ok(Self { is_torn: sink.kind == Kind::File && ends_torn(path).unwrap_or(false), ..sink })
     }
 
@@ -237,6 +241,23 @@ mod tests {
             write(&mut Output::new(file.path()), "c\n").unwrap();
             assert_eq!(fs::read_to_string(&file).unwrap(), after);
         }
+    }
+
+    #[test]
+    fn a_fifo_that_is_removed_does_not_become_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("log");
+        let make = || rustix::fs::mkfifoat(rustix::fs::CWD, &path, MODE.into()).unwrap();
+        make();
+        let mut output = Output::new(&path);
+        output.open().unwrap();
+        fs::remove_file(&path).unwrap();
+        assert_eq!(write(&mut output, "a\n").unwrap_err().kind(), ErrorKind::NotFound);
+        make();
+        let reader = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path).unwrap();
+        write(&mut output, "b\n").unwrap();
+        drop(output);
+        assert_eq!(io::read_to_string(reader).unwrap(), "b\n");
     }
 
     #[test]

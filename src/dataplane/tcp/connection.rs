@@ -245,6 +245,9 @@ impl Connection {
         // After the endpoint's RST our port is free at once, and conntrack would give the entry to its next user.
         if backend.has_source_nat && backend.stream.failure().is_some() {
             backend.has_source_nat = false;
+            if context.reporter.has_reader() {
+                context.dialer.source_nat.note_source_of(&backend.socket, endpoint.address);
+            }
             context.dialer.source_nat.remove_of(&backend.socket, Protocol::Tcp, endpoint.address);
         }
 

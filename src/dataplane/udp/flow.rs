@@ -228,7 +228,10 @@ impl UdpFlow {
 
     /// Logs and counts the end of the flow. Its socket must then be released or reassigned.
     pub(super) fn finish(&self, reason: CloseReason, context: &Context) {
-        context.reporter.report_end(reason, &|detail| self.record(detail, context));
+        // A flow that every endpoint has refused waits for the idle timeout like any other.
+        let is_refused = self.refused_by.contains(&self.endpoint.address) && self.state.usage.bytes_to_client == 0;
+        let end = if is_refused && reason == CloseReason::Idle { CloseReason::DialFailed } else { reason };
+        context.reporter.report_end(end, &|detail| self.record(detail, context));
         self.listener.port.count_close(reason);
         if reason == CloseReason::Evicted {
             self.listener.port.stats.count(Counter::EvictedFlows);
@@ -302,6 +305,7 @@ impl UdpFlow {
     pub(super) fn reassign(&mut self, key: FlowKey, endpoint: EndpointGuard, now: Millis) {
         endpoint.connections.fetch_add(1, Relaxed);
         self.endpoint = endpoint;
+        self.source_on_the_wire = None;
         self.state = new_state(&self.listener, key, now);
         self.answers = AnswerCounts::NEW;
         self.queries = Queries::default();

@@ -76,7 +76,7 @@ impl Refusals {
                 ..Record::without_endpoint(&listener.port.key, key.client, context.now, context.now)
             });
         } else if let Some(log) = &context.reporter.log {
-            log.count_dropped();
+            log.count_flood();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What `doctor` finds in the settings of the proxy, of Services, and of the node as the home of endpoints.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use crate::config;
@@ -25,6 +25,6 @@ pub enum SetupCause {
     PodsShutOff {
         block: Block,
         source: IpAddr,
-        pod: SocketAddr,
+        pod: IpAddr,
     },
 }

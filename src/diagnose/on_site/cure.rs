@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 
 use crate::admin::control::report::{Cure, Dial, EndpointReport, PortReport, Verdict};
-use crate::diagnose::cause::{Detail, KernelFailure, SiteCause};
+use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::intercept::audit::{Block, Stage};
 use crate::intercept::diagnosis;
 use crate::model::FallbackCause;
@@ -25,9 +25,10 @@ impl Prospects {
 
     pub fn of(&self, port: &PortReport, cause: &SiteCause) -> Cure {
         let failure = match cause {
+            // Another node's dials must pass this node's FORWARD chains too.
+            SiteCause::Kernel(KernelFailure { sufferers: Sufferers::OtherNodes, .. }) => return Cure::No,
             SiteCause::Kernel(failure) => failure,
-            // A proxy that is given the pods' range knows them from outsiders.
-            SiteCause::TakenForOutsider(_) => return Cure::Unknown,
+            SiteCause::TakenForOutsider(_) | SiteCause::SilentNameServers(_) => return Cure::Unknown,
             _ => return Cure::No,
         };
         match (self.of_failure(port, failure), self.relay(port)) {

@@ -1,6 +1,6 @@
 //! Dials a Service port through kube-proxy's rules, and asks conntrack where each dial went.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -8,31 +8,34 @@ use futures_util::future::{join, join_all};
 use tokio::time::timeout;
 
 use super::addresses::{self, Dialled};
+use super::site::Site;
 use super::vantage::Vantage;
+use super::way_out::{self, WayOut};
 use crate::admin::control::report::{Dial, EndpointReport, PortReport};
 use crate::diagnose::dial::{self, DIAL_TIMEOUT};
+use crate::diagnose::outline::as_model;
+use crate::fallback::is_remote_pod;
 use crate::model::{KernelPath, Protocol};
 use crate::sys;
+use crate::sys::netlink::Netlink;
 use crate::sys::netlink::conntrack::{ConntrackEntry, Flow};
-use crate::sys::netlink::{Netlink, route};
 
-/// So many of a port's endpoints are dialled directly, those in use first.
-const MAX_ENDPOINTS: usize = 32;
 /// kube-proxy chooses at random, so an address is dialled in rounds until every endpoint has been chosen. With ten
-/// endpoints, all rounds miss one of them once in a million runs.
+/// endpoints, all rounds miss one of them less than once in a million runs. Even a single endpoint gets a whole round, as the
+/// rules may have others that are no longer listed.
 const MAX_ROUNDS: usize = 12;
-const MAX_DIALS_IN_A_ROUND: usize = 16;
+const DIALS_IN_A_ROUND: usize = 16;
 /// A packet that the node drops leaves no entry in conntrack, so the next one may go to another endpoint, and hide the
 /// failure. This is when conntrack is asked about the first, which is sent again after a second.
 const FIRST_LOOK: Duration = Duration::from_millis(300);
-/// A host that is up refuses this port, which is "discard", at once.
-const GATEWAY_PORT: u16 = 9;
-const GATEWAY_TIMEOUT: Duration = Duration::from_millis(1500);
+/// The way is examined to so many of the pods that don't answer.
+const MAX_WAYS: usize = 16;
 
 /// One dial of a Service's address.
 pub struct Attempt {
     pub dial: Dial,
-    /// Conntrack has no entry for a connection that was dropped on the node, or refused.
+    /// Conntrack's entry for its first packet. There is none if the node dropped that, if it was refused, or if the
+    /// connection does not pass netfilter, as under a proxy in eBPF.
     pub entry: Option<ConntrackEntry>,
 }
 
@@ -44,7 +47,6 @@ impl Attempt {
     /// How far it got, if it has failed.
     pub fn path(&self) -> KernelPath {
         match self.entry {
-            _ if self.dial == Dial::Delayed => KernelPath::Dropped,
             None => KernelPath::Dropped,
             Some(entry) if !entry.is_translated() => KernelPath::Untranslated,
             Some(entry) if entry.has_seen_reply => KernelPath::AnswerDropped { endpoint: entry.reached },
@@ -62,37 +64,49 @@ pub struct Sample {
 
 pub struct Observed {
     pub samples: Vec<Sample>,
-    /// The endpoints that the node can't reach, nor the next hop towards them.
-    pub cut_off: Vec<SocketAddr>,
+    /// The way to each pod of another node that does not answer this node.
+    ways: Vec<(SocketAddr, WayOut)>,
 }
 
 impl Observed {
-    pub fn has_doubts(&self) -> bool {
-        self.samples.iter().flat_map(|sample| &sample.attempts).any(|attempt| !attempt.dial.is_answered())
+    pub fn way_to(&self, endpoint: SocketAddr) -> Option<&WayOut> {
+        self.ways.iter().find(|(address, _)| *address == endpoint).map(|(_, way)| way)
     }
 }
 
-/// A running proxy has dialled the endpoints from the node already.
-pub async fn observe(port: &mut PortReport, vantage: &Vantage, has_proxy: bool) -> Observed {
+/// At first, `max_endpoints` are dialled directly. A running proxy has dialled them from the node already.
+pub async fn observe(port: &mut PortReport, site: &Site, has_proxy: bool, max_endpoints: usize) -> Observed {
+    let vantage = &site.vantage;
     let probe = Probe { protocol: port.protocol, datagram: dial::datagram_for(port.port) };
     let mut samples = Vec::new();
     for dialled in addresses::to_dial(port, vantage) {
-        let used: Vec<_> = port.used_by(&port.frontends[dialled.frontend]).collect();
+        let frontend = &port.frontends[dialled.frontend];
         // The proxy would take a client whose datagram gets no answer.
-        if has_proxy && used.iter().any(|endpoint| endpoint.dial == Dial::Silent) {
+        if has_proxy && port.used_by(frontend).any(|endpoint| endpoint.dial == Dial::Silent) {
             continue;
         }
         // Under affinity, every dial goes where the first did.
-        let wanted = if port.affinity_seconds.is_some() { 1 } else { used.len() };
-        samples.push(probe.sample(vantage, dialled, wanted));
+        let (wanted, size) =
+            if port.affinity_seconds.is_some() { (1, 1) } else { (port.used_by(frontend).count(), DIALS_IN_A_ROUND) };
+        let proxy_port = frontend.listener.map(|listener| listener.port());
+        samples.push(probe.sample(vantage, dialled, wanted, size, proxy_port));
     }
     let pod = Some(vantage).filter(|vantage| vantage.pod_ip(port.family).is_some());
-    let mut endpoints: Vec<_> = port.endpoints.iter_mut().collect();
-    let mut unused: Vec<_> = endpoints.extract_if(.., |endpoint| endpoint.used_for.is_empty()).collect();
-    endpoints.append(&mut unused);
-    let direct = endpoints.into_iter().take(MAX_ENDPOINTS).map(|endpoint| probe.directly(endpoint, pod, has_proxy));
-    let (samples, cut_off) = join(join_all(samples), join_all(direct)).await;
-    Observed { samples, cut_off: cut_off.into_iter().flatten().collect() }
+    let (used, unused): (Vec<_>, Vec<_>) =
+        port.endpoints.iter_mut().partition(|endpoint| !endpoint.used_for.is_empty());
+    let direct = used.into_iter().chain(unused).take(max_endpoints).map(|one| probe.directly(one, pod));
+    let (samples, _) = join(join_all(samples), join_all(direct)).await;
+
+    let failures = samples.iter().flat_map(|sample| &sample.attempts).filter(|attempt| !attempt.dial.is_answered());
+    let blamed: Vec<_> = failures.filter_map(Attempt::endpoint).collect();
+    let left_out = port.endpoints.iter_mut().filter(|one| one.dial == Dial::NotTried && blamed.contains(&one.address));
+    join_all(left_out.map(|endpoint| probe.directly(endpoint, pod))).await;
+
+    let is_unheard = |one: &&EndpointReport| matches!(one.dial, Dial::Timeout | Dial::NoRoute | Dial::Silent);
+    let unheard = port.endpoints.iter().filter(is_unheard).filter(|one| is_remote_pod(&site.host, &as_model(one)));
+    let ways =
+        unheard.take(MAX_WAYS).map(|one| async { Some((one.address, way_out::examine(one.address.ip()).await?)) });
+    Observed { samples, ways: join_all(ways).await.into_iter().flatten().collect() }
 }
 
 #[derive(Clone, Copy)]
@@ -103,16 +117,22 @@ struct Probe {
 
 impl Probe {
     /// Stops once `wanted` endpoints have been chosen, or a dial has had no answer.
-    async fn sample(self, vantage: &Vantage, dialled: Dialled, wanted: usize) -> Sample {
+    async fn sample(
+        self,
+        vantage: &Vantage,
+        dialled: Dialled,
+        wanted: usize,
+        size: usize,
+        proxy_port: Option<u16>,
+    ) -> Sample {
         let mut attempts = Vec::new();
         let mut chosen = Vec::new();
-        let size = if wanted == 1 { 1 } else { (2 * wanted).min(MAX_DIALS_IN_A_ROUND) };
         for _ in 0..MAX_ROUNDS {
-            let round = join_all((0..size).map(|_| self.attempt(vantage, dialled.address))).await;
-            for endpoint in round.iter().filter_map(Attempt::endpoint) {
-                if !chosen.contains(&endpoint) {
-                    chosen.push(endpoint);
-                }
+            let mut round = join_all((0..size).map(|_| self.attempt(vantage, dialled.address))).await;
+            for attempt in &mut round {
+                // The proxy had taken this client before.
+                attempt.entry.take_if(|entry| Some(entry.reached.port()) == proxy_port);
+                chosen.extend(attempt.endpoint().filter(|endpoint| !chosen.contains(endpoint)));
             }
             // Conntrack does not see what a proxy in eBPF or a mesh's sidecar chooses.
             let is_over =
@@ -141,46 +161,28 @@ impl Probe {
         }
         let first_entry = look_up();
         let (dial, last_entry) = (answer.await, look_up());
-        match (first_entry, last_entry) {
-            (None, Some(_)) if dial.is_answered() => Attempt { dial: Dial::Delayed, entry: last_entry },
-            _ => Attempt { dial, entry: last_entry.or(first_entry) },
+        let reached = |entry: Option<ConntrackEntry>| entry.map(|entry| entry.reached);
+        if dial.is_answered() && last_entry.is_some() && reached(first_entry) != reached(last_entry) {
+            return Attempt { dial: Dial::Delayed, entry: first_entry };
         }
+        Attempt { dial, entry: last_entry.or(first_entry) }
     }
 
-    /// Returns the endpoint's address if it is cut off.
-    async fn directly(
-        self,
-        endpoint: &mut EndpointReport,
-        pod: Option<&Vantage>,
-        has_proxy: bool,
-    ) -> Option<SocketAddr> {
+    async fn directly(self, endpoint: &mut EndpointReport, pod: Option<&Vantage>) {
         let address = endpoint.address;
-        let from_node =
-            async { if has_proxy { None } else { Some(self.dial(&Vantage::Node, address, DIAL_TIMEOUT).await) } };
-        let from_pod = async { Some(self.dial(pod?, address, DIAL_TIMEOUT).await) };
-        let (from_node, from_pod) = join(from_node, from_pod).await;
-        endpoint.dial = from_node.unwrap_or(endpoint.dial.clone());
-        endpoint.client_dial = from_pod;
-        let may_be_cut_off =
-            matches!(endpoint.dial, Dial::Timeout | Dial::NoRoute) && !endpoint.local && !endpoint.external;
-        (may_be_cut_off && is_cut_off(address.ip()).await).then_some(address)
-    }
-
-    async fn dial(self, vantage: &Vantage, address: SocketAddr, limit: Duration) -> Dial {
-        match vantage.connect(self.protocol, address) {
-            Ok(socket) => dial::await_answer(socket, self.protocol, self.datagram, limit).await,
-            Err(error) => dial::failed(&error),
+        let node = Some(&Vantage::Node).filter(|_| endpoint.dial == Dial::NotTried);
+        let dial_from = |vantage| self.dial(vantage, address);
+        let (from_node, from_pod) = join(dial_from(node), dial_from(pod)).await;
+        if let Some(dial) = from_node {
+            endpoint.dial = dial;
         }
+        endpoint.client_dial = from_pod;
     }
-}
 
-/// The next hop to another node's pods is that node, or its end of a tunnel.
-async fn is_cut_off(endpoint: IpAddr) -> bool {
-    let Ok(hop) = Netlink::route().and_then(|mut netlink| route::next_hop(&mut netlink, endpoint)) else { return true };
-    let Some(gateway) = hop.gateway else { return false };
-    let probe = Probe { protocol: Protocol::Tcp, datagram: &[] };
-    matches!(
-        probe.dial(&Vantage::Node, (gateway, GATEWAY_PORT).into(), GATEWAY_TIMEOUT).await,
-        Dial::Timeout | Dial::NoRoute
-    )
+    async fn dial(self, vantage: Option<&Vantage>, address: SocketAddr) -> Option<Dial> {
+        Some(match vantage?.connect(self.protocol, address) {
+            Ok(socket) => dial::await_answer(socket, self.protocol, self.datagram, DIAL_TIMEOUT).await,
+            Err(error) => dial::failed(&error),
+        })
+    }
 }

@@ -22,6 +22,7 @@ impl Site {
         let mut host = Host { addresses, ..Host::default() };
         let mut ips: Vec<_> = explanation.ports.iter().filter_map(|port| port.client).collect();
         ips.dedup();
+        ips.extend(&explanation.from_addresses);
         let vantage = match &explanation.from {
             _ if explanation.network_namespace != Some(sys::process::network_namespace()) => Ok(Vantage::Elsewhere),
             None => Ok(Vantage::Node),

@@ -1,12 +1,10 @@
 //! Reads from the node's rules and settings what would become of the clients that no dial stands for.
 
-use std::net::IpAddr;
-
-use super::kernel_causes::{add, as_model};
 use super::vantage::Vantage;
-use crate::admin::control::report::{Clients, FrontendReport, Level, PortReport};
+use crate::admin::control::report::{Clients, EndpointReport, FrontendReport, Level, PortReport};
 use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::diagnose::node_settings::node_settings;
+use crate::diagnose::outline::as_model;
 use crate::fallback::HairpinMode;
 use crate::intercept::audit::{RoutedPaths, Sender, Stage};
 use crate::intercept::tuning;
@@ -43,6 +41,7 @@ pub fn other_clients(
                 }
             }
             on_bridges(&mut causes, port, host);
+            from_other_nodes(&mut causes, port, host, rules);
         }
     }
     let is_found = |cause: FallbackCause| {
@@ -75,25 +74,40 @@ fn stopped(
             }
         };
         let failure = KernelFailure { sufferers, cause, endpoints: vec![endpoint], detail: Some(detail) };
-        add(causes, level, SiteCause::Kernel(failure));
+        SiteCause::Kernel(failure).add_to(causes, level);
+    }
+}
+
+fn pods_here<'a>(port: &'a PortReport, host: &Host) -> impl Iterator<Item = &'a EndpointReport> {
+    let pods =
+        port.endpoints.iter().filter(|one| one.local && !one.used_for.is_empty() && !host.owns(one.address.ip()));
+    pods.take(MAX_ENDPOINTS)
+}
+
+fn from_other_nodes(causes: &mut Vec<(Level, SiteCause)>, port: &PortReport, host: &Host, rules: &mut RoutedPaths) {
+    for endpoint in pods_here(port, host).map(|endpoint| endpoint.address) {
+        if let Some((_, block)) =
+            rules.blocks_other_nodes(port.protocol, endpoint).filter(|(_, block)| block.is_certain)
+        {
+            let (cause, detail) = (FallbackCause::Forward, Some(Detail::Chain(block)));
+            let failure = KernelFailure { sufferers: Sufferers::OtherNodes, cause, endpoints: vec![endpoint], detail };
+            SiteCause::Kernel(failure).add_to(causes, Level::Warning);
+        }
     }
 }
 
 /// The two faults of a bridge hit only its own pods, on their way to an endpoint on the same bridge.
 fn on_bridges(causes: &mut Vec<(Level, SiteCause)>, port: &PortReport, host: &Host) {
-    let is_a_pod_here = |ip: IpAddr| !host.owns(ip);
-    let local =
-        port.endpoints.iter().filter(|one| one.local && !one.used_for.is_empty() && is_a_pod_here(one.address.ip()));
-    for endpoint in local.take(MAX_ENDPOINTS) {
+    for endpoint in pods_here(port, host) {
         let settings = node_settings(endpoint.address.ip(), &[as_model(endpoint)]);
         let cause = match settings.hairpin {
             HairpinMode::Irrelevant => continue,
             _ if !settings.bridges_call_netfilter => FallbackCause::BridgeNetfilter,
-            HairpinMode::Off { .. } => FallbackCause::Hairpin,
-            HairpinMode::On => continue,
+            HairpinMode::Off { is_promiscuous: false, .. } => FallbackCause::Hairpin,
+            HairpinMode::Off { .. } | HairpinMode::On => continue,
         };
         let failure =
             KernelFailure { sufferers: Sufferers::Pods, cause, endpoints: vec![endpoint.address], detail: None };
-        add(causes, Level::Warning, SiteCause::Kernel(failure));
+        SiteCause::Kernel(failure).add_to(causes, Level::Warning);
     }
 }

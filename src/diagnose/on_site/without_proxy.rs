@@ -19,7 +19,7 @@ use crate::diagnose::finding::{Finding, Wording};
 use crate::diagnose::lookup::{self, Match};
 use crate::diagnose::{access, outline, verdict};
 use crate::intercept::diagnosis;
-use crate::model::{Address, Family, FrontendKind, Host, Node, ObjectName, PolicyMode, TrafficPolicy};
+use crate::model::{Address, Family, FrontendKind, Host, Node, ObjectName, PolicyMode, Serve, TrafficPolicy};
 use crate::policy::{self, Connection};
 use crate::services::{HostRules, Table};
 use crate::source::api;
@@ -93,17 +93,18 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
         let cause = ClientCause::NoAddressIn(from.clone(), lacking);
         findings.push(if matches.is_empty() { Finding::fault(cause) } else { Finding::skipped(cause) });
     }
-    if diagnosis::neighbours().kube_splice {
-        findings.push(Finding::warning(ProxyCause::RulesWithoutProxy));
+    findings.extend(of_other_proxies());
+    if matches.iter().any(|one| one.service_port.policies.serve == Serve::Never) {
+        findings.push(Finding::ok(SiteCause::NeverServed));
     }
+    let needs_every_address = target.service().is_none() || matches!(vantage, Vantage::Elsewhere);
     let mut ports = Vec::new();
     for found in &matches {
         let mut port = describe(found, &target, ip_in(found.service_port.key.family), &vantage, &host);
         if let Some(policies) = policies.as_ref().filter(|policies| policies.has_policies()) {
             assess(&mut port, policies, &host);
         }
-        port.findings =
-            verdict::of_objects(&port, target.service().is_none()).iter().map(|one| wording.report(one)).collect();
+        port.findings = verdict::of_objects(&port, needs_every_address).iter().map(|one| wording.report(one)).collect();
         ports.push(port);
     }
     let explanation = Explanation {
@@ -115,12 +116,25 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
         network_namespace: None,
         policy_mode: PolicyMode::Off,
         from,
+        from_addresses: Vec::new(),
         ports,
         findings: findings.iter().map(|finding| wording.report(finding)).collect(),
         not_checked: Vec::new(),
         cure: None,
     };
     Ok((explanation, Site { host, vantage, knows_policies: policies.is_some() }))
+}
+
+fn of_other_proxies() -> Vec<Finding> {
+    let neighbours = diagnosis::neighbours();
+    let mut findings = Vec::new();
+    if neighbours.kube_splice {
+        findings.push(Finding::warning(ProxyCause::RulesWithoutProxy));
+    }
+    if !neighbours.kube_proxy.is_empty() && diagnosis::running_kube_proxy().is_none() {
+        findings.push(Finding::warning(SiteCause::KubeProxyGone));
+    }
+    findings
 }
 
 async fn in_time<T>(request: impl Future<Output = Result<T, api::Error>>) -> Result<T, api::Error> {

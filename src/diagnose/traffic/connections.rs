@@ -64,15 +64,16 @@ pub fn clients(
     counted: Counted,
 ) -> Result<TrafficByClient, NoAnswer> {
     let mut tally = Tally::default();
+    // The ended ones come first, so that one which ends meanwhile is missed this once, and never counted twice.
+    if counted == Counted::OpenAndEnded {
+        tally.merge(surveyor.tally_ended()?);
+    }
     surveyor.visit_open(Selection::default(), Detail::Brief, &mut |records| {
         for record in &records {
             tally.add(record, None);
         }
         Detail::Brief
     })?;
-    if counted == Counted::OpenAndEnded {
-        tally.merge(surveyor.tally_ended()?);
-    }
     let mut clients = Vec::new();
     for ((address, service), sums) in tally.pairs {
         let [first, last] = [sums.first_start, sums.last_start].map(|started| surveyor.pods.pod_at(address, started));

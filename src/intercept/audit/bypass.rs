@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use ipnet::IpNet;
+
 use super::connections::Connection;
 use super::stop::Stop;
 use crate::intercept::program::is_plain_name;
@@ -28,14 +30,14 @@ enum BypassRule {
     /// This and the next are for replies in a chain that runs before conntrack, where no state can be tested.
     AcceptFrom(Protocol, SocketAddr),
     AcceptFromProxyPort(Protocol, u16),
+    AcceptToRange(IpNet),
+    AcceptRepliesOfRange(IpNet),
 }
 
 impl BypassCommand {
     /// Chooses the rule that lets through as little as will do. `our_chain` is given if jumping to it first is enough.
     pub(super) fn new(stop: &Stop, example: Connection, our_chain: Option<&str>) -> Option<Self> {
-        let table = &stop.table.id;
-        let base_chain = *stop.path.first()?;
-        if !is_plain_name(&table.name) || !is_plain_name(base_chain) || !our_chain.is_none_or(is_plain_name) {
+        if !our_chain.is_none_or(is_plain_name) {
             return None;
         }
         let Connection { protocol, to, .. } = example;
@@ -50,26 +52,33 @@ impl BypassCommand {
             None if stop.is_reply => BypassRule::AcceptEstablishedFrom(protocol, to),
             None => BypassRule::AcceptTo(protocol, to),
         };
-        Some(Self { writer: stop.table.writer, table: table.clone(), base_chain: base_chain.into(), rule })
+        Self::above(stop, rule)
     }
-}
 
-impl BypassCommand {
-    /// For a connection that the kernel routes: one that kube-proxy has translated, or another node's to a pod of this
-    /// one. `to` is the destination that the connection has at the rule.
-    pub(super) fn for_routed(stop: &Stop, protocol: Protocol, to: SocketAddr) -> Option<Self> {
-        let table = &stop.table.id;
-        let base_chain = *stop.path.first()?;
-        if !is_plain_name(&table.name) || !is_plain_name(base_chain) {
-            return None;
-        }
+    /// For a connection that is kube-proxy's. `to` is the destination that it has at the rule.
+    pub(super) fn for_translated(stop: &Stop, protocol: Protocol, to: SocketAddr) -> Option<Self> {
         let rule = match (stop.is_reply, stop.precedes_conntrack) {
             (true, true) => BypassRule::AcceptFrom(protocol, to),
             _ if stop.is_redirected => BypassRule::AcceptRedirected,
             (true, false) => BypassRule::AcceptEstablishedFrom(protocol, to),
             (false, _) => BypassRule::AcceptTo(protocol, to),
         };
-        Some(Self { writer: stop.table.writer, table: table.clone(), base_chain: base_chain.into(), rule })
+        Self::above(stop, rule)
+    }
+
+    /// The two commands that let connections to these pods pass, and their replies.
+    pub(super) fn for_pods(stop: &Stop, pods: IpNet) -> Option<[Self; 2]> {
+        Some([
+            Self::above(stop, BypassRule::AcceptToRange(pods))?,
+            Self::above(stop, BypassRule::AcceptRepliesOfRange(pods))?,
+        ])
+    }
+
+    fn above(stop: &Stop, rule: BypassRule) -> Option<Self> {
+        let table = &stop.table.id;
+        let base_chain = *stop.path.first()?;
+        let command = Self { writer: stop.table.writer, table: table.clone(), base_chain: base_chain.into(), rule };
+        (is_plain_name(&table.name) && is_plain_name(base_chain)).then_some(command)
     }
 }
 
@@ -100,6 +109,8 @@ impl BypassRule {
             }
             Self::AcceptFrom(protocol, from) => format!("{} -j ACCEPT", test('s', protocol, from)),
             Self::AcceptFromProxyPort(protocol, port) => format!("-p {} --sport {port} -j ACCEPT", protocol.keyword()),
+            Self::AcceptToRange(net) => format!("-d {net} -j ACCEPT"),
+            Self::AcceptRepliesOfRange(net) => format!("-s {net} -m conntrack --ctstate ESTABLISHED,RELATED -j ACCEPT"),
         }
     }
 
@@ -117,6 +128,10 @@ impl BypassRule {
             }
             Self::AcceptFrom(protocol, from) => format!("{} accept", test('s', protocol, from)),
             Self::AcceptFromProxyPort(protocol, port) => format!("{} sport {port} accept", protocol.keyword()),
+            Self::AcceptToRange(net) => format!("{} daddr {net} accept", Family::of(net.addr()).keyword()),
+            Self::AcceptRepliesOfRange(net) => {
+                format!("{} saddr {net} ct state established,related accept", Family::of(net.addr()).keyword())
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use super::packet::Interface;
 use crate::intercept::ruleset::{Field, Match, Ruleset, address_value};
 use crate::model::{Family, Host};
 use crate::sys::netlink::Netlink;
-use crate::sys::netlink::route::{self, GatewayRoute, NextHop};
+use crate::sys::netlink::route::{self, MainRoute, NextHop};
 
 /// This is twice the number of pods that a large node has.
 const MAX_CLIENTS: usize = 512;
@@ -44,8 +44,8 @@ impl Routes {
         self.names.entry(index).or_insert_with(named).clone()
     }
 
-    pub fn with_gateways(&mut self, family: Family) -> Vec<GatewayRoute> {
-        route::gateway_routes(&mut self.netlink, family).unwrap_or_default()
+    pub fn main_table(&mut self, family: Family) -> Vec<MainRoute> {
+        route::main_routes(&mut self.netlink, family).unwrap_or_default()
     }
 
     pub fn interface_to(&mut self, ip: IpAddr) -> Option<Interface> {

@@ -4,16 +4,18 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
+use ipnet::IpNet;
+
 use super::bypass::BypassCommand;
 use super::clients::{self, Client, Routes, outsider_address};
 use super::connections::{receive, send};
 use super::packet::{End, Interface, Packet};
 use super::stop::{Effect, Stop};
 use super::trace::{Goal, Trace};
-use crate::intercept::kube_proxy::{ServiceMaps, find_ipvs_interface};
+use crate::intercept::kube_proxy::{self, ServiceMaps, endpoint_of_chain, find_ipvs_interface};
 use crate::intercept::ruleset::{ChainPath, Field, Ruleset, Scope};
 use crate::intercept::tables;
-use crate::model::{Family, Host, Protocol};
+use crate::model::{Family, Host, PortKey, Protocol};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::Hook;
 use crate::sys::netlink::route::{self, LOOPBACK_INDEX};
@@ -47,26 +49,33 @@ pub struct Block {
     pub effect: Effect,
     pub is_certain: bool,
     pub hits_replies: bool,
-    pub command: Option<BypassCommand>,
+    /// The commands that get the connection past it. There is none if a name in them could not safely be typed.
+    pub commands: Vec<BypassCommand>,
 }
 
 impl Block {
-    fn new(stop: &Stop, protocol: Protocol, dialled: SocketAddr, endpoint: SocketAddr) -> Self {
-        let stage = match stop.hook {
-            Hook::Forward => Stage::Forward,
-            _ if !stop.is_redirected && dialled != endpoint => Stage::BeforeNat,
-            _ => Stage::Host,
-        };
-        let to = if stage == Stage::BeforeNat { dialled } else { endpoint };
-        Self {
-            chain: stop.table.path(&stop.path),
-            stage,
-            effect: stop.effect,
-            is_certain: stop.is_certain,
-            hits_replies: stop.is_reply,
-            command: BypassCommand::for_routed(stop, protocol, to),
-        }
+    fn new(stop: &Stop, stage: Stage, commands: Vec<BypassCommand>) -> Self {
+        let Stop { effect, is_certain, is_reply: hits_replies, .. } = *stop;
+        Self { chain: stop.table.path(&stop.path), stage, effect, is_certain, hits_replies, commands }
     }
+
+    fn of_translated(stop: &Stop, protocol: Protocol, dialled: SocketAddr, endpoint: SocketAddr) -> Self {
+        let (stage, to) = match stop.hook {
+            Hook::Forward => (Stage::Forward, endpoint),
+            _ if stop.is_redirected => (Stage::Host, endpoint),
+            _ => (Stage::BeforeNat, dialled),
+        };
+        Self::new(stop, stage, Vec::from_iter(BypassCommand::for_translated(stop, protocol, to)))
+    }
+}
+
+/// What kube-proxy's rules do with a Service's address.
+#[derive(Debug, Default)]
+pub struct Translation {
+    /// Some rule gives the address's connections another destination, or may.
+    pub exists: bool,
+    /// The endpoints that the rules name, as far as those can be read.
+    pub endpoints: Vec<SocketAddr>,
 }
 
 /// One end of a routed connection, with the interface that leads to it.
@@ -97,20 +106,33 @@ impl<'a> RoutedPaths<'a> {
         })
     }
 
-    /// Whether some rule gives this sender's connections to a Service's address another destination, or may.
-    pub fn translates(&mut self, sender: Sender, protocol: Protocol, dialled: SocketAddr) -> bool {
+    pub fn translation(&mut self, sender: Sender, port: &PortKey, dialled: SocketAddr) -> Translation {
+        if self.maps.has(port.protocol, dialled) {
+            let tables = self
+                .ruleset
+                .tables
+                .iter()
+                .filter(|table| table.id.name == kube_proxy::TABLE && table.serves(port.family));
+            let chains = tables.flat_map(|table| table.chains.keys());
+            return Translation {
+                exists: true,
+                endpoints: chains.filter_map(|chain| endpoint_of_chain(chain, port)).collect(),
+            };
+        }
         // IPVS takes only the addresses that the node has, so kube-proxy adds every Service's to an interface.
-        if self.maps.has(protocol, dialled) || (self.has_ipvs && self.host.owns(dialled.ip())) {
-            return true;
+        if self.has_ipvs && self.host.owns(dialled.ip()) {
+            return Translation { exists: true, endpoints: Vec::new() };
         }
         let from = self.party_of(sender, dialled);
         let goal = Goal::Translate { endpoint: dialled, is_local: false };
-        let mut trace =
-            Trace::new(&self.ruleset, Family::of(dialled.ip()), self.packet(&from, protocol, dialled), goal);
+        let mut trace = Trace::new(&self.ruleset, port.family, self.packet(&from, port.protocol, dialled), goal);
         trace.packet.arrives_on(from.interface.as_ref());
         trace.cross(if sender == Sender::Node { Hook::Output } else { Hook::Prerouting });
+        let endpoints = trace.steered_to.iter().filter_map(|text| text.parse().ok()).collect();
         // A packet that is stopped earlier never meets the rule.
-        trace.may_be_steered || trace.into_stops().iter().any(|stop| stop.is_certain && !stop.is_redirected)
+        let exists = !trace.steered_to.is_empty()
+            || trace.into_stops().iter().any(|stop| stop.is_certain && !stop.is_redirected);
+        Translation { exists, endpoints }
     }
 
     /// What stops a connection to `dialled` that kube-proxy sends to `endpoint`: the chain that is certain to, or else
@@ -124,7 +146,8 @@ impl<'a> RoutedPaths<'a> {
     ) -> Option<Block> {
         let mut from = self.party_of(sender, dialled);
         let goal = Goal::Translate { endpoint, is_local: self.host.owns(endpoint.ip()) };
-        let mut block = self.follow(&from, goal, protocol, dialled, endpoint)?;
+        let mut block =
+            Block::of_translated(&self.follow(&from, goal, protocol, dialled, endpoint)?, protocol, dialled, endpoint);
         if sender == Sender::Outsider {
             from.end.ip = None;
             block.is_certain &= self.follow(&from, goal, protocol, dialled, endpoint).is_some_and(|any| any.is_certain);
@@ -136,7 +159,8 @@ impl<'a> RoutedPaths<'a> {
     /// Returns `None` also if no route leads to another node.
     pub fn blocks_other_nodes(&mut self, protocol: Protocol, pod: SocketAddr) -> Option<(IpAddr, Block)> {
         let family = Family::of(pod.ip());
-        let routes = self.routes.with_gateways(family);
+        let mut routes = self.routes.main_table(family);
+        routes.retain(|route| route.gateway.is_some());
         // A route to other pods is best. Where the network routes them, the router's address stands for a node's.
         let route = routes.iter().max_by_key(|route| (self.host.is_pod(route.to.addr()), route.to.prefix_len() > 0))?;
         let has_tunnel_address = self.host.addresses.iter().any(|own| {
@@ -145,14 +169,19 @@ impl<'a> RoutedPaths<'a> {
                 && own.subnet.prefix_len() == own.subnet.max_prefix_len()
         });
         // Over a tunnel, a node sends from the tunnel's address, which is in its own pods' range.
-        let is_tunnelled = has_tunnel_address && route.to.prefix_len() > 0 && !route.to.contains(&route.gateway);
-        let source = if is_tunnelled { route.to.addr() } else { route.gateway };
+        let is_tunnelled = has_tunnel_address && route.to.prefix_len() > 0 && !route.to.contains(&route.gateway?);
+        let source = if is_tunnelled { route.to.addr() } else { route.gateway? };
         let from =
             Party { end: End { ip: Some(source), is_local: false }, interface: self.routes.interface(route.interface) };
-        Some((source, self.follow(&from, Goal::Pass, protocol, pod, pod)?))
+        let on_its_link = self.host.addresses.iter().map(|own| &own.subnet);
+        let ranges = self.host.node_pod_cidrs.iter().chain(on_its_link).chain(self.host.pod_ranges());
+        let pods = ranges.copied().find(|net| net.contains(&pod.ip())).unwrap_or(pod.ip().into());
+        let stop = self.follow(&from, Goal::Pass, protocol, pod, pod)?;
+        let commands = BypassCommand::for_pods(&stop, pods).map(Vec::from).unwrap_or_default();
+        Some((source, Block::new(&stop, Stage::Forward, commands)))
     }
 
-    /// The pods of this node that its rules and its neighbour table tell of, and the first that each bridge would have.
+    /// The pods of this node that its rules, routes and neighbour table tell of, and the first that each bridge would have.
     pub fn local_pods(&mut self, family: Family) -> Vec<IpAddr> {
         let links = Netlink::route().and_then(|mut netlink| route::links(&mut netlink)).unwrap_or_default();
         let uplink = self.host.stable_address(family).map(|address| address.interface);
@@ -164,9 +193,15 @@ impl<'a> RoutedPaths<'a> {
             })
         };
         let on_bridges = self.host.addresses.iter().filter(|own| own.routable && may_lead_to_pods(own.interface));
-        let firsts: Vec<_> = on_bridges.filter_map(|own| clients::address_after(own.ip)).collect();
+        let mut candidates: Vec<_> = on_bridges.filter_map(|own| clients::address_after(own.ip)).collect();
+        for route in self.routes.main_table(family) {
+            if route.gateway.is_none() && route.to == IpNet::from(route.to.addr()) && may_lead_to_pods(route.interface)
+            {
+                candidates.push(route.to.addr());
+            }
+        }
         let mut pods = Vec::new();
-        for client in clients::find(&self.ruleset, family, self.host, &firsts, &mut self.routes) {
+        for client in clients::find(&self.ruleset, family, self.host, &candidates, &mut self.routes) {
             if let Client::Pod(ip) = client
                 && (self.host.is_pod(ip) || self.routes.next_hop(ip).is_some_and(|hop| may_lead_to_pods(hop.interface)))
             {
@@ -210,7 +245,7 @@ impl<'a> RoutedPaths<'a> {
         protocol: Protocol,
         dialled: SocketAddr,
         endpoint: SocketAddr,
-    ) -> Option<Block> {
+    ) -> Option<Stop<'_>> {
         let is_on_the_node = self.host.owns(endpoint.ip());
         let onward = if is_on_the_node {
             self.routes.interface(LOOPBACK_INDEX)
@@ -238,7 +273,7 @@ impl<'a> RoutedPaths<'a> {
             trace.turn_around();
             forward(&mut trace, onward, back);
         }
-        trace.into_stops().last().map(|stop| Block::new(stop, protocol, dialled, endpoint))
+        trace.into_stops().pop()
     }
 }
 

@@ -95,8 +95,8 @@ pub struct Trace<'a> {
     is_reply: bool,
     /// The last foreign rule that changed a mark, which is to blame if a reply ends up with the wrong one.
     last_mark_change: Option<Stop<'a>>,
-    /// Some rule has, or may have, given the connection another destination.
-    pub may_be_steered: bool,
+    /// The destinations that rules have, or may have, given the connection, in the rules' words.
+    pub steered_to: Vec<&'a str>,
     steps: usize,
     stops: Vec<Stop<'a>>,
 }
@@ -111,7 +111,7 @@ impl<'a> Trace<'a> {
             runs_nat_chains: !matches!(goal, Goal::SourceNat { .. }),
             is_reply: false,
             last_mark_change: None,
-            may_be_steered: false,
+            steered_to: Vec::new(),
             steps: 0,
             stops: Vec::new(),
         }
@@ -289,8 +289,8 @@ impl<'a> Trace<'a> {
                 walk.may_be_accepted = true;
                 Some(Exit::definite(Verdict::Accepted))
             }
-            Action::Steer(_) => {
-                self.may_be_steered = true;
+            Action::Steer(destination) => {
+                self.steered_to.push(destination);
                 if matches!(self.goal, Goal::Arrive | Goal::Redirect { .. }) && !self.is_reply {
                     self.note_stop(walk, Effect::Steers, applies);
                 }

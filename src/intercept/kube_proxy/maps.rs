@@ -1,10 +1,10 @@
-//! The maps in which kube-proxy's nftables mode lists the addresses that it translates.
+//! Where kube-proxy's nftables mode lists the addresses that it translates, and their endpoints.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use super::rules::TABLE;
-use crate::model::{Family, Protocol};
+use crate::model::{Family, PortKey, Protocol};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Table};
 
@@ -43,5 +43,42 @@ impl ServiceMaps {
         let port = [protocol.number(), 0, 0, 0, high, low, 0, 0];
         self.addresses.contains(&[&ip[..], &port].concat())
             || (self.node_ports.contains(&port[..]) && self.node_port_ips.contains(&ip))
+    }
+}
+
+/// Reads a name such as `endpoint-5OJB2KTY-shop/web/tcp/http__10.244.1.2/8080`, which has dots for an IPv6 address's colons.
+pub fn endpoint_of_chain(chain: &str, port: &PortKey) -> Option<SocketAddr> {
+    let (_hash, rest) = chain.strip_prefix("endpoint-")?.split_once('-')?;
+    let (owner, endpoint) = rest.split_once("__")?;
+    let service = &port.service;
+    if !owner.split('/').eq([&*service.namespace, &*service.name, port.protocol.keyword(), &*port.name]) {
+        return None;
+    }
+    let (ip, number) = endpoint.split_once('/')?;
+    let ip = port.family.pick(ip.into(), ip.replace('.', ":"));
+    Some(SocketAddr::new(ip.parse().ok()?, number.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ObjectName;
+
+    #[test]
+    fn a_chain_names_its_endpoint_only_for_its_own_port() {
+        let key = |family| PortKey {
+            service: ObjectName::new("a-b", "web"),
+            name: "".into(),
+            protocol: Protocol::Tcp,
+            family,
+        };
+        for (chain, family, expected) in [
+            ("endpoint-5OJB2KTY-a-b/web/tcp/__10.244.1.2/8080", Family::V4, "10.244.1.2:8080"),
+            ("endpoint-5OJB2KTY-a-b/web/tcp/__fd00.244..2/80", Family::V6, "[fd00:244::2]:80"),
+            ("endpoint-5OJB2KTY-a-b/web/udp/__10.244.1.2/8080", Family::V4, ""),
+            ("service-5OJB2KTY-a-b/web/tcp/", Family::V4, ""),
+        ] {
+            assert_eq!(endpoint_of_chain(chain, &key(family)), expected.parse().ok(), "{chain}");
+        }
     }
 }

@@ -9,12 +9,9 @@ use serde_json::Value;
 
 use super::fields::{Integer, nullable, parse_ip, parse_port, parse_protocol, parse_time};
 use super::metadata::{Metadata, SERVICE_NAME_LABEL};
-use crate::model::{Family, ObjectName, PortKey, Protocol, usual};
+use crate::model::{Family, MAX_POD_NAME_BYTES, ObjectName, PortKey, Protocol, usual};
 use crate::services::entry::{Entry, InvalidCause};
 use crate::services::notice::Notice;
-
-/// The longest namespace, a slash, and the longest name.
-const MAX_POD_NAME_BYTES: usize = 63 + 1 + 253;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

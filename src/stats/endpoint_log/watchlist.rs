@@ -9,14 +9,12 @@ use std::sync::{Arc, Weak};
 
 use super::rate_limit::RateLimit;
 use crate::balance::{Backend, Millis};
+use crate::model::MAX_POD_NAME_BYTES;
 use crate::model::{PortKey, printable_within};
 
 type EndpointLimit = RateLimit<2, 60_000>;
 type NodeLimit = RateLimit<20, 6_000>;
 type SummaryLimit = RateLimit<2, 60_000>;
-
-/// This holds the longest namespace and name that the API allows.
-const MAX_POD_BYTES: usize = 320;
 
 /// An endpoint has started failing.
 pub struct Onset {
@@ -65,7 +63,7 @@ impl Failure {
 
     fn subject(&self, (port, address): &EndpointKey) -> String {
         match &self.pod {
-            Some(pod) => format!("{port}: endpoint {address} (pod {})", printable_within(pod, MAX_POD_BYTES)),
+            Some(pod) => format!("{port}: endpoint {address} (pod {})", printable_within(pod, MAX_POD_NAME_BYTES)),
             None => format!("{port}: endpoint {address}"),
         }
     }

@@ -12,7 +12,7 @@ pub use interfaces::{LOOPBACK_INDEX, addresses, interface_index, interface_name,
 pub use links::{links, namespace_id};
 pub use lookup::{NextHop, Origin, next_hop, next_hop_marked, next_hop_to_port};
 pub use routes::{
-    GatewayRoute, LOCAL_TABLE, MAIN_TABLE, RouteKey, RouteKind, delete_landing_route, delete_route, gateway_routes,
-    landing_routes, routes, set_landing_route, set_route,
+    LOCAL_TABLE, MAIN_TABLE, MainRoute, RouteKey, RouteKind, delete_landing_route, delete_route, landing_routes,
+    main_routes, routes, set_landing_route, set_route,
 };
 pub use rules::{MarkMatch, RoutingAction, RoutingRule, add_rule, delete_rule, foreign_rules, rules};

@@ -63,3 +63,17 @@ fn where_pods_are_watched_any_pod_is_named_also_after_it_has_gone() {
     drop(early);
     assert_eq!(await_line(address)["client_pod"], "job-0");
 }
+
+#[test]
+fn a_connection_keeps_its_endpoints_name_when_a_successor_has_the_address() {
+    let c = Cluster::new();
+    let web = service_of_pod(&c, "web", &c.red, "old");
+    let proxy = logging(c.proxy()).start();
+    let (early, _) = c.pod.open(web.tcp());
+    web.endpoints(&[c.red.endpoint(target_ref("new"))]).apply();
+    proxy.settle();
+    let late = visit(&c.pod, &web);
+    let address = address_of(&early);
+    drop(early);
+    assert_eq!([address, late].map(|client| await_line(client)["endpoint_pod"].take()), ["old", "new"]);
+}

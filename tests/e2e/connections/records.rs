@@ -184,3 +184,21 @@ fn a_client_that_gets_no_endpoint_is_logged_with_the_reason() {
     assert_fields(&lines[0], fields("policy_denied"));
     assert_eq!(lines[0]["client"], json!(flow.0.local_addr().unwrap()));
 }
+
+#[test]
+fn a_flow_that_its_endpoint_refuses_is_not_logged_as_idle() {
+    let c = Cluster::new();
+    let [open, closed] =
+        [("open", &c.red), ("closed", &c.pod)].map(|(name, host)| super::service_of_pod(&c, name, host, name));
+    let _proxy = logging(c.proxy()).flag("--udp-timeout=300ms").start();
+    c.green.ask(open.udp());
+    c.green.probe(closed.udp());
+    let end_of = |service| {
+        super::lines_in(super::LOG)
+            .into_iter()
+            .find(|line| line["service"] == service)
+            .map(|mut line| line["end"].take())
+    };
+    crate::harness::eventually("both flows have ended", || end_of("open").is_some() && end_of("closed").is_some());
+    assert_eq!([end_of("open"), end_of("closed")], [Some(json!("idle")), Some(json!("dial_failed"))]);
+}

@@ -19,7 +19,7 @@ pub enum Dial {
     },
     /// The time for all dials ran out first.
     NotTried,
-    /// The node dropped the first packet. When that was sent again, kube-proxy chose anew, and an endpoint answered.
+    /// The first packet was lost. When it was sent again it went elsewhere, and was answered.
     Delayed,
     /// The proxy took the connection, and nothing showed whether an endpoint did.
     Accepted,

@@ -21,7 +21,8 @@ impl Connection {
         if detail == Detail::Full {
             let only_frontend = self.port().only_frontend().filter(|_| record.duration() < SAME_FRONTENDS);
             record.dialled = only_frontend.or_else(|| self.dialled_address());
-            record.endpoint_pod = self.upstream().and_then(|upstream| upstream.endpoint.pod());
+            record.endpoint_pod =
+                self.upstream().and_then(|upstream| upstream.endpoint.pod_at(self.state.usage.started));
             record.source = self.upstream().and_then(|upstream| source_of(upstream, record.client, context));
         }
         record

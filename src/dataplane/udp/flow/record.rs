@@ -12,7 +12,7 @@ impl UdpFlow {
     pub fn record(&self, detail: Detail, context: &Context) -> Record {
         let mut record = self.state.record(&self.listener.port.key, self.endpoint.address);
         if detail == Detail::Full {
-            record.endpoint_pod = self.endpoint.pod();
+            record.endpoint_pod = self.endpoint.pod_at(self.connected_at);
             record.source = self.source(context);
         }
         record

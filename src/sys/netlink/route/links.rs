@@ -21,6 +21,7 @@ pub struct Link {
     pub name: String,
     /// The driver, such as `bridge`, `veth` or `vxlan`. It is empty for a network card.
     pub kind: String,
+    pub is_up: bool,
     pub is_promiscuous: bool,
     /// The bridge or bond that it is a port of.
     pub master: Option<u32>,
@@ -39,6 +40,7 @@ pub fn links(netlink: &mut Netlink) -> io::Result<Vec<Link>> {
             index: native_u32(body.get(offset_of!(ifinfomsg, ifi_index)..)?)?,
             name: text(attribute(&[libc::IFLA_IFNAME])?),
             kind: attribute(&[libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND]).map(text).unwrap_or_default(),
+            is_up: flags & libc::IFF_UP as u32 != 0,
             is_promiscuous: flags & libc::IFF_PROMISC as u32 != 0,
             master: attribute(&[libc::IFLA_MASTER]).and_then(native_u32),
             has_hairpin_mode: port_mode == Some(&[1]),

@@ -1,4 +1,4 @@
-//! Adds, deletes and lists our own routes, and lists those that lead to other nodes.
+//! Adds, deletes and lists our own routes, and lists those of the main table.
 
 use std::io;
 use std::net::IpAddr;
@@ -111,23 +111,23 @@ fn parse_route(body: &[u8], family: Family, protocol: u8) -> Option<(RouteKey, R
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct GatewayRoute {
+pub struct MainRoute {
     pub to: IpNet,
-    pub gateway: IpAddr,
+    pub gateway: Option<IpAddr>,
     pub interface: u32,
 }
 
-/// Lists the routes of the main table that have one gateway.
-pub fn gateway_routes(netlink: &mut Netlink, family: Family) -> io::Result<Vec<GatewayRoute>> {
+/// Lists the routes of the main table that lead out of one interface.
+pub fn main_routes(netlink: &mut Netlink, family: Family) -> io::Result<Vec<MainRoute>> {
     netlink.dump(&dump_request(libc::RTM_GETROUTE, family), |body| {
         let header = Header::parse(body)?;
         if header.family != family || u32_attribute(body, libc::RTA_TABLE)? != MAIN_TABLE {
             return None;
         }
         let destination = attribute(body, libc::RTA_DST).and_then(ip).unwrap_or(family.unspecified());
-        Some(GatewayRoute {
+        Some(MainRoute {
             to: IpNet::new(destination, header.destination_prefix_length).ok()?,
-            gateway: ip(attribute(body, libc::RTA_GATEWAY)?)?,
+            gateway: attribute(body, libc::RTA_GATEWAY).and_then(ip),
             interface: u32_attribute(body, libc::RTA_OIF)?,
         })
     })
