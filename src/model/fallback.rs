@@ -79,7 +79,7 @@ impl FallbackCause {
                 "a missing rule: kube-proxy did not send the connection to any of the Service's present endpoints"
             }
             Self::Firewall => "a host firewall: a filter of this node drops or rejects the packets",
-            Self::Overlay => "a dead overlay or route: nothing gets from this node to the endpoint's",
+            Self::Overlay => "a dead overlay or route: nothing gets from this node to the endpoint's node",
             Self::TargetPort => "a wrong targetPort: the endpoint refuses that port",
             Self::Unknown => "not known: no rule or setting of this node is seen to stop the packets",
         }

@@ -97,7 +97,7 @@ fn an_mtu_black_hole_is_a_fault_but_a_small_mtu_that_tcp_learns_of_is_none() {
     // The node learns of a narrow link on the way.
     c.blue.configure("link set eth0 mtu 1500");
     filter("counter");
-    c.peer.configure("link set veth-blue mtu 1300");
+    c.peer.configure(&c.blue.ips().map(|ip| format!("route replace {ip} dev veth-blue mtu lock 1300")).join("\n"));
     assert!(!says(&c.proxy(), tcp, 0, &["It answers"]).contains("MTU"));
 
     filter("icmp type echo-request drop");

@@ -13,14 +13,22 @@ use crate::model::FallbackCause;
 pub struct Prospects {
     /// The hosts that have answered the node on some port, which speaks for their silent UDP ports too.
     answering: Vec<IpAddr>,
+    /// The hosts that the node has failed to reach on some port.
+    unreached: Vec<IpAddr>,
     knows_policies: bool,
 }
 
 impl Prospects {
     pub fn new(ports: &[PortReport], knows_policies: bool) -> Self {
-        let endpoints = ports.iter().flat_map(|port| &port.endpoints);
-        let answering = endpoints.filter(|endpoint| endpoint.dial.is_answered()).map(|endpoint| endpoint.address.ip());
-        Self { answering: answering.collect(), knows_policies }
+        let mut prospects = Self { answering: Vec::new(), unreached: Vec::new(), knows_policies };
+        for endpoint in ports.iter().flat_map(|port| &port.endpoints) {
+            match endpoint.dial {
+                Dial::Answered { .. } => prospects.answering.push(endpoint.address.ip()),
+                Dial::Timeout | Dial::NoRoute => prospects.unreached.push(endpoint.address.ip()),
+                _ => {}
+            }
+        }
+        prospects
     }
 
     pub fn of(&self, port: &PortReport, cause: &SiteCause) -> Cure {
@@ -75,6 +83,7 @@ impl Prospects {
             match endpoint.dial {
                 Dial::Answered { .. } => return Cure::Yes,
                 Dial::Silent if self.answering.contains(&endpoint.address.ip()) => return Cure::Yes,
+                Dial::Silent if self.unreached.contains(&endpoint.address.ip()) => {}
                 Dial::Silent | Dial::NotTried => answer = Cure::Unknown,
                 // The proxy can dial with the client's address, where only that is let in.
                 _ if endpoint.client_dial.as_ref().is_some_and(Dial::is_answered) => answer = Cure::Unknown,

@@ -95,7 +95,8 @@ fn each_choice_has_its_path_until_the_lease_is_lost() {
     assert!(!says(&launch, &explain(&always), 0, &["It answers"]).contains("warning"));
     says(&launch, &format!("explain 10.244.1.1:{}", never.node_port), 0, &["kube-proxy may serve it there"]);
     let table = says(&launch, "top", 0, &[]);
-    assert_eq!([row(&table, "/never"), row(&table, "/always")], ["kernel 1 ready - - - -", "always 1 ready 0 0 0 B 0"]);
+    assert_eq!(row(&table, "/never"), "kernel 1 ready - - - -");
+    assert!(row(&table, "/always").starts_with("always 1 ready 0 2 "), "explain has dialled it twice:\n{table}");
     let words =
         ["1 taken on failure, 4 always ours, 2 left alone", "can take traffic on failure", "is not seen to run"];
     let checkup = says(&launch, "doctor", 0, &words);

@@ -69,7 +69,7 @@ impl Service {
                 "ports": [{"name": "tcp", "protocol": "TCP", "port": 80}, {"name": "udp", "protocol": "UDP", "port": 53}],
             },
         });
-        let node_port = 30_000 + number % 900 * 3;
+        let node_port = source.allocate_node_ports(number);
         Self { name: name.into(), ip, ip6, node_port, object, slices: BTreeMap::new(), source: source.clone() }
     }
 

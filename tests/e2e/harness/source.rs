@@ -74,6 +74,13 @@ impl Source {
         self.block * 32 + own
     }
 
+    /// The first of three node ports for the Service with this number. The API server has 922 such triples for all tests.
+    pub fn allocate_node_ports(&self, number: u16) -> u16 {
+        static NEXT_IN_API: AtomicU16 = AtomicU16::new(0);
+        let index = if self.api.is_some() { NEXT_IN_API.fetch_add(1, Ordering::Relaxed) } else { number };
+        30_000 + index % 900 * 3
+    }
+
     /// All that is published, or was about to be when a write failed.
     pub(super) fn objects(&self) -> Vec<Value> {
         self.groups.lock().unwrap_or_else(PoisonError::into_inner).values().flatten().cloned().collect()
