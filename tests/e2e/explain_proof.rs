@@ -85,7 +85,7 @@ fn an_mtu_black_hole_is_a_fault_but_a_small_mtu_that_tcp_learns_of_is_none() {
         ));
     };
     filter("iifname veth-blue meta length > 1400 drop");
-    says(&c.proxy(), tcp, 0, &["the way back is an MTU black hole", "No fault found"]);
+    says(&c.proxy(), tcp, 1, &["the way back is an MTU black hole"]);
     let both = format!("{}, {} answered each small TCP packet", c.blue.ip, c.blue.ip6);
     filter("meta l4proto tcp meta length > 1400 drop");
     says(&c.proxy(), tcp, 1, &["an MTU black hole", &both]);

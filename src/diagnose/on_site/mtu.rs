@@ -54,9 +54,8 @@ pub async fn check(ports: &[PortReport], client: &Vantage) -> Sizes {
             Outcome::Unknown => is_complete = false,
             Outcome::BlackHole { bytes, lost } => {
                 // Outside the cluster, some firewalls drop such probes on purpose.
-                let is_doubtful = endpoint.external || lost == LostPackets::OnlyPings;
                 let cause = SiteCause::BlackHole { endpoints: vec![endpoint.address], bytes, lost };
-                cause.add_to(&mut causes, if is_doubtful { Level::Warning } else { Level::Fault });
+                cause.add_to(&mut causes, if endpoint.external { Level::Warning } else { Level::Fault });
             }
         }
     }

@@ -15,7 +15,6 @@ use crate::sys::netlink::{Netlink, route};
 
 /// A host that is up refuses this port, which is "discard", or its firewall does.
 const GATEWAY_PORT: u16 = 9;
-/// This is shorter than the time after which our own kernel says "no route to host" of a neighbour that is silent.
 const GATEWAY_TIMEOUT: Duration = Duration::from_millis(1500);
 const PINGS: usize = 3;
 
@@ -56,7 +55,15 @@ pub async fn examine(pod: IpAddr) -> Option<WayOut> {
 
 async fn answers_tcp(host: SocketAddr) -> bool {
     let Ok(socket) = Vantage::Node.connect(Protocol::Tcp, host) else { return false };
-    dial::await_answer(socket, Protocol::Tcp, &[], GATEWAY_TIMEOUT).await != Dial::Timeout
+    match dial::await_answer(socket, Protocol::Tcp, &[], GATEWAY_TIMEOUT).await {
+        Dial::Timeout => false,
+        // A firewall that rejects says this, and so does our own kernel if nobody answers ARP.
+        Dial::NoRoute => {
+            let neighbours = Netlink::route().and_then(|mut netlink| route::neighbours(&mut netlink));
+            neighbours.is_ok_and(|neighbours| neighbours.contains(&host.ip()))
+        }
+        _ => true,
+    }
 }
 
 async fn answers_ping(host: SocketAddr) -> bool {
