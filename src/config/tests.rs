@@ -302,7 +302,9 @@ fn any_encoding_and_layout_of_the_file_gives_the_same_settings() {
         ("among other documents", kubeadm.into_bytes()),
         ("JSON with tabs", format!("{:#}", wanted.effective).replace("  ", "\t").into_bytes()),
     ] {
-        assert_eq!(from_bytes(bytes).unwrap().settings, wanted, "{form}");
+        // Each form is in a file of its own.
+        let settings = Settings { source_file: wanted.source_file.clone(), ..from_bytes(bytes).unwrap().settings };
+        assert_eq!(settings, wanted, "{form}");
     }
 }
 

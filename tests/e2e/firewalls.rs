@@ -158,12 +158,13 @@ fn a_rule_that_blocks_above_ours_is_a_fault() {
     c.node.nft(PLAIN);
     load_ufw(&c, "legacy");
     load_ufw(&c, "nft");
-    let web = c.service("web").to(&[&c.red]).apply();
+    // These firewalls forward nothing, which would be a fault of its own for an endpoint on this node.
+    let web = c.service("web").to(&[&c.blue]).apply();
     let launch = c.proxy().mode(Mode::Auto);
     let _proxy = launch.start();
     let commands = ["doctor".to_string(), format!("explain {}", web.tcp().address)];
     let assert_passes = || {
-        c.pod.assert_reaches([web.tcp()], &[&c.red]);
+        c.pod.assert_reaches([web.tcp()], &[&c.blue]);
         for command in &commands {
             assert!(!says(&launch, command, 0, &[]).contains("the chain"));
         }
