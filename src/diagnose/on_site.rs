@@ -102,14 +102,14 @@ fn judge(
             Err(error) => general.push(Finding::warning(NeighbourCause::RulesUnreadable(error))),
         }
     }
-    let prospects = cure::Prospects::new(ports, site.knows_policies);
+    let prospects = cure::Prospects::new(ports, site);
     let (mut of_faults, mut of_warnings) = (Cure::NotNeeded, Cure::NotNeeded);
     for (port, observed) in ports.iter_mut().zip(observed) {
         if port.findings.iter().any(|finding| finding.level == Level::Fault) {
             of_faults = of_faults.and(Cure::No);
         }
         let mut causes: Vec<(Level, SiteCause)> = match observed {
-            Some(observed) => kernel_causes::of_port(port, observed, &site.host, rules.as_mut(), has_proxy),
+            Some(observed) => kernel_causes::of_port(port, observed, site, rules.as_mut(), has_proxy),
             None => relayed::judge(port),
         };
         causes.extend(silent_name_servers(port).filter(|_| causes.is_empty()));

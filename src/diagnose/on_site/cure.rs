@@ -4,23 +4,23 @@
 
 use std::net::IpAddr;
 
+use super::site::Site;
 use crate::admin::control::report::{Cure, Dial, EndpointReport, PortReport, Verdict};
 use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::intercept::audit::{Block, Stage};
-use crate::intercept::diagnosis;
 use crate::model::FallbackCause;
 
-pub struct Prospects {
+pub struct Prospects<'a> {
     /// The hosts that have answered the node on some port, which speaks for their silent UDP ports too.
     answering: Vec<IpAddr>,
     /// The hosts that the node has failed to reach on some port.
     unreached: Vec<IpAddr>,
-    knows_policies: bool,
+    site: &'a Site,
 }
 
-impl Prospects {
-    pub fn new(ports: &[PortReport], knows_policies: bool) -> Self {
-        let mut prospects = Self { answering: Vec::new(), unreached: Vec::new(), knows_policies };
+impl<'a> Prospects<'a> {
+    pub fn new(ports: &[PortReport], site: &'a Site) -> Self {
+        let mut prospects = Self { answering: Vec::new(), unreached: Vec::new(), site };
         for endpoint in ports.iter().flat_map(|port| &port.endpoints) {
             match endpoint.dial {
                 Dial::Answered { .. } => prospects.answering.push(endpoint.address.ip()),
@@ -67,8 +67,8 @@ impl Prospects {
                     .iter()
                     .filter(is_hit)
                     .any(|one| one.client_dial.as_ref().is_some_and(Dial::has_failed));
-                let may_be_meant =
-                    fails_directly && !self.knows_policies && !diagnosis::neighbours().policy_plugins.is_empty();
+                let Site { knows_policies, programs, .. } = self.site;
+                let may_be_meant = fails_directly && !knows_policies && !programs.neighbours.policy_plugins.is_empty();
                 let is_certain = !matches!(detail, None | Some(Detail::Chain(Block { is_certain: false, .. })));
                 if is_certain && !may_be_meant { Cure::Yes } else { Cure::Unknown }
             }

@@ -4,14 +4,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::kernel_dials::{Attempt, Observed, Sample};
+use super::site::Site;
 use crate::admin::control::report::{Dial, EndpointReport, Level, PortReport, Ruling, Verdict};
 use crate::diagnose::cause::{Detail, KernelFailure, SiteCause, Sufferers};
 use crate::diagnose::node_settings::node_settings;
 use crate::diagnose::outline::as_model;
 use crate::fallback::{EndpointState, Evidence, Filters, HairpinMode, NodeSettings, likely_cause};
 use crate::intercept::audit::{Block, RoutedPaths, Sender, Stage, Translation};
-use crate::intercept::diagnosis;
-use crate::model::{DNS_PORT, FallbackCause, FrontendKind, Host, KernelPath, TrafficPolicy};
+use crate::model::{DNS_PORT, FallbackCause, FrontendKind, KernelPath, TrafficPolicy};
 
 /// Of the endpoints that a dropped packet may have been for, so many are judged.
 const MAX_SUSPECTS: usize = 512;
@@ -20,7 +20,7 @@ pub struct Case<'a, 'rules> {
     pub port: &'a PortReport,
     pub sample: &'a Sample,
     pub observed: &'a Observed,
-    pub host: &'a Host,
+    pub site: &'a Site,
     pub rules: Option<&'a mut RoutedPaths<'rules>>,
     pub translation: Translation,
     pub client: IpAddr,
@@ -72,7 +72,7 @@ impl<'a> Case<'a, '_> {
         let mut unlisted = Vec::new();
         for path in paths {
             match (path, path.endpoint()) {
-                (KernelPath::Untranslated, _) => causes.push(no_rule(Vec::new())),
+                (KernelPath::Untranslated, _) => causes.push(self.no_rule(Vec::new())),
                 (_, None) => causes.extend(self.of_dropped()),
                 (_, Some(address)) => match self.listed(address) {
                     Some(endpoint) => causes.push(self.cause_at(endpoint, path)),
@@ -81,7 +81,7 @@ impl<'a> Case<'a, '_> {
             }
         }
         if !unlisted.is_empty() {
-            causes.push(no_rule(unlisted));
+            causes.push(self.no_rule(unlisted));
         }
         // One first packet may be lost by chance, as when an ARP request is.
         let is_only_delayed = attempts.iter().all(|one| one.dial == Dial::Delayed || !self.has_failed(one));
@@ -94,9 +94,8 @@ impl<'a> Case<'a, '_> {
         let attempts = &self.sample.attempts;
         // Something that has no rules may serve the address, such as a proxy in eBPF.
         let may_be_served = attempts.iter().any(|attempt| attempt.dial.is_answered())
-            || (!attempts.iter().any(|attempt| self.has_failed(attempt))
-                && diagnosis::neighbours().kube_proxy.is_empty());
-        (!may_be_served).then(|| (Level::Fault, no_rule(Vec::new())))
+            || (!attempts.iter().any(|attempt| self.has_failed(attempt)) && !self.site.programs.has_kube_proxy_rules());
+        (!may_be_served).then(|| (Level::Fault, self.no_rule(Vec::new())))
     }
 
     /// A packet that left no entry was for one of the endpoints that no other dial reached. Chance alone keeps dials
@@ -111,7 +110,7 @@ impl<'a> Case<'a, '_> {
         let is_in_use = |address: &SocketAddr| self.listed(*address).is_some_and(|endpoint| endpoint.serving);
         let stale: Vec<_> = self.translation.endpoints.iter().copied().filter(|address| !is_in_use(address)).collect();
         if !stale.is_empty() {
-            causes.push(no_rule(stale));
+            causes.push(self.no_rule(stale));
         }
         if causes.iter().any(is_founded) {
             causes.retain(is_founded);
@@ -194,12 +193,12 @@ impl<'a> Case<'a, '_> {
         let block =
             self.rules.as_deref_mut().and_then(|rules| rules.through_service(sender, protocol, dialled, address));
         // With an entry in conntrack, the first packet has passed all filters, unless it comes back in through loopback.
-        let is_looped_back = sender == Sender::Node && self.host.owns(address.ip());
+        let is_looped_back = sender == Sender::Node && self.site.host.owns(address.ip());
         let block = block.filter(|block| path == KernelPath::Dropped || block.hits_replies || is_looped_back);
         let endpoints = [as_model(endpoint)];
         let settings = node_settings(self.client, &endpoints);
         let cause = likely_cause(&Evidence {
-            host: self.host,
+            host: &self.site.host,
             endpoints: &endpoints,
             client: self.client,
             path,
@@ -227,6 +226,19 @@ impl<'a> Case<'a, '_> {
             detail = self.observed.way_to(endpoint).map(|way| way.detail.clone());
         }
         SiteCause::Kernel(KernelFailure { sufferers: Sufferers::Dials, cause, endpoints: vec![endpoint], detail })
+    }
+
+    /// `endpoints` are those that the rules have, and the Service no longer does.
+    fn no_rule(&self, endpoints: Vec<SocketAddr>) -> SiteCause {
+        let programs = &self.site.programs;
+        let has_rules = programs.has_kube_proxy_rules();
+        let detail = Some(Detail::KubeProxy { has_rules, running: *programs.running_kube_proxy });
+        SiteCause::Kernel(KernelFailure {
+            sufferers: Sufferers::Dials,
+            cause: FallbackCause::NoRule,
+            endpoints,
+            detail,
+        })
     }
 }
 
@@ -261,11 +273,4 @@ fn filters(block: Option<&Block>) -> Filters {
         Some(Block { stage: Stage::Forward, .. }) => Filters::StopInForward,
         Some(_) => Filters::StopElsewhere,
     }
-}
-
-/// `endpoints` are those that the rules have, and the Service no longer does.
-fn no_rule(endpoints: Vec<SocketAddr>) -> SiteCause {
-    let has_rules = !diagnosis::neighbours().kube_proxy.is_empty();
-    let detail = Some(Detail::KubeProxy { has_rules, running: diagnosis::running_kube_proxy() });
-    SiteCause::Kernel(KernelFailure { sufferers: Sufferers::Dials, cause: FallbackCause::NoRule, endpoints, detail })
 }

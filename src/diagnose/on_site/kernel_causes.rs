@@ -4,15 +4,16 @@ use std::mem::discriminant;
 
 use super::kernel_case::Case;
 use super::kernel_dials::{Attempt, Observed};
+use super::site::Site;
 use crate::admin::control::report::{Dial, Level, PortReport, Rule, ServiceDials};
 use crate::diagnose::cause::SiteCause;
 use crate::intercept::audit::{RoutedPaths, Sender, Translation};
-use crate::model::{Host, PortKey};
+use crate::model::PortKey;
 
 pub fn of_port(
     port: &mut PortReport,
     observed: &Observed,
-    host: &Host,
+    site: &Site,
     mut rules: Option<&mut RoutedPaths>,
     has_proxy: bool,
 ) -> Vec<(Level, SiteCause)> {
@@ -30,14 +31,14 @@ pub fn of_port(
             SiteCause::NoRoute(address).add_to(&mut causes, Level::Fault);
             continue;
         };
-        let sender = if host.owns(client) { Sender::Node } else { Sender::Pod(client) };
+        let sender = if site.host.owns(client) { Sender::Node } else { Sender::Pod(client) };
         let unread = Translation { exists: true, endpoints: Vec::new() };
         let mut translation = rules.as_deref_mut().map_or(unread, |rules| rules.translation(sender, &key, address));
         translation.exists |= sample.attempts.iter().any(|attempt| attempt.endpoint().is_some());
         if !has_proxy && rules.is_some() {
             port.frontends[index].rule = if translation.exists { Rule::Present } else { Rule::Missing };
         }
-        let mut case = Case { port, sample, observed, host, rules: rules.as_deref_mut(), translation, client, sender };
+        let mut case = Case { port, sample, observed, site, rules: rules.as_deref_mut(), translation, client, sender };
         let mut found = case.of_dials();
         // A running proxy has reported the endpoints that fail its own dials.
         if !has_proxy {

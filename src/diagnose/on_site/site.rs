@@ -1,9 +1,13 @@
 //! Where the command runs, and for whom it dials.
 
+use std::cell::LazyCell;
+
 use ipnet::IpNet;
 
 use super::vantage::Vantage;
 use crate::admin::control::report::{Client, Explanation};
+use crate::intercept::Evidence;
+use crate::intercept::diagnosis::{self, Neighbours};
 use crate::model::{Host, PolicyMode};
 use crate::sys;
 use crate::sys::netlink::{Netlink, route};
@@ -13,6 +17,26 @@ pub struct Site {
     pub(super) vantage: Vantage,
     /// The report has NetworkPolicy's verdicts, or there is no policy.
     pub(super) knows_policies: bool,
+    pub(super) programs: OtherPrograms,
+}
+
+/// The one answer takes a list of all chains, and the other HTTP requests. So each is sought at its first use, and kept.
+pub(super) struct OtherPrograms {
+    pub neighbours: LazyCell<Neighbours>,
+    pub running_kube_proxy: LazyCell<Option<Evidence>>,
+}
+
+impl OtherPrograms {
+    pub fn new() -> Self {
+        Self {
+            neighbours: LazyCell::new(diagnosis::neighbours),
+            running_kube_proxy: LazyCell::new(diagnosis::running_kube_proxy),
+        }
+    }
+
+    pub fn has_kube_proxy_rules(&self) -> bool {
+        !self.neighbours.kube_proxy.is_empty()
+    }
 }
 
 impl Site {
@@ -31,6 +55,7 @@ impl Site {
         };
         let vantage = vantage.unwrap_or(Vantage::Elsewhere);
         host.pod_cidrs.extend(vantage.pod_ips().iter().copied().map(IpNet::from));
-        Self { host, vantage, knows_policies: explanation.policy_mode != PolicyMode::Off && explanation.from.is_some() }
+        let knows_policies = explanation.policy_mode != PolicyMode::Off && explanation.from.is_some();
+        Self { host, vantage, knows_policies, programs: OtherPrograms::new() }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use tokio::time::timeout;
 
-use super::site::Site;
+use super::site::{OtherPrograms, Site};
 use super::vantage::{LocateError, Vantage};
 use crate::admin::control::report::{
     Client, Clients, Explanation, FrontendReport, Path, PathReason, PortReport, Rule, Target, Via,
@@ -18,7 +18,6 @@ use crate::diagnose::cause::{ClientCause, ProxyCause, SiteCause, TargetCause};
 use crate::diagnose::finding::{Finding, Wording};
 use crate::diagnose::lookup::{self, Match};
 use crate::diagnose::{access, outline, verdict};
-use crate::intercept::diagnosis;
 use crate::model::{Address, Family, FrontendKind, Host, Node, ObjectName, PolicyMode, Serve, TrafficPolicy};
 use crate::policy::{self, Connection};
 use crate::services::{HostRules, Table};
@@ -93,7 +92,8 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
         let cause = ClientCause::NoAddressIn(from.clone(), lacking);
         findings.push(if matches.is_empty() { Finding::fault(cause) } else { Finding::skipped(cause) });
     }
-    findings.extend(of_other_proxies());
+    let programs = OtherPrograms::new();
+    findings.extend(of_other_proxies(&programs));
     if matches.iter().any(|one| one.service_port.policies.serve == Serve::Never) {
         findings.push(Finding::ok(SiteCause::NeverServed));
     }
@@ -122,16 +122,15 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
         not_checked: Vec::new(),
         cure: None,
     };
-    Ok((explanation, Site { host, vantage, knows_policies: policies.is_some() }))
+    Ok((explanation, Site { host, vantage, knows_policies: policies.is_some(), programs }))
 }
 
-fn of_other_proxies() -> Vec<Finding> {
-    let neighbours = diagnosis::neighbours();
+fn of_other_proxies(programs: &OtherPrograms) -> Vec<Finding> {
     let mut findings = Vec::new();
-    if neighbours.kube_splice {
+    if programs.neighbours.kube_splice {
         findings.push(Finding::warning(ProxyCause::RulesWithoutProxy));
     }
-    if !neighbours.kube_proxy.is_empty() && diagnosis::running_kube_proxy().is_none() {
+    if programs.has_kube_proxy_rules() && programs.running_kube_proxy.is_none() {
         findings.push(Finding::warning(SiteCause::KubeProxyGone));
     }
     findings

@@ -24,15 +24,16 @@ pub enum Client {
     Node,
 }
 
-/// Looks routes up in the kernel, and remembers the names of interfaces.
+/// Looks routes up in the kernel, and remembers the names of interfaces and the main tables.
 pub struct Routes {
     netlink: Netlink,
     names: BTreeMap<u32, Option<Interface>>,
+    main_tables: BTreeMap<Family, Vec<MainRoute>>,
 }
 
 impl Routes {
     pub fn new(netlink: Netlink) -> Self {
-        Self { netlink, names: BTreeMap::new() }
+        Self { netlink, names: BTreeMap::new(), main_tables: BTreeMap::new() }
     }
 
     pub fn next_hop(&mut self, ip: IpAddr) -> Option<NextHop> {
@@ -44,8 +45,9 @@ impl Routes {
         self.names.entry(index).or_insert_with(named).clone()
     }
 
-    pub fn main_table(&mut self, family: Family) -> Vec<MainRoute> {
-        route::main_routes(&mut self.netlink, family).unwrap_or_default()
+    pub fn main_table(&mut self, family: Family) -> &[MainRoute] {
+        let read = || route::main_routes(&mut self.netlink, family).unwrap_or_default();
+        self.main_tables.entry(family).or_insert_with(read)
     }
 
     pub fn interface_to(&mut self, ip: IpAddr) -> Option<Interface> {

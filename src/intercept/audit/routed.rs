@@ -159,10 +159,9 @@ impl<'a> RoutedPaths<'a> {
     /// Returns `None` also if no route leads to another node.
     pub fn blocks_other_nodes(&mut self, protocol: Protocol, pod: SocketAddr) -> Option<(IpAddr, Block)> {
         let family = Family::of(pod.ip());
-        let mut routes = self.routes.main_table(family);
-        routes.retain(|route| route.gateway.is_some());
+        let routes = self.routes.main_table(family).iter().filter(|route| route.gateway.is_some());
         // A route to other pods is best. Where the network routes them, the router's address stands for a node's.
-        let route = routes.iter().max_by_key(|route| (self.host.is_pod(route.to.addr()), route.to.prefix_len() > 0))?;
+        let route = *routes.max_by_key(|route| (self.host.is_pod(route.to.addr()), route.to.prefix_len() > 0))?;
         let has_tunnel_address = self.host.addresses.iter().any(|own| {
             own.interface == route.interface
                 && Family::of(own.ip) == family
