@@ -10,6 +10,7 @@ use ipnet::IpNet;
 
 use super::source_file::SourceFile;
 use crate::model::{InterceptMode, Marks, NodePortAddresses, PodDetection, PolicyMode};
+use crate::services::HostRules;
 
 pub const DEFAULT_STATE_DIR: &str = "/run/kube-splice";
 
@@ -65,6 +66,17 @@ pub struct Settings {
     pub source_file: Option<SourceFile>,
     /// The effective KubeProxyConfiguration, for `/configz` and `--write-config-to`.
     pub effective: serde_json::Value,
+}
+
+impl Settings {
+    pub fn host_rules(&self) -> HostRules {
+        HostRules {
+            node_port_addresses: self.node_port_addresses.clone(),
+            localhost_node_ports: self.localhost_node_ports,
+            cluster_cidrs: self.cluster_cidrs.clone(),
+            pod_detection: self.pod_detection.clone(),
+        }
+    }
 }
 
 /// How long a UDP flow lasts in silence, as far as the configuration says.

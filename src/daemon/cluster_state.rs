@@ -30,7 +30,7 @@ use crate::services::{self, Changes, HostRules, Table};
 use crate::source::{Event, MissingRights, api, manifests};
 use crate::stats::{self, Registry};
 use crate::sys;
-use crate::sys::netlink::{Netlink, Notifications, route};
+use crate::sys::netlink::{Notifications, route};
 
 /// A source that gets so many events ahead of the main loop waits.
 const QUEUED_EVENTS: usize = 1024;
@@ -126,12 +126,7 @@ impl ClusterState {
             host: Arc::default(),
             admin: admin::State::start(settings, registry.clone()).map_err(Error::starting("the HTTP thread"))?.into(),
             registry,
-            host_rules: HostRules {
-                node_port_addresses: settings.node_port_addresses.clone(),
-                localhost_node_ports: settings.localhost_node_ports,
-                cluster_cidrs: settings.cluster_cidrs.clone(),
-                pod_detection: settings.pod_detection.clone(),
-            },
+            host_rules: settings.host_rules(),
             node_ip: settings.node_ip,
             events,
             event_sender: Some(sender),
@@ -340,7 +335,7 @@ impl ClusterState {
     }
 
     fn read_addresses(&mut self) {
-        match Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)) {
+        match route::own_addresses() {
             Ok(addresses) => self.addresses = addresses,
             Err(error) => {
                 tracing::warn!("cannot list the node's addresses, so node ports may be missing on some: {error}")

@@ -11,7 +11,7 @@ use crate::intercept::audit::{AuditedEndpoint, RoutedPaths};
 use crate::intercept::tuning;
 use crate::model::{Family, Host, ObjectName, Protocol};
 use crate::services::{Notice, Table};
-use crate::sys::netlink::{Netlink, route};
+use crate::sys::netlink::route;
 
 const MAX_LISTED_ANNOTATIONS: usize = 16;
 /// A node has about 110 pods, and the chains of a network plugin are long.
@@ -75,7 +75,7 @@ pub fn endpoints_shut_off(host: &Host, endpoints: &[AuditedEndpoint], may_be_mea
 
 /// The same check before there is a proxy, of the pods that the node's own tables tell of.
 pub fn pods_shut_off() -> Vec<Finding> {
-    let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).unwrap_or_default();
+    let addresses = route::own_addresses().unwrap_or_default();
     let host = Host { addresses, ..Host::default() };
     let Ok(mut rules) = RoutedPaths::read(&host) else { return Vec::new() };
     let mut findings = Vec::new();

@@ -94,10 +94,11 @@ pub fn likely_cause(evidence: &Evidence<'_>) -> FallbackCause {
 /// Whether an endpoint of another node is in the pod network, and not on that node's own address.
 pub fn is_remote_pod(host: &Host, endpoint: &Endpoint) -> bool {
     let ip = endpoint.address.ip();
-    if host.cluster_cidrs.iter().any(|net| net.addr().is_ipv4() == ip.is_ipv4()) {
+    let family = Family::of(ip);
+    if host.cluster_cidrs.iter().any(|net| family.holds(net)) {
         return !endpoint.local && any_contains(&host.cluster_cidrs, ip);
     }
-    let uplink = host.stable_address(Family::of(ip));
+    let uplink = host.stable_address(family);
     !endpoint.local && endpoint.has_node && uplink.is_none_or(|own| !own.subnet.contains(&ip))
 }
 

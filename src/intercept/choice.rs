@@ -14,7 +14,7 @@ use super::nat::Nat;
 use super::nftables::Nftables;
 use crate::model::{Family, InterceptMode};
 use crate::sys;
-use crate::sys::netlink::{Netlink, route};
+use crate::sys::netlink::route;
 
 /// From this version on, the NAT chains of nftables and of iptables share one hook. Before it, the first of them to run
 /// decided alone.
@@ -168,6 +168,6 @@ fn best_of(modes: &[InterceptMode], family: Family, rejected: &mut Vec<RejectedM
 }
 
 fn has_ipv4_address() -> bool {
-    let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink));
+    let addresses = route::own_addresses();
     addresses.is_ok_and(|addresses| addresses.iter().any(|address| address.routable && address.ip.is_ipv4()))
 }

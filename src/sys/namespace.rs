@@ -1,7 +1,7 @@
 //! The network namespaces of the node's pods, in which `explain` opens sockets. A proxy never leaves its own.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::netlink::{Netlink, route};
+use super::process;
 
 pub struct NetworkNamespace(File);
 
@@ -59,7 +60,5 @@ impl NetworkNamespace {
 }
 
 pub fn process_directories() -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let is_process = |entry: &fs::DirEntry| entry.file_name().to_str().is_some_and(|name| name.parse::<u32>().is_ok());
-    entries.filter(is_process).map(|entry| entry.path())
+    process::visible_ids().map(|id| format!("/proc/{id}").into())
 }

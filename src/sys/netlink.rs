@@ -7,8 +7,8 @@ mod notifications;
 pub mod route;
 mod socket;
 
-pub use message::ip;
 use message::{ACK, CREATE, DUMP, EXCLUSIVE, Message, NESTED, REPLACE};
 use message::{address_family, find, native_u32, network_u16, network_u32, text};
+pub use message::{ip, octets};
 pub use notifications::Notifications;
 pub use socket::Netlink;

@@ -49,6 +49,12 @@ pub fn user_pipe_limit() -> Option<usize> {
     Some(lowest.saturating_mul(rustix::param::page_size()))
 }
 
+/// The processes that `/proc` shows.
+pub fn visible_ids() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
 /// Tells network namespaces apart, in which the same state directory may be mounted.
 pub fn network_namespace() -> u64 {
     rustix::fs::stat("/proc/self/ns/net").map_or(0, |stat| stat.st_ino)

@@ -10,7 +10,7 @@ use crate::intercept::Evidence;
 use crate::intercept::diagnosis::{self, Neighbours};
 use crate::model::{Host, PolicyMode};
 use crate::sys;
-use crate::sys::netlink::{Netlink, route};
+use crate::sys::netlink::route;
 
 pub struct Site {
     pub(super) host: Host,
@@ -20,7 +20,7 @@ pub struct Site {
     pub(super) programs: OtherPrograms,
 }
 
-/// The one answer takes a list of all chains, and the other HTTP requests. So each is sought at its first use, and kept.
+/// Finding these takes a list of all chains, and HTTP requests. So each is sought at its first use, and kept.
 pub(super) struct OtherPrograms {
     pub neighbours: LazyCell<Neighbours>,
     pub running_kube_proxy: LazyCell<Option<Evidence>>,
@@ -42,7 +42,7 @@ impl OtherPrograms {
 impl Site {
     /// For the report of a running proxy. The client is looked for where that says it is.
     pub fn with_proxy(explanation: &Explanation) -> Self {
-        let addresses = Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).unwrap_or_default();
+        let addresses = route::own_addresses().unwrap_or_default();
         let mut host = Host { addresses, ..Host::default() };
         let mut ips: Vec<_> = explanation.ports.iter().filter_map(|port| port.client).collect();
         ips.dedup();

@@ -20,10 +20,9 @@ use crate::diagnose::lookup::{self, Match};
 use crate::diagnose::{access, outline, verdict};
 use crate::model::{Address, Family, FrontendKind, Host, Node, ObjectName, PolicyMode, Serve, TrafficPolicy};
 use crate::policy::{self, Connection};
-use crate::services::{HostRules, Table};
 use crate::source::api;
 use crate::sys;
-use crate::sys::netlink::{Netlink, route};
+use crate::sys::netlink::route;
 
 /// The time for the credential plugin, and for each kind of object.
 const API_TIMEOUT: Duration = Duration::from_secs(15);
@@ -61,14 +60,13 @@ pub async fn prepare(client: &api::Client, question: Question, wording: Wording)
     if !sys::process::has_net_admin() {
         return Err(Error::NeedsRoot);
     }
-    let addresses =
-        Netlink::route().and_then(|mut netlink| route::addresses(&mut netlink)).map_err(Error::Addresses)?;
+    let addresses = route::own_addresses().map_err(Error::Addresses)?;
     client.sign_in(API_TIMEOUT).await.map_err(Error::Api)?;
     let mut findings = Vec::new();
     let (node_name, node) = own_node(client, &settings.node_name, &addresses, &mut findings).await?;
     let namespace = target.service().map(|name| &*name.namespace);
     let table = in_time(api::list_services(client, &node_name, node, namespace)).await.map_err(Error::Api)?;
-    let mut host = host_of(&settings, &table, &addresses);
+    let mut host = settings.host_rules().resolve(table.node(), &addresses);
     let (vantage, ips) = match &from {
         Some(from) => locate(client, from, &node_name, &host).await?,
         None => (Vantage::Node, Vec::new()),
@@ -167,16 +165,6 @@ async fn own_node(
     }
     findings.push(Finding::warning(SiteCause::UnknownNode(name.into())));
     Ok((name.into(), Node::default()))
-}
-
-fn host_of(settings: &Settings, table: &Table, addresses: &[Address]) -> Host {
-    let rules = HostRules {
-        node_port_addresses: settings.node_port_addresses.clone(),
-        localhost_node_ports: settings.localhost_node_ports,
-        cluster_cidrs: settings.cluster_cidrs.clone(),
-        pod_detection: settings.pod_detection.clone(),
-    };
-    rules.resolve(table.node(), addresses)
 }
 
 /// Returns where the client's dials begin, and its addresses.

@@ -194,7 +194,7 @@ impl<'a> Follower<'a> {
     }
 }
 
-fn own_user() -> u128 {
+pub(super) fn own_user() -> u128 {
     rustix::process::geteuid().as_raw().into()
 }
 

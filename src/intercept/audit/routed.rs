@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use super::bypass::BypassCommand;
 use super::clients::{self, Client, Routes, outsider_address};
-use super::connections::{receive, send};
+use super::connections::{own_user, receive, send};
 use super::packet::{End, Interface, Packet};
 use super::stop::{Effect, Stop};
 use super::trace::{Goal, Trace};
@@ -232,7 +232,7 @@ impl<'a> RoutedPaths<'a> {
         let to = End { ip: Some(dialled.ip()), is_local: self.host.owns(dialled.ip()) };
         let mut packet = Packet::first(Family::of(dialled.ip()), protocol, from.end, to, dialled.port());
         if from.end.is_local {
-            packet.set(Field::User, rustix::process::geteuid().as_raw().into());
+            packet.set(Field::User, own_user());
         }
         packet
     }

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::model::{Family, SERVER_NAME};
+use crate::sys;
 
 const DEFAULT_METRICS_PORT: u16 = 10249;
 const DEFAULT_HEALTH_PORT: u16 = 10256;
@@ -119,8 +120,7 @@ fn get(address: SocketAddr, path: &str) -> io::Result<String> {
 }
 
 fn find_process() -> Option<u32> {
-    let mut ids = fs::read_dir("/proc").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    ids.find(|id| is_kube_proxy(*id))
+    sys::process::visible_ids().find(|id| is_kube_proxy(*id))
 }
 
 /// kube-splice may be installed under the name `kube-proxy` too. But our threads have names of their own, whereas a Go

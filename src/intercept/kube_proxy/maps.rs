@@ -1,12 +1,12 @@
 //! Where kube-proxy's nftables mode lists the addresses that it translates, and their endpoints.
 
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use super::rules::TABLE;
 use crate::model::{Family, PortKey, Protocol};
-use crate::sys::netlink::Netlink;
 use crate::sys::netlink::nftables::{self, Table};
+use crate::sys::netlink::{Netlink, octets};
 
 /// The keys of each map. All are empty if kube-proxy runs in another mode.
 pub struct ServiceMaps {
@@ -34,10 +34,7 @@ impl ServiceMaps {
     }
 
     pub fn has(&self, protocol: Protocol, address: SocketAddr) -> bool {
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.octets().to_vec(),
-            IpAddr::V6(ip) => ip.octets().to_vec(),
-        };
+        let ip = octets(address.ip());
         // Each part of a key is padded to four bytes.
         let [high, low] = address.port().to_be_bytes();
         let port = [protocol.number(), 0, 0, 0, high, low, 0, 0];

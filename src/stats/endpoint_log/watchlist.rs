@@ -9,8 +9,7 @@ use std::sync::{Arc, Weak};
 
 use super::rate_limit::RateLimit;
 use crate::balance::{Backend, Millis};
-use crate::model::MAX_POD_NAME_BYTES;
-use crate::model::{PortKey, printable_within};
+use crate::model::{MAX_POD_NAME_BYTES, PortKey, printable_within};
 
 type EndpointLimit = RateLimit<2, 60_000>;
 type NodeLimit = RateLimit<20, 6_000>;

@@ -8,7 +8,9 @@ mod notifications;
 mod routes;
 mod rules;
 
-pub use interfaces::{LOOPBACK_INDEX, addresses, interface_index, interface_name, neighbours, port_towards};
+pub use interfaces::{
+    LOOPBACK_INDEX, addresses, interface_index, interface_name, neighbours, own_addresses, port_towards,
+};
 pub use links::{links, namespace_id};
 pub use lookup::{NextHop, Origin, next_hop, next_hop_marked, next_hop_to_port};
 pub use routes::{

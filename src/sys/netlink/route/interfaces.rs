@@ -46,6 +46,11 @@ pub fn addresses(netlink: &mut Netlink) -> io::Result<Vec<Address>> {
     Ok(found.into_iter().map(|(_, address)| address).collect())
 }
 
+/// The [`addresses`] of this thread's network namespace.
+pub fn own_addresses() -> io::Result<Vec<Address>> {
+    addresses(&mut Netlink::route()?)
+}
+
 fn address_attribute(body: &[u8], kind: u16) -> Option<&[u8]> {
     find(body, size_of::<ifaddrmsg>(), &[kind])
 }
