@@ -57,8 +57,7 @@ impl End {
     pub fn assert_receives(&self, data: &[u8], size: usize) {
         let mut buffer = vec![0; 1 << 16];
         for (index, expected) in data.chunks(size).enumerate() {
-            let receive = || rustix::net::recv(&self.socket, &mut buffer[..], rustix::net::RecvFlags::empty());
-            let (length, _) = rustix::io::retry_on_intr(receive).unwrap_or_else(|_| panic!("datagram {index} is lost"));
+            let length = self.socket.recv(&mut buffer).unwrap_or_else(|_| panic!("datagram {index} is lost"));
             assert!(&buffer[..length] == expected, "datagram {index} has {length} bytes, or other bytes");
         }
     }

@@ -19,6 +19,7 @@ mod process;
 mod proxy;
 mod sandbox;
 mod service;
+mod signals;
 mod silence;
 mod source;
 mod threads;

@@ -1,5 +1,6 @@
 //! A dial that has its client's address: its port, its conntrack entry, and the client's own connections beside it.
 
+use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
@@ -23,7 +24,6 @@ const MIRROR: u16 = 9000;
 fn serve_mirror(host: &Host) -> [Server; 2] {
     let canonical = |client: SocketAddr| SocketAddr::new(client.ip().to_canonical(), client.port()).to_string();
     let tcp = host.serve_tcp(MIRROR, move |stream| {
-        use std::io::{Read, Write};
         while let (Ok(1), Ok(client)) = ((&stream).read(&mut [0]), stream.peer_addr()) {
             let _ = (&stream).write_all(canonical(client).as_bytes());
         }
@@ -56,8 +56,7 @@ impl Session {
     fn seen_as(&self) -> SocketAddr {
         self.0.send(b"?").unwrap();
         let mut answer = [0; 64];
-        let receive = || rustix::net::recv(&self.0, &mut answer[..], rustix::net::RecvFlags::empty());
-        let (length, _) = rustix::io::retry_on_intr(receive).expect("the mirror's answer");
+        let length = (&self.0).read(&mut answer).expect("the mirror's answer");
         std::str::from_utf8(&answer[..length]).unwrap().parse().unwrap()
     }
 }

@@ -184,9 +184,7 @@ impl Flow {
     pub fn receive(&self, timeout: Duration) -> io::Result<Vec<u8>> {
         let mut datagram = vec![0; 1 << 16];
         self.0.set_read_timeout(Some(timeout))?;
-        // A socket with a timeout is not restarted after a signal, such as the SIGCHLD of another test's program.
-        let receive = || rustix::net::recv(&self.0, &mut datagram[..], rustix::net::RecvFlags::empty());
-        let (length, _) = rustix::io::retry_on_intr(receive)?;
+        let length = self.0.recv(&mut datagram)?;
         datagram.truncate(length);
         Ok(datagram)
     }

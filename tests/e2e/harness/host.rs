@@ -12,6 +12,7 @@ use std::sync::{Arc, LazyLock};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use super::process::{Process, mortal, program};
+use super::signals::spawn_unblocked;
 
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 
@@ -188,7 +189,7 @@ impl Host {
     pub fn feed(&self, script: &str, input: &str) -> String {
         let mut command = Command::new("sh");
         command.args(["-ec", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = self.enter(|| command.spawn()).unwrap();
+        let mut child = self.enter(|| spawn_unblocked(&mut command)).unwrap();
         let written = child.stdin.take().unwrap().write_all(input.as_bytes());
         let output = child.wait_with_output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);

@@ -10,6 +10,7 @@ use std::{env, thread};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::eventually;
+use super::signals::spawn_unblocked;
 
 /// The path of a program that the tests need.
 pub fn program(name: &str) -> PathBuf {
@@ -45,7 +46,7 @@ impl Process {
         let (parent_thread, dropped) = mpsc::channel();
         thread::spawn(move || {
             prepare();
-            started.send(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}"))).unwrap();
+            started.send(spawn_unblocked(&mut command).unwrap_or_else(|error| panic!("{command:?}: {error}"))).unwrap();
             drop(command);
             let _ = dropped.recv();
         });

@@ -8,6 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::admission::{Permit, Ticket};
 use super::host::own_namespace;
+use super::signals::block_sigchld;
 
 thread_local! {
     /// libtest gives each test a thread, so the permit is dropped when the test ends.
@@ -34,6 +35,7 @@ pub fn enter_sandbox() -> Ticket {
 
 /// The sandbox without the wait, for what all tests share.
 pub fn isolate() {
+    block_sigchld();
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_FILES).unwrap_or_else(|error| {
         panic!("cannot make namespaces: {error}; these tests need root, so start them with tests/run")
     });
