@@ -51,6 +51,10 @@ impl Bench {
 
     /// Holds the proxy still, so that it finds all that `events` does waiting at once.
     fn frozen(&self, events: impl FnOnce()) {
+        // The relay discards bytes only after it has passed them on. Until the last is gone, the kernel counts all
+        // that it has merged with it, which can leave no window for `events`.
+        let queues = || self.c.node.sh("ss -Htn state established");
+        eventually("the proxy has read everything", || queues().lines().all(|line| line.starts_with("0 ")));
         self.proxy.freeze();
         events();
         self.proxy.thaw();
