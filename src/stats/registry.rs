@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::features::Features;
 use super::port::{PortStats, RegisteredPort};
-use super::{endpoint_series, exposition, node, node_errors, render};
+use super::{endpoint_series, exposition, node, render};
 use crate::model::{PortKey, ServicePort};
 use crate::sys;
 
@@ -35,7 +35,7 @@ impl Registry {
         let ports: Vec<_> = self.ports().values().cloned().collect();
         let mut text = node::render();
         render::no_local_endpoints(&ports, &node::served_families(), &mut text);
-        node_errors::render(&mut text);
+        render::node_errors(&mut text);
         let ports = exposition::merge_families(&ports);
         render::ports(&ports, self.features, &mut text);
         if self.features.endpoint_metrics {

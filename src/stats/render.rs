@@ -8,6 +8,7 @@ use super::close_reason::CloseReason;
 use super::counter::Counter;
 use super::exposition::{LabelledPort, Metric};
 use super::features::Features;
+use super::node_errors;
 use super::port::{CONNECT_BUCKETS, RegisteredPort};
 use super::zeros::{self, Zeros};
 use crate::model::{DNS_PORT, Family, Protocol, TrafficPolicy};
@@ -156,6 +157,25 @@ fn connect_latency(ports: &[(&LabelledPort<'_>, Zeros)], text: &mut String) {
         latency.sample("_bucket", &port.labels, ",le=\"+Inf\"", total);
         latency.sample("_sum", &port.labels, "", port.total(Counter::ConnectMicros) as f64 / 1e6);
         latency.sample("_count", &port.labels, "", total);
+    }
+}
+
+/// Writes the errors of all ports together.
+pub fn node_errors(text: &mut String) {
+    let help = "Dial errors, refused connections and dropped datagrams of all Services.";
+    let mut metric = Metric::begin(text, "node_errors_total", "counter", help);
+    for (kind, counters, protocol) in [
+        ("dial", Counter::DIAL_ERRORS, Protocol::Tcp),
+        ("dial", Counter::DIAL_ERRORS, Protocol::Udp),
+        ("refusal", Counter::TURNED_AWAY, Protocol::Tcp),
+        ("drop", Counter::TURNED_AWAY, Protocol::Udp),
+    ] {
+        for counter in counters {
+            if let Some(reason) = counter.reason(protocol) {
+                let labels = format!(r#"kind="{kind}",protocol="{protocol}",reason="{reason}""#);
+                metric.sample("", &labels, "", node_errors::get(counter, protocol));
+            }
+        }
     }
 }
 
