@@ -11,6 +11,7 @@ mod names;
 mod node;
 mod policy_mode;
 mod protocol;
+mod rate_limit;
 mod service_port;
 mod staleness;
 mod text;
@@ -29,6 +30,7 @@ pub use names::{MAX_POD_NAME_BYTES, ObjectName, PortKey, SERVER_NAME};
 pub use node::{Address, Host, Node, NodePortAddresses, PodDetection};
 pub use policy_mode::PolicyMode;
 pub use protocol::{DNS_PORT, Protocol};
+pub use rate_limit::RateLimit;
 pub use service_port::{
     Algorithm, Endpoint, Frontend, FrontendKind, HealthCheck, Policies, ProxyProtocol, ServicePort, TrafficPolicy,
 };

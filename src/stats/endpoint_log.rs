@@ -3,7 +3,6 @@
 //! A worker only queues the onset of a failure. The main loop writes the lines once a second, so no worker waits for
 //! the log. An answer costs a worker nothing, as it is the main loop that looks whether a failing endpoint has had one.
 
-mod rate_limit;
 #[cfg(test)]
 mod tests;
 mod watchlist;

@@ -2,32 +2,17 @@
 //!
 //! Each transaction makes a running `iptables-restore` begin again, and kube-proxy's may take seconds.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-const BURST: u32 = 60;
-/// After a burst, changes are collected for this long.
-pub const INTERVAL: Duration = Duration::from_secs(2);
+use crate::model::RateLimit;
 
-#[derive(Default)]
-pub struct Pace {
-    /// When the transactions so far would have ended, had each taken the interval.
-    paid_until: Option<Instant>,
-}
-
-impl Pace {
-    /// Returns whether a transaction is allowed now, and counts it if so.
-    pub fn admit(&mut self, now: Instant) -> bool {
-        let paid_until = self.paid_until.map_or(now, |time| time.max(now)) + INTERVAL;
-        let is_allowed = paid_until <= now + INTERVAL * BURST;
-        if is_allowed {
-            self.paid_until = Some(paid_until);
-        }
-        is_allowed
-    }
-}
+/// After a burst of 60 transactions, changes are collected for two seconds.
+pub type Pace = RateLimit<Instant, 60, 2>;
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

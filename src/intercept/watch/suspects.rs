@@ -11,7 +11,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::pace;
+use super::pace::Pace;
 use crate::model::{DNS_PORT, KernelPath, Protocol};
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::conntrack::{Flow, Tracked};
@@ -20,7 +20,7 @@ use crate::sys::netlink::conntrack::{Flow, Tracked};
 const MAX_OPEN: usize = 1024;
 const MAX_OPEN_FOR_ONE_ADDRESS: usize = 128;
 /// How long it may take until a reported client is taken.
-const DECISION_TIMEOUT: Duration = pace::INTERVAL.saturating_add(Duration::from_secs(1));
+const DECISION_TIMEOUT: Duration = Pace::INTERVAL.saturating_add(Duration::from_secs(1));
 /// Conntrack sees an answer a moment before it leaves the node. A look that is this much later is sure.
 const ANSWER_GRACE: Duration = Duration::from_millis(100);
 /// Deleting a UDP flow's entry loses an answer that is still to come. So that waits until the flow is this old, and its

@@ -43,7 +43,7 @@ impl EventRecorder {
     /// The receiver is for [`post_all`].
     pub(super) fn new() -> (Self, Receiver<ServiceEvent>) {
         let (queue, receiver) = mpsc::channel(BURST as usize);
-        let limit = EventLimit::new(Instant::now()).into();
+        let limit = EventLimit::default().into();
         (Self { limit, queue, has_logged_limit: false.into() }, receiver)
     }
 

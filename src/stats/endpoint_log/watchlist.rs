@@ -6,14 +6,14 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use super::rate_limit::RateLimit;
 use crate::balance::{Backend, Millis};
-use crate::model::{MAX_POD_NAME_BYTES, PortKey, printable_within};
+use crate::model::{MAX_POD_NAME_BYTES, PortKey, RateLimit, printable_within};
 
-type EndpointLimit = RateLimit<2, 60_000>;
-type NodeLimit = RateLimit<20, 6_000>;
-type SummaryLimit = RateLimit<2, 60_000>;
+type EndpointLimit = RateLimit<Duration, 2, 60>;
+type NodeLimit = RateLimit<Duration, 20, 6>;
+type SummaryLimit = RateLimit<Duration, 2, 60>;
 
 /// An endpoint has started failing.
 pub struct Onset {
@@ -93,7 +93,7 @@ impl Watchlist {
         let mut failing = 0;
         endpoints.retain(|key, watched| {
             failing += usize::from(watched.follow(key, budget, now, write));
-            watched.failure.is_some() || !watched.limit.has_whole_burst(now)
+            watched.failure.is_some() || !watched.limit.has_whole_burst(Duration::from_millis(now))
         });
         if endpoints.is_empty() {
             *endpoints = HashMap::new();
@@ -141,7 +141,7 @@ impl Watched {
         if !is_failing {
             budget.log_recovery(key, failure, now, write);
             self.failure = None;
-        } else if !failure.is_logged && budget.failures.has_whole_burst(now) {
+        } else if !failure.is_logged && budget.failures.has_whole_burst(Duration::from_millis(now)) {
             let seconds = failure.seconds(now);
             let text = || format!("{} started failing {seconds}s ago: {}", failure.subject(key), failure.cause);
             failure.is_logged = budget.log_failure(&mut self.limit, &text, now, write);
@@ -159,10 +159,11 @@ impl Budget {
         now: Millis,
         write: Write<'_>,
     ) -> bool {
-        let is_written = own.allows(now) && self.failures.allows(now) && write(Line::Warning(text()));
+        let time = Duration::from_millis(now);
+        let is_written = own.allows(time) && self.failures.allows(time) && write(Line::Warning(text()));
         if is_written {
-            own.count(now);
-            self.failures.count(now);
+            own.count(time);
+            self.failures.count(time);
         }
         is_written
     }
@@ -170,15 +171,15 @@ impl Budget {
     fn log_recovery(&mut self, key: &EndpointKey, failure: &Failure, now: Millis, write: Write<'_>) {
         let text =
             || format!("{} has recovered: it answers again after {}s", failure.subject(key), failure.seconds(now));
-        if failure.is_logged && self.recoveries.allows(now) && write(Line::Info(text())) {
-            self.recoveries.count(now);
+        if failure.is_logged && self.recoveries.allows(Duration::from_millis(now)) && write(Line::Info(text())) {
+            self.recoveries.count(Duration::from_millis(now));
         } else {
             self.left_out += 1;
         }
     }
 
     fn summarise(&mut self, failing: usize, now: Millis, write: Write<'_>) {
-        if self.left_out == 0 || !self.summaries.allows(now) {
+        if self.left_out == 0 || !self.summaries.allows(Duration::from_millis(now)) {
             return;
         }
         let text = format!(
@@ -187,7 +188,7 @@ impl Budget {
             self.left_out
         );
         if write(Line::Warning(text)) {
-            self.summaries.count(now);
+            self.summaries.count(Duration::from_millis(now));
             self.left_out = 0;
         }
     }
